@@ -1,0 +1,1 @@
+"""Compile, attention and cache."""

@@ -1,0 +1,120 @@
+"""Keeps a network's packed layers in step with whichever clone of its patcher is loaded.
+
+It works through the patcher's callbacks, which every clone inherits. A subclass of the patcher would not
+survive `clone(disable_dynamic=True)`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP
+
+from ...profiling.finding import Finding
+from ..journal import journal_of
+from .adapters import Adapter
+from .layer import PackedLinear
+from .planning import Plan, make_plan
+from .storage import packed
+
+KEY = "dyno.loader"
+
+
+@dataclass(frozen=True)
+class Options:
+    compute: str = "auto"
+    product: str = "auto"
+
+
+@dataclass
+class Engine:
+    source: str
+    options: Options
+    findings: list[Finding]
+    layers: dict[str, PackedLinear]
+    plans: dict[tuple[torch.device, torch.dtype], Plan] = field(default_factory=dict)
+    bound: object = None  # what the layers were last configured for
+
+    def bind(self, patcher: Any, hooks: Any = None) -> Plan:
+        place = patcher.load_device, _compute_dtype(patcher)
+        if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
+            self.plans[place] = make_plan(self.layers, *place, self.options.compute, self.options.product)
+        plan = self.plans[place]
+        wanted = (place, patcher.patches_uuid, None if hooks is None else object())
+        changed, self.bound = self.bound != wanted, None  # a LoRA that is refused leaves the layers half done
+        hooked = {} if hooks is None else patcher.get_combined_hook_patches(hooks)
+        for name, layer in self.layers.items():
+            key, adapter = f"{name}.weight", layer.adapter
+            if changed:
+                patches = [*patcher.patches.get(key, ()), *hooked.get(key, ())]
+                adapter = Adapter(key, patches, layer.weight.shape) if patches else None
+            layer.configure(plan.paths[name], adapter)
+        self.bound = wanted
+        return plan
+
+    def describe(self) -> dict[str, Any]:
+        weights = [packed(layer.weight) for layer in self.layers.values()]
+        return {
+            "source": self.source,
+            "format": "+".join(sorted({weight.format for weight in weights})) or "as stock",
+            "types": dict(Counter(segment.codec for weight in weights for segment in weight.segments)),
+            "compute": self.options.compute,
+            "paths": dict(Counter(layer.path.name for layer in self.layers.values())),
+        }
+
+
+def _compute_dtype(patcher: Any) -> torch.dtype:
+    if patcher.is_clip:
+        return torch.float32
+    return patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
+
+
+def engine_of(patcher: Any) -> Engine:
+    return patcher.model.dyno_engine
+
+
+def _on_load(patcher: Any, *_: Any) -> None:
+    engine_of(patcher).bind(patcher)
+
+
+def _on_hooks(patcher: Any, hooks: Any) -> None:
+    patcher.cached_hook_patches.clear()  # they are dense, and cannot be copied into a packed weight
+    engine_of(patcher).bind(patcher, hooks)
+
+
+def _on_detach(patcher: Any, unpatch_all: bool) -> None:
+    if unpatch_all:
+        for layer in engine_of(patcher).layers.values():
+            layer.release()
+
+
+def _on_run(patcher: Any) -> None:
+    engine, journal = engine_of(patcher), journal_of(patcher.model)
+    plan = engine.bind(patcher)
+    device, dtype = patcher.load_device, _compute_dtype(patcher)
+    for layer in engine.layers.values():
+        layer.warm_up(device, dtype)
+    journal.settings["loader"] = engine.describe() | {"self_check": [asdict(v) for v in plan.verdicts]}
+    journal.findings += [*engine.findings, *plan.findings]
+
+
+def add_callbacks(patcher: Any) -> None:
+    for event, callback in (
+        (CallbacksMP.ON_LOAD, _on_load),
+        (CallbacksMP.ON_APPLY_HOOKS, _on_hooks),
+        (CallbacksMP.ON_DETACH, _on_detach),
+        (CallbacksMP.ON_PRE_RUN, _on_run),
+    ):
+        patcher.remove_callbacks_with_key(event, KEY)
+        patcher.add_callback_with_key(event, KEY, callback)
+
+
+def attach(patcher: Any, source: str, options: Options, findings: list[Finding]) -> Engine:
+    layers = {name: module for name, module in patcher.model.named_modules() if isinstance(module, PackedLinear)}
+    patcher.model.dyno_engine = engine = Engine(source, options, findings, layers)
+    add_callbacks(patcher)
+    engine.bind(patcher)
+    return engine

@@ -1,0 +1,1 @@
+"""Containers: bytes on disk to named tensors."""

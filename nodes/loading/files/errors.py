@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+DOWNLOAD_AGAIN = "Download it again, and compare its size with the one on its page."
+
+
+class BadFile(ValueError):
+    """What is wrong with a model file, worded to follow its name, and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str = DOWNLOAD_AGAIN) -> None:
+        super().__init__(f"{cause}. {remedy}")
+
+
+class ModelFileError(ValueError):
+    """A `BadFile` with the file's name in front."""
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as fault:
+        raise ModelFileError(f'"{path.name}" {fault}') from None
+    except OSError as fault:
+        raise ModelFileError(
+            f'"{path.name}" cannot be read: {fault.strerror or fault}. Check that it is there and that you may read it.'
+        ) from fault

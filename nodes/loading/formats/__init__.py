@@ -1,0 +1,1 @@
+"""Formats: named tensors to packed weights under ComfyUI's names."""

@@ -1,0 +1,96 @@
+# mypy: ignore-errors
+"""An FP8 or int8 matrix product that also applies the scales, the low-rank branch and the bias, so that
+the output is written once."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+
+
+HOPPER = Tiling(128, 256, 128, 8, 4)
+SMALL = Tiling(128, 128, 64, 4, 4)  # fits the 99 KB of shared memory on consumer cards
+
+
+@functools.cache
+def tiling(device: torch.device) -> Tiling:
+    hopper = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    return HOPPER if hopper else SMALL
+
+
+@triton.jit(do_not_specialize=["M"])
+def dyno_gemm(
+    out, x, x_scale, w, w_scale, bias, hidden, up, M, N, K, R,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr, INT: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs cover eight tile rows, so that they share operands in the L2 cache.
+    band = 8 * tl.cdiv(N, BN)
+    first = tl.program_id(0) // band * 8
+    height = tl.minimum(tl.cdiv(M, BM) - first, 8)
+    m0 = (first + tl.program_id(0) % band % height) * BM
+    n0 = tl.program_id(0) % band // height * BN
+    m = m0 + tl.arange(0, BM)
+    n = n0 + tl.arange(0, BN)
+    m_in = tl.minimum(m, M - 1).to(tl.int64)
+    n_in = tl.minimum(n, N - 1)
+
+    total = tl.zeros((BM, BN), tl.int32 if INT else tl.float32)
+    k = tl.arange(0, BK)
+    x_at = x + m_in[:, None] * K + k[None, :]
+    w_at = w + n_in[None, :] * K + k[:, None]
+    for start in range(0, K, BK):
+        if WHOLE:
+            a, b = tl.load(x_at), tl.load(w_at)
+        else:
+            a = tl.load(x_at, mask=k[None, :] < K - start, other=0.0)
+            b = tl.load(w_at, mask=k[:, None] < K - start, other=0.0)
+        total = tl.dot(a, b, total, out_dtype=total.dtype)
+        x_at += BK
+        w_at += BK
+
+    result = total.to(tl.float32) * tl.load(x_scale + m_in)[:, None] * tl.load(w_scale + n_in)[None, :]
+    if hidden is not None:
+        for start in range(0, R, 64):
+            r = start + tl.arange(0, 64)
+            left = tl.load(hidden + m_in[:, None] * R + r[None, :], mask=r[None, :] < R, other=0.0)
+            right = tl.load(up + n_in[None, :] * R + r[:, None], mask=r[:, None] < R, other=0.0)
+            result = tl.dot(left, right, result)
+    if bias is not None:
+        result += tl.load(bias + n_in).to(tl.float32)[None, :]
+    inside = (m[:, None] < M) & (n[None, :] < N)
+    tl.store(out + m.to(tl.int64)[:, None] * N + n[None, :], result.to(out.dtype.element_ty), mask=inside)
+
+
+def scaled_product(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    low_rank: tuple[Tensor, Tensor] | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    (rows, depth), cols = x.shape, w.shape[0]
+    tile, integer = tiling(x.device), x.dtype == torch.int8
+    if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16:
+        # PyTorch's own kernel has no low-rank branch, but is a tenth quicker.
+        return torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
+    hidden, up = low_rank or (None, None)
+    out = torch.empty((rows, cols), dtype=dtype, device=x.device)
+    dyno_gemm[(-(-rows // tile.rows) * -(-cols // tile.cols),)](
+        out, x, x_scale, w, w_scale, bias, hidden, up, rows, cols, depth, 0 if up is None else up.shape[1],
+        tile.rows, tile.cols, tile.depth, depth % tile.depth == 0, integer,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out

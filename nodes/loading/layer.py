@@ -1,0 +1,211 @@
+"""The one quantised layer, and the set of operations that builds a network with it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...profiling.stages import stage
+from . import products
+from .adapters import Adapter
+from .kernels import reference
+from .products import Path
+from .storage import NAMESPACE, is_packed, packed
+
+_layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+class Linear(comfy.ops.manual_cast.Linear):
+    """Holds no weight until one is loaded, and becomes a `PackedLinear` if that one is packed."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        self.weight_comfy_model_dtype = dtype or torch.get_default_dtype()
+        self.register_parameter("weight", None)
+        self.bias = Parameter(torch.zeros(out_features, device=device, dtype=dtype), False) if bias else None
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        if self.bias is not None and f"{prefix}bias" in state_dict:
+            self.bias = Parameter(state_dict[f"{prefix}bias"].to(self.bias.dtype, copy=True), False)
+        weight = state_dict.get(f"{prefix}weight")
+        if weight is None:
+            missing.append(f"{prefix}weight")
+        elif is_packed(weight):
+            self.__class__ = PackedLinear
+            self.adopt(weight)
+        else:
+            self.weight = Parameter(weight.to(self.weight_comfy_model_dtype), False)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.weight is None:
+            raise ValueError(
+                "This needs a part of the model that its file does not hold. "
+                "For a GGUF text encoder that reads pictures, load its mmproj file beside it."
+            )
+        return super().forward(x, *args, **kwargs)
+
+
+class Operations(comfy.ops.manual_cast):
+    Linear = Linear
+
+
+class PackedLinear(Linear):
+    """The host merges a LoRA into a weight by several routes. This layer declines them all, and takes
+    the patches from the engine instead, as an `Adapter`."""
+
+    path = Path()
+    adapter: Adapter | None = None
+    scale: Tensor | None = None  # for an 8-bit product
+    # Under torch.compile, quantise the input in the graph, where it fuses with whatever produced it.
+    quantise_in_graph = False
+    host_has_patches = False
+
+    def adopt(self, weight: Tensor) -> None:
+        self.weight = Parameter(weight, False)
+        self._take_handle()
+
+    def _take_handle(self) -> None:
+        number = next(_handles)
+        _layers[number] = self
+        # A tensor, so that a compiled block takes it as an input and serves every block of its kind.
+        self.handle = torch.tensor([number], device="cpu")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._take_handle()
+
+    def configure(self, path: Path, adapter: Adapter | None) -> None:
+        if path != self.path:
+            self.scale = None
+        self.path, self.adapter, self.host_has_patches = path, adapter, False
+        self.decline_host_patches()
+        plan = self.weight.params.plan
+        plain = not (plan.rotation or self.weight_function or (adapter and adapter.patches))
+        self.quantise_in_graph = plain and path.product == "fp8"
+
+    def decline_host_patches(self) -> None:
+        kept = [function for function in self.weight_function if not getattr(function, "is_lowvram_patch", False)]
+        self.weight_function: list[Any] = kept
+        self.weight_lowvram_function = None
+
+    def release(self) -> None:
+        self.scale = None
+        if self.adapter:
+            self.adapter.release()
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            comfy.ops.run_every_op()
+            return self.run(x)
+        if self.quantise_in_graph and x.numel() >= products.FEWEST_FAST_ROWS * self.in_features:
+            codes, scale = reference.quantise_rows(x.reshape(-1, self.in_features), reference.FP8)
+            return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
+        return _linear_op(x, None, self.handle, self.out_features, x.dtype)
+
+    def run(self, x: Tensor, x_scale: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or x.dtype
+        with stage("reshape"):
+            flat = x.reshape(-1, x.shape[-1])
+        out = self._with_weight(x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, weight, bias))
+        with stage("reshape"):
+            return out.view(*x.shape[:-1], out.shape[-1])
+
+    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Make what outlives a call now. Newer hosts abort if a block allocates such a tensor."""
+        if self.adapter and self.adapter.patches and self.adapter.is_low_rank:
+            self.adapter.factors(device, dtype)
+        if self.path.product in products.EIGHT_BIT and not self.weight_function:
+            if self.scale is None or self.scale.device != device:
+                self.scale = self._with_weight(device, dtype, lambda w, _: products.weight_scale(packed(w), self.path, dtype))
+
+    def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
+        if self.weight_function:  # the host adds these as it offloads, without telling anyone
+            self.host_has_patches |= any(getattr(f, "is_lowvram_patch", False) for f in self.weight_function)
+            self.decline_host_patches()
+        if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
+            raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
+        weight, bias, stream = comfy.ops.cast_bias_weight(
+            self, dtype=self.weight.dtype, device=device, bias_dtype=dtype, offloadable=True
+        )
+        try:
+            return use(weight, bias)
+        finally:
+            comfy.ops.uncast_bias_weight(self, weight, bias, stream)
+
+    def _apply_weight(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, weight: Tensor, bias: Any) -> Tensor:
+        adapter = self.adapter if self.adapter and self.adapter.patches else None
+        if not is_packed(weight) or x.requires_grad or (adapter and not adapter.is_low_rank):
+            with stage("patch"):
+                dense = self.convert_weight(weight.to(torch.float32)) if is_packed(weight) else weight.float()
+                dense = adapter.merged_into(dense) if adapter else dense
+            return torch.nn.functional.linear(x, dense.to(dtype), bias)
+        views = packed(weight)
+        if self.scale is None and self.path.product != "exact":
+            self.scale = products.weight_scale(views, self.path, dtype)
+        if x_scale is not None:
+            return products.linear_quantised((x, x_scale), views, bias, self.path, self.scale, dtype)
+        return products.linear(x, views, bias, self.path, self.scale, adapter.factors(x.device, dtype) if adapter else None)
+
+    def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
+        if not is_packed(weight):
+            return weight
+        kernels = self.path.kernels if weight.device.type == "cuda" else reference
+        return reference.dense(packed(weight), weight.dtype, kernels.unpack_into)
+
+    def set_weight(self, weight: Tensor, return_weight: bool = False, inplace_update: bool = False, **kwargs: Any) -> Any:
+        if return_weight:
+            return weight
+        if not inplace_update:  # the host also uses this call to move small layers to the device
+            self.host_has_patches = True
+            self.weight = Parameter(self.weight.to(weight.device), False)
+        return None
+
+    def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedLinear:
+        # Module._apply swaps `.data`, which a tensor subclass ignores.
+        for name, parameter in list(self.named_parameters(recurse=False)):
+            if (moved := move(parameter)) is not parameter:
+                stale = moved.is_inference() and not torch.is_inference_mode_enabled()
+                setattr(self, name, Parameter(moved.clone() if stale else moved, False))
+        return self
+
+    @property
+    def weight_extras(self) -> Tensor:
+        """Scales and factors. They are listed in the state dict so that the host counts their size."""
+        return self.weight.params.scale
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight
+        destination[f"{prefix}weight_extras"] = self.weight_extras
+        if self.bias is not None:
+            destination[f"{prefix}bias"] = self.bias
+
+
+def _run_layer(x: Tensor, x_scale: Tensor | None, handle: Tensor, out_features: int, dtype: torch.dtype) -> Tensor:
+    x = x if x_scale is None else x.contiguous()
+    return _layers[handle.tolist()[0]].run(x, x_scale, dtype)
+
+
+# To the compiler the layer is one opaque call. So a graph does not depend on the format, the LoRAs or
+# where the weight is, and nothing in the host's casting can break it.
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_library.define("linear(Tensor x, Tensor? x_scale, Tensor handle, int out_features, ScalarType dtype) -> Tensor")
+_library.impl("linear", _run_layer, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    f"{NAMESPACE}::linear",
+    lambda x, x_scale, handle, out_features, dtype: x.new_empty((*x.shape[:-1], out_features), dtype=dtype),
+    lib=_library,
+)
+_linear_op = getattr(torch.ops, NAMESPACE).linear.default

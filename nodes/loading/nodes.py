@@ -1,0 +1,132 @@
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.sd
+from comfy_api.latest import io
+
+from .encoding import FORMATS
+from .engine import Options, engine_of
+from .files.folders import find_file, list_files, version_of
+from .model_loader import load_model
+from .planning import COMPUTE_MODES, PRODUCTS
+from .quantising import choose_format, quantise
+from .text_encoder_loader import load_text_encoder
+
+NO_FILE = "none"
+
+
+def _compute_inputs() -> list[Any]:
+    return [
+        io.Combo.Input(
+            "compute", options=list(COMPUTE_MODES), default="auto", optional=True,
+            tooltip="exact: the file's own weights times unquantised activations. fast: the GPU's quickest "
+            "low-precision product, within 5% a layer. auto: fast for formats made for it, exact for GGUF.",
+        ),
+        io.Combo.Input(
+            "product", options=list(PRODUCTS), default="auto", optional=True, advanced=True,
+            tooltip="Forces a product for fast, even where it is slower. It must still pass the accuracy check.",
+        ),
+    ]  # fmt: skip
+
+
+def _status(patcher: Any, *first: str) -> dict[str, list[str]]:
+    """What will run, for the node to show."""
+    engine = engine_of(patcher)
+    facts = engine.describe()
+    paths = ", ".join(f"{count} layers {path}" for path, count in facts["paths"].items())
+    notes = [*engine.findings, *engine.bind(patcher).findings]
+    return {"dyno_status": [*first, f"{facts['format']}: {paths or 'no packed layers'}", *(note.title for note in notes)]}
+
+
+class DynoLoadModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        files = list_files("diffusion_models")
+        return io.Schema(
+            node_id="DynoLoadModel",
+            display_name="Dyno Load Model",
+            category="Dyno",
+            description="Opens a GGUF, NVFP4, SVDQuant, int8, FP8 or dense diffusion model, and runs it fast.",
+            inputs=[
+                io.Combo.Input("model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."),
+                *_compute_inputs(),
+            ],
+            outputs=[io.Model.Output(tooltip="Works with the stock LoRA nodes and samplers.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> str:
+        return version_of("diffusion_models", model_name)
+
+    @classmethod
+    def execute(cls, model_name: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:
+        model = load_model(find_file("diffusion_models", model_name), Options(compute, product))
+        return io.NodeOutput(model, ui=_status(model))
+
+
+class DynoLoadTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        files = list_files("text_encoders")
+        more = "A further encoder, for models that use several, or the mmproj file that lets Qwen2.5-VL read pictures."
+        return io.Schema(
+            node_id="DynoLoadTextEncoder",
+            display_name="Dyno Load Text Encoder",
+            category="Dyno",
+            description="Opens GGUF and safetensors text encoders. GGUF weights stay packed.",
+            inputs=[
+                io.Combo.Input("clip_name", options=files, tooltip="A file in models/text_encoders or models/clip."),
+                io.Combo.Input(
+                    "type", options=[kind.name.lower() for kind in comfy.sd.CLIPType],
+                    tooltip="The model that it encodes for, as on the stock Load CLIP node.",
+                ),
+                *(
+                    io.Combo.Input(f"clip_name{n}", options=[NO_FILE, *files], default=NO_FILE, optional=True, tooltip=more)
+                    for n in (2, 3, 4)
+                ),
+                io.Combo.Input(
+                    "device", options=["default", "cpu"], default="default", optional=True, advanced=True,
+                    tooltip="cpu leaves all of the GPU's memory to the diffusion model.",
+                ),
+            ],
+            outputs=[io.Clip.Output()],
+        )  # fmt: skip
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return " ".join(version_of("text_encoders", name) for key, name in inputs.items() if key.startswith("clip_name"))
+
+    @classmethod
+    def execute(cls, clip_name: str, type: str, device: str = "default", **more: str) -> io.NodeOutput:
+        names = [clip_name, *(name for _, name in sorted(more.items()) if name != NO_FILE)]
+        paths = tuple(find_file("text_encoders", name) for name in names)
+        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu"))
+
+
+class DynoQuantize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoQuantize",
+            display_name="Dyno Quantize",
+            category="Dyno",
+            description="Makes a quantised copy of a dense model. The stock ModelSave node can write it to a file.",
+            inputs=[
+                io.Model.Input("model", tooltip="A dense model. It is left as it is."),
+                io.Combo.Input(
+                    "format", options=["auto", *FORMATS],
+                    tooltip="auto quantises only if that is quicker on this GPU, or if the dense model does not fit.",
+                ),
+                *_compute_inputs(),
+            ],
+            outputs=[io.Model.Output()],
+        )  # fmt: skip
+
+    @classmethod
+    def execute(cls, model: Any, format: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:
+        chosen, reason = choose_format(model) if format == "auto" else (format, "")
+        if chosen is None:
+            return io.NodeOutput(model, ui={"dyno_status": [f"Left dense: {reason}."]})
+        result = quantise(model, chosen, Options(compute, product))
+        return io.NodeOutput(result, ui=_status(result, *([f"Chose {chosen}: {reason}."] if reason else [])))

@@ -1,0 +1,145 @@
+"""The ways to multiply activations by a packed weight."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+
+from ...profiling.stages import stage
+from .formats import nvfp4
+from .kernels import reference
+from .weights import LowRank, PackedWeight
+
+EIGHT_BIT = {"fp8": reference.FP8, "int8": torch.int8}
+_STORED_AS = {"fp8": "e4m3", "int8": "int8"}
+# Fewer rows than this are modulation vectors: sensitive, and too small to gain anything.
+FEWEST_FAST_ROWS = 9
+
+Quantised = tuple[Tensor, Tensor]  # 8-bit codes and row scales
+
+
+class Path(NamedTuple):
+    product: str = "exact"  # exact, fp8, int8 or fp4
+    kernels: Any = reference  # or their Triton twins
+
+    @property
+    def name(self) -> str:
+        return f"{self.product} ({'PyTorch' if self.kernels is reference else 'Triton'})"
+
+
+def supports(weight: PackedWeight, product: str) -> bool:
+    if product == "exact":
+        return True
+    rows, cols = weight.shape
+    if weight.activations == "never" or rows % 16 or cols % 16:
+        return False
+    return product != "fp4" or (weight.format == "nvfp4" and len(weight.segments) == 1)
+
+
+def _ready_to_multiply(weight: PackedWeight, product: str) -> bool:
+    first = weight.segments[0]
+    return len(weight.segments) == 1 and first.codec == _STORED_AS[product] and first.col_scale is None
+
+
+def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> LowRank | None:
+    return None if weight.down is None or weight.up is None else (weight.down.to(dtype), weight.up.to(dtype))
+
+
+def _unpacked(
+    weight: PackedWeight, dtype: torch.dtype, kernels: Any, factors: LowRank | None, scale: Tensor | None = None
+) -> Tensor:
+    """Factors are added here, in float32, on the way out. That is nearly free, whereas a branch of their
+    own would read the input and write the output a second time."""
+    with stage("unpack"):
+        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        for segment in weight.segments:
+            kernels.unpack_into(out, segment, scale, factors)
+    return out
+
+
+def weight_scale(weight: PackedWeight, path: Path, dtype: torch.dtype) -> Tensor | None:
+    """The row scales that an 8-bit product needs. They take a pass over the weight, so keep them."""
+    if path.product not in EIGHT_BIT or _ready_to_multiply(weight, path.product):
+        return None
+    matrix = _unpacked(weight, dtype, path.kernels, _own_factors(weight, dtype))
+    return reference.row_scales(matrix, EIGHT_BIT[path.product])
+
+
+def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank | None, kernels: Any) -> Tensor:
+    factors = _own_factors(weight, x.dtype)
+    if lora is not None:
+        with stage("low rank"):
+            down, up = kernels.rotate(lora[0], weight.rotation) if weight.rotation else lora[0], lora[1]
+            factors = (down, up) if factors is None else (torch.cat([factors[0], down]), torch.cat([factors[1], up], 1))
+    if weight.rotation:
+        with stage("input scale"):
+            x = kernels.rotate(x, weight.rotation)
+    matrix = _unpacked(weight, x.dtype, kernels, factors)
+    with stage("product"):
+        return torch.nn.functional.linear(x, matrix, bias)
+
+
+def nvfp4_scale(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf).float().clamp(min=reference.SMALLEST_PEAK) / (448.0 * 6.0)
+
+
+def _four_bit(x: Tensor, weight: PackedWeight, bias: Tensor | None, branch: LowRank | None, kernels: Any) -> Tensor:
+    (segment,) = weight.segments
+    assert segment.scales is not None and segment.row_scale is not None
+    if segment.col_scale is not None:
+        with stage("input scale"):
+            x = x * segment.col_scale.to(x.dtype)
+    with stage("activation quantise"):
+        calibrated = weight.input_scale
+        scale = nvfp4_scale(x) if calibrated is None else x.new_full((), calibrated, dtype=torch.float32)
+        codes, block_scales = kernels.quantise_nvfp4(x, scale)
+    with stage("unpack"):
+        matrix, matrix_scales = nvfp4.in_comfy_layout(segment)
+    with stage("product"):
+        out = comfy_kitchen.scaled_mm_nvfp4(
+            codes, matrix, scale, segment.row_scale[0], block_scales, matrix_scales, bias, x.dtype
+        )[: len(x)]
+    with stage("low rank"):
+        return out if branch is None else out.addmm_(branch[0], branch[1].T)
+
+
+def linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    path: Path,
+    scale: Tensor | None = None,
+    lora: LowRank | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` for a matrix `x`. `scale` is `weight_scale(weight, path)`."""
+    if path.product == "exact" or len(x) < FEWEST_FAST_ROWS:
+        return _exact(x, weight, bias, lora, path.kernels)
+    branch = None
+    if lora is not None:  # eight bits would round a LoRA away, so it keeps a 16-bit branch of its own
+        with stage("low rank"):
+            branch = torch.nn.functional.linear(x, lora[0]), lora[1]
+    if path.product == "fp4":
+        return _four_bit(x, weight, bias, branch, path.kernels)
+    with stage("activation quantise"):
+        quantised = path.kernels.quantise_rows(x, EIGHT_BIT[path.product], weight.rotation)
+    return linear_quantised(quantised, weight, bias, path, scale, x.dtype, branch)
+
+
+def linear_quantised(
+    x: Quantised,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    path: Path,
+    scale: Tensor | None,
+    dtype: torch.dtype,
+    branch: LowRank | None = None,
+) -> Tensor:
+    if scale is None:
+        matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.product]), weight.segments[0].row_scale
+    else:
+        matrix = _unpacked(weight, EIGHT_BIT[path.product], path.kernels, _own_factors(weight, dtype), scale)
+    with stage("product"):
+        return path.kernels.scaled_product(*x, matrix, scale, bias, branch, dtype)

@@ -1,0 +1,102 @@
+"""The one description of a quantised weight that every format is read into.
+
+A `PackedWeight` stands for exactly one dense matrix, `unrotate(segments) + up @ down`. Whatever a format
+does to a layer's input is folded into that at load: a scale becomes `col_scale`, a shift joins the bias.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+# What the file says about quantising a layer's input.
+Activations = Literal["intended", "allowed", "never"]
+
+LowRank = tuple[Tensor, Tensor]  # down [rank, cols] and up [rows, rank]
+
+SCALE_FIELDS = ("scales", "zeros", "row_scale", "col_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A rectangle of a weight: `(code * scales + zeros) * row_scale * col_scale`, everything row-major."""
+
+    codec: str
+    codes: Tensor  # uint8 [rows, bytes a row]
+    cols: int
+    top: int = 0
+    left: int = 0
+    scales: Tensor | None = None  # [rows, groups]; 16-bit float, or E4M3 held as uint8
+    zeros: Tensor | None = None  # like scales
+    row_scale: Tensor | None = None  # float32 [rows]
+    col_scale: Tensor | None = None  # float32 [cols]
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    def _mapped(self, change: Callable[[Tensor], Tensor], fields: tuple[str, ...]) -> Segment:
+        changed: dict[str, Any] = {f: change(getattr(self, f)) for f in fields if getattr(self, f) is not None}
+        return replace(self, **changed)
+
+    def take_rows(self, index: slice | Tensor) -> Segment:
+        return self._mapped(lambda tensor: tensor[index].contiguous(), ("codes", "scales", "zeros", "row_scale"))
+
+    def to(self, device: torch.device) -> Segment:
+        return self._mapped(lambda tensor: tensor.to(device), ("codes", *SCALE_FIELDS))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    format: str  # gguf, nvfp4, svdquant, int8 or fp8
+    segments: tuple[Segment, ...]
+    activations: Activations = "intended"
+    rotation: int = 0  # width of the column groups that were rotated before quantising
+    down: Tensor | None = None  # [rank, cols]
+    up: Tensor | None = None  # [rows, rank]
+    input_scale: float | None = None  # calibrated beforehand, for 4-bit activations
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        last = self.segments[-1]
+        return last.top + last.rows, last.left + last.cols
+
+    @property
+    def device(self) -> torch.device:
+        return self.segments[0].codes.device
+
+    def take_rows(self, index: slice | Tensor) -> PackedWeight:
+        (segment,) = self.segments
+        return replace(self, segments=(segment.take_rows(index),), up=None if self.up is None else self.up[index])
+
+
+def can_join(weights: Sequence[object]) -> bool:
+    packed = [w for w in weights if isinstance(w, PackedWeight)]
+    return len(packed) == len(weights) and len({w.rotation for w in packed}) == 1
+
+
+def join(weights: Sequence[PackedWeight], dim: int) -> PackedWeight:
+    """The weight that `torch.cat` of the dense ones would give."""
+    rows, cols = (sum(w.shape[d] for w in weights) if d == dim else weights[0].shape[d] for d in (0, 1))
+    segments: list[Segment] = []
+    downs, ups = [], []
+    top = left = 0
+    for weight in weights:
+        height, width = weight.shape
+        segments += [replace(s, top=s.top + top, left=s.left + left) for s in weight.segments]
+        if weight.down is not None and weight.up is not None:
+            downs.append(torch.nn.functional.pad(weight.down, (left, cols - left - width)))
+            ups.append(torch.nn.functional.pad(weight.up, (0, 0, top, rows - top - height)))
+        top, left = (top + height, 0) if dim == 0 else (0, left + width)
+    return replace(
+        weights[0],
+        segments=tuple(segments),
+        activations="never" if any(w.activations == "never" for w in weights) else weights[0].activations,
+        down=torch.cat(downs) if downs else None,
+        up=torch.cat(ups, dim=1) if ups else None,
+        input_scale=None,
+    )

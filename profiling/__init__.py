@@ -1,0 +1,1 @@
+"""Timers, kernel capture, findings and the report. Nothing here imports ComfyUI."""

@@ -1,0 +1,1 @@
+"""The `dyno` command. It starts without importing torch."""

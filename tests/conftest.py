@@ -1,0 +1,52 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core spend their time waiting for each other
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent.parent / "scripts")]
+import host  # noqa: E402
+
+# Tests compare with float32 references, on a GPU too.
+host.enter(["--fp32-unet", "--disable-cuda-malloc"] if GPU else ["--cpu", "--use-pytorch-cross-attention"])
+
+import comfy.model_detection  # noqa: E402
+import comfy.model_management  # noqa: E402
+import folder_paths  # noqa: E402
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def host_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
+    # On a GPU the host rounds a dense weight to float16 as it merges a LoRA, which would blur what tests expect.
+    monkeypatch.setattr(comfy.model_management, "lora_compute_dtype", lambda device: torch.float32)
+    with torch.inference_mode():  # as in a prompt
+        yield
+        comfy.model_management.interrupt_current_processing(False)
+        comfy.model_management.unload_all_models()
+
+
+@pytest.fixture
+def detect_as(monkeypatch):
+    """ComfyUI recognises Z-Image and Qwen-Image at true width only."""
+
+    def use(architecture):
+        monkeypatch.setattr(comfy.model_detection, "model_config_from_unet", lambda *a, **k: architecture.config())
+
+    return use

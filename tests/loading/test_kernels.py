@@ -1,0 +1,152 @@
+"""Each reference against an outside decoder, and each Triton kernel against its reference.
+Without a GPU the kernels run in Triton's interpreter."""
+
+import random
+from dataclasses import replace
+
+import comfy_kitchen
+import gguf
+import pytest
+import torch
+from comfy_kitchen.tensor import int8_utils
+
+from comfyui_dyno.nodes.loading import products
+from comfyui_dyno.nodes.loading.kernels import reference, triton_kernels
+from comfyui_dyno.nodes.loading.kernels.ggml import BLOCK_TYPES
+from comfyui_dyno.nodes.loading.weights import PackedWeight, Segment, join
+from comfyui_dyno.profiling.quality import relative_error
+from support import encoders
+
+pytest.importorskip("triton")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter rounds to bfloat16 wrongly
+CODECS = [*BLOCK_TYPES, *reference.BYTE_TYPES, *reference.NIBBLE_VALUES]
+# The interpreter's rounding to FP8 is wrong too.
+EIGHT_BIT = [torch.int8, pytest.param(reference.FP8, marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random_segment(codec, rows, cols):
+    """Any bytes at all, except those that would make a scale infinite or NaN."""
+    if codec in BLOCK_TYPES:
+        block = BLOCK_TYPES[codec]
+        blocks = torch.randint(0, 256, (rows * cols // block.weights * 4, block.size), dtype=torch.uint8)
+        blocks = blocks[block.decode(blocks).abs().amax(dim=1) < 6e4][: rows * cols // block.weights]
+        return Segment(codec, blocks.reshape(rows, -1), cols)
+    extras = {"row_scale": torch.rand(rows) + 0.5, "col_scale": torch.rand(cols) + 0.5}
+    if codec in reference.BYTE_TYPES:
+        values = (torch.randn(rows, cols) * 30).clamp(-127, 127).to(reference.BYTE_TYPES[codec])
+        return Segment(codec, values.view(torch.uint8), cols, **extras)
+    if codec.startswith("e2m1"):
+        extras["scales"] = torch.randint(0, 127, (rows, cols // 16), dtype=torch.uint8)
+    else:
+        extras["scales"] = torch.randn(rows, cols // 64).half()
+    if codec == "uint4":
+        extras["zeros"] = torch.randn(rows, cols // 64).half()
+    return Segment(codec, torch.randint(0, 256, (rows, cols // 2), dtype=torch.uint8), cols, **extras)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_reference_matches_the_gguf_package(kind):
+    data, expected = encoders.ggml_blocks(torch.randn(6, 512) * torch.rand(512), kind)
+    torch.testing.assert_close(reference.decode(Segment(kind, torch.tensor(data), 512)), expected, rtol=1e-6, atol=1e-7)
+
+    noise = random_segment(kind, 8, 512)
+    expected = torch.tensor(gguf.quants.dequantize(noise.codes.numpy(), encoders.GGML[kind]))
+    torch.testing.assert_close(reference.decode(noise), expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_unpacking_matches_the_reference_and_stays_in_its_place(codec):
+    chance = random.Random(codec)
+    for rank in (0, 0, 48):
+        rows, cols, top, left = chance.randint(1, 80), 256 * chance.randint(1, 3), chance.randint(0, 3), 16 * chance.randint(0, 2)
+        segment = replace(random_segment(codec, rows, cols), top=top, left=left).to(DEVICE)
+        out, expected = (torch.full((top + rows + 1, left + cols + 16), torch.nan, device=DEVICE) for _ in range(2))
+        factors = (torch.randn(rank, out.shape[1], device=DEVICE), torch.randn(len(out), rank, device=DEVICE)) if rank else None
+        triton_kernels().unpack_into(out, segment, None, factors)
+        reference.unpack_into(expected, segment, None, factors)
+        assert torch.equal(out.isnan(), expected.isnan())
+        peaks = expected.nan_to_num().abs().amax(dim=1, keepdim=True)
+        assert ((out - expected).nan_to_num().abs() <= 1e-6 * peaks).all()
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BIT)
+@pytest.mark.parametrize("codec", ["Q4_K", "Q8_0", "int4", "e2m1_high_first", "int8"])
+def test_unpacking_to_eight_bits(codec, dtype):
+    segment = random_segment(codec, 9, 512).to(DEVICE)
+    scale = reference.row_scales(reference.decode(segment), dtype)
+    out, expected = (torch.empty(9, 512, dtype=dtype, device=DEVICE) for _ in range(2))
+    triton_kernels().unpack_into(out, segment, scale)
+    reference.unpack_into(expected, segment, scale)
+    assert (out.float() != expected.float()).float().mean() < 0.01  # ties may fall either way
+    assert relative_error(out, expected) < 0.01
+
+
+@pytest.mark.parametrize("group", [4, 16, 64, 256])
+def test_rotation_matches_comfy_kitchen(group):
+    x = torch.randn(5, 768, device=DEVICE)
+    expected = int8_utils._rotate_activation(x, int8_utils._build_hadamard(group, device=DEVICE), group)
+    assert relative_error(reference.rotate(x, group), expected) < 1e-6
+    assert relative_error(triton_kernels().rotate(x, group), expected) < 1e-6
+    assert relative_error(triton_kernels().rotate(x.to(HALF), group), expected) < 5e-3
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BIT)
+@pytest.mark.parametrize(("cols", "rotation"), [(48, 0), (768, 0), (768, 256), (320, 64), (10240, 256)])
+def test_quantised_rows_stand_for_their_input(cols, rotation, dtype):
+    x = torch.randn(4, cols + 16, device=DEVICE).to(HALF)[:, :cols]  # rows need not be adjacent
+    x[1] = 0
+    codes, scale = triton_kernels().quantise_rows(x, dtype, rotation)
+    expected = reference.rotate(x.float(), rotation) if rotation else x.float()
+    assert relative_error(codes.float() * scale[:, None], expected) < (0.03 if dtype.is_floating_point else 0.012)
+    torch.testing.assert_close(scale, reference.quantise_rows(x, dtype, rotation)[1], rtol=0.01, atol=0)
+    assert not codes[1].float().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, reference.FP8])
+@pytest.mark.parametrize(("rows", "cols", "depth", "rank"), [(9, 48, 80, 0), (130, 272, 256, 48), (1100, 144, 128, 16)])
+def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
+    (x, x_scale), (w, w_scale) = (reference.quantise_rows(torch.randn(n, depth, device=DEVICE), dtype) for n in (rows, cols))
+    bias, hidden, up = (torch.randn(s, device=DEVICE).to(HALF) for s in ((cols,), (rows, rank), (cols, rank)))
+    expected = (x.double() * x_scale[:, None]) @ (w.double() * w_scale[:, None]).T + hidden.double() @ up.double().T + bias
+    for kernels in (reference, triton_kernels()):
+        out = kernels.scaled_product(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF)
+        assert relative_error(out, expected) < 3e-3
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(16, 64), (37, 208), (130, 2304)])
+def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
+    x = (torch.randn(rows, cols, device=DEVICE) * torch.rand(rows, 1, device=DEVICE) ** 4).to(HALF)
+    x[0, :16] = 0
+    for scale in (products.nvfp4_scale(x), torch.tensor(2.0**-11, device=DEVICE)):  # the second saturates, and has ties
+        with comfy_kitchen.use_backend("eager"):
+            expected_codes, expected_scales = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
+        codes, scales = triton_kernels().quantise_nvfp4(x, scale)
+        assert torch.equal(scales.view(torch.uint8), expected_scales.view(torch.uint8))
+        assert torch.equal(codes, expected_codes)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(("product", "bound"), [("exact", 6e-3), ("int8", 0.03), pytest.param("fp8", 0.05, marks=pytest.mark.gpu)])
+def test_a_layer_of_two_segments_with_factors_and_a_lora(dim, product, bound):
+    def half(*shape):
+        return (torch.randn(shape, device=DEVICE) / 4).to(HALF)
+
+    halves = [
+        PackedWeight("svdquant", (random_segment("int4", 64, 256).to(DEVICE),), down=half(16, 256), up=half(64, 16) * 40)
+        for _ in range(2)
+    ]
+    weight = join(halves, dim)
+    rows, cols = weight.shape
+    x, bias, lora = half(20, cols), half(rows) * 40, (half(16, cols), half(rows, 16) * 40)
+    matrix = torch.cat([reference.dense(w).double() for w in halves], dim) + lora[1].double() @ lora[0].double()
+    for kernels in (reference, triton_kernels()):
+        path = products.Path(product, kernels)
+        out = products.linear(x, weight, bias, path, products.weight_scale(weight, path, HALF), lora)
+        assert relative_error(out, x.double() @ matrix.T + bias) < bound
