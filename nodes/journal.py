@@ -14,7 +14,8 @@ class Journal:
 
     settings: dict[str, Any] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
-    # What happened in single model calls, in order. The Profiler files each under its step.
+    compile: dict[str, Any] = field(default_factory=dict)  # what only Dyno Compile knows of its own work
+    # A cache's decisions, in order. The Profiler files each under its step.
     events: list[dict[str, Any]] = field(default_factory=list)
 
 

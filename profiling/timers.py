@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -17,6 +18,30 @@ def now_ms(device: torch.device) -> float:
     """The time at which everything queued so far had finished."""
     synchronise(device)
     return time.perf_counter() * 1e3
+
+
+Mark = Any
+
+
+class Stopwatch:
+    """Marks moments in the device's work. On CUDA a mark is an event in the stream, so that taking one
+    does not drain the queue and slow down what is being measured. Elsewhere it waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def mark(self) -> Mark:
+        if self.device.type != "cuda":
+            return now_ms(self.device)
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def between(self, start: Mark, end: Mark) -> float:
+        if self.device.type != "cuda":
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end)
 
 
 def time_calls(call: Callable[[], object], device: torch.device, rounds: int = 3, calls: int = 4) -> float:

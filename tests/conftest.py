@@ -25,8 +25,11 @@ import folder_paths  # noqa: E402
 pytest.register_assert_rewrite("support")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("server") or item.get_closest_marker("browser"):
+            item.add_marker(pytest.mark.xdist_group("server"))  # so that they share one
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
@@ -50,3 +53,14 @@ def detect_as(monkeypatch):
         monkeypatch.setattr(comfy.model_detection, "model_config_from_unet", lambda *a, **k: architecture.config())
 
     return use
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    from support.server import Server
+
+    base = tmp_path_factory.mktemp("server")
+    (base / "elsewhere").mkdir()
+    (base / "paths.yaml").write_text(f"extra:\n  diffusion_models: {base / 'elsewhere'}\n")
+    with Server(base, "--extra-model-paths-config", str(base / "paths.yaml")) as running:
+        yield running

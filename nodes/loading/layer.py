@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...profiling.stages import stage
+from ...profiling.stages import kind_of_layer, stage
 from . import products
 from .adapters import Adapter
 from .kernels import reference
@@ -46,8 +46,10 @@ class Linear(comfy.ops.manual_cast.Linear):
         elif is_packed(weight):
             self.__class__ = PackedLinear
             self.adopt(weight)
+            self.kind = kind_of_layer(prefix)
         else:
-            self.weight = Parameter(weight.to(self.weight_comfy_model_dtype), False)
+            copy = not metadata.get("assign_to_params_buffers")  # as the stock layer does
+            self.weight = Parameter(weight.to(self.weight_comfy_model_dtype, copy=copy), False)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.weight is None:
@@ -66,6 +68,7 @@ class PackedLinear(Linear):
     """The host merges a LoRA into a weight by several routes. This layer declines them all, and takes
     the patches from the engine instead, as an `Adapter`."""
 
+    kind = "linear"
     path = Path()
     adapter: Adapter | None = None
     scale: Tensor | None = None  # for an 8-bit product
@@ -100,6 +103,10 @@ class PackedLinear(Linear):
         kept = [function for function in self.weight_function if not getattr(function, "is_lowvram_patch", False)]
         self.weight_function: list[Any] = kept
         self.weight_lowvram_function = None
+
+    @property
+    def merges_each_step(self) -> bool:
+        return bool(self.adapter and not self.adapter.is_low_rank)
 
     def release(self) -> None:
         self.scale = None
@@ -194,8 +201,9 @@ class PackedLinear(Linear):
 
 
 def _run_layer(x: Tensor, x_scale: Tensor | None, handle: Tensor, out_features: int, dtype: torch.dtype) -> Tensor:
-    x = x if x_scale is None else x.contiguous()
-    return _layers[handle.tolist()[0]].run(x, x_scale, dtype)
+    layer = _layers[handle.tolist()[0]]
+    with stage("layer", layer.kind, x.numel() // x.shape[-1], x.shape[-1], out_features):  # hooks cannot reach in here
+        return layer.run(x if x_scale is None else x.contiguous(), x_scale, dtype)
 
 
 # To the compiler the layer is one opaque call. So a graph does not depend on the format, the LoRAs or

@@ -98,7 +98,7 @@ def _four_bit(x: Tensor, weight: PackedWeight, bias: Tensor | None, branch: LowR
         codes, block_scales = kernels.quantise_nvfp4(x, scale)
     with stage("unpack"):
         matrix, matrix_scales = nvfp4.in_comfy_layout(segment)
-    with stage("product"):
+    with stage("product", "fp4"):
         out = comfy_kitchen.scaled_mm_nvfp4(
             codes, matrix, scale, segment.row_scale[0], block_scales, matrix_scales, bias, x.dtype
         )[: len(x)]
@@ -141,5 +141,5 @@ def linear_quantised(
         matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.product]), weight.segments[0].row_scale
     else:
         matrix = _unpacked(weight, EIGHT_BIT[path.product], path.kernels, _own_factors(weight, dtype), scale)
-    with stage("product"):
+    with stage("product", path.product):
         return path.kernels.scaled_product(*x, matrix, scale, bias, branch, dtype)

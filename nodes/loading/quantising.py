@@ -51,6 +51,13 @@ def _packed(weight: Tensor, format: str, device: torch.device) -> QuantizedTenso
     return store(encode(weight.to(device, torch.float32), format))
 
 
+def _copied(config: Any) -> Any:
+    """`copy.copy` trips over the host's configurations, which answer None for any unknown attribute."""
+    twin = object.__new__(type(config))
+    vars(twin).update(vars(config))
+    return twin
+
+
 @dataclass
 class _Recipe:
     """All that it takes to build the network again. It holds nothing of the dense one."""
@@ -64,7 +71,7 @@ class _Recipe:
 
 
 def _build(recipe: _Recipe, disable_dynamic: bool = False) -> Any:
-    config = copy.copy(recipe.config)
+    config = _copied(recipe.config)
     model = config.get_model(recipe.tensors, "")
     model.model_type, model.model_sampling = copy.deepcopy(recipe.sampling)  # detected from tensors that we do not keep
     kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
@@ -86,7 +93,7 @@ def quantise(source: Any, format: str, options: Options) -> Any:
         tensors[name] = _packed(weight, format, source.load_device) if name in chosen else weight.to("cpu", copy=True)
         progress.update(1)
 
-    config = copy.copy(source.model.model_config)
+    config = _copied(source.model.model_config)
     config.custom_operations = Operations
     sampling = source.model.model_type, source.object_patches_backup.get("model_sampling", source.model.model_sampling)
     recipe = _Recipe(config, copy.deepcopy(sampling), tensors, (source.load_device, source.offload_device), format, options)

@@ -7,7 +7,7 @@ does to a layer's input is folded into that at load: a scale becomes `col_scale`
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -21,7 +21,7 @@ LowRank = tuple[Tensor, Tensor]  # down [rank, cols] and up [rows, rank]
 SCALE_FIELDS = ("scales", "zeros", "row_scale", "col_scale")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Segment:
     """A rectangle of a weight: `(code * scales + zeros) * row_scale * col_scale`, everything row-major."""
 
@@ -50,7 +50,7 @@ class Segment:
         return self._mapped(lambda tensor: tensor.to(device), ("codes", *SCALE_FIELDS))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class PackedWeight:
     format: str  # gguf, nvfp4, svdquant, int8 or fp8
     segments: tuple[Segment, ...]
@@ -58,7 +58,8 @@ class PackedWeight:
     rotation: int = 0  # width of the column groups that were rotated before quantising
     down: Tensor | None = None  # [rank, cols]
     up: Tensor | None = None  # [rows, rank]
-    input_scale: float | None = None  # calibrated beforehand, for 4-bit activations
+    # Calibrated beforehand, for 4-bit activations. torch.compile compares weights' plans, and this differs in every block.
+    input_scale: float | None = field(default=None, compare=False)
 
     @property
     def shape(self) -> tuple[int, int]:

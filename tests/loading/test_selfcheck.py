@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import comfy_kitchen
 import pytest
 import torch
 
@@ -15,10 +16,16 @@ OPERATIONS = ("unpack_into", "rotate", "quantise_rows", "quantise_nvfp4", "scale
 TIMES = {"exact (PyTorch)": 9.0, "exact (Triton)": 3.0, "fp8 (Triton)": 2.0, "int8 (Triton)": 2.5, "fp4 (Triton)": 1.0}
 
 
+def emulated_fp4_product(a, b, a_scale, b_scale, a_blocks, b_blocks, bias, dtype):
+    a, b = (comfy_kitchen.dequantize_nvfp4(*side, dtype) for side in ((a, a_scale, a_blocks), (b, b_scale, b_blocks)))
+    return torch.nn.functional.linear(a, b, bias)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """Pretends to be a GPU of some generation, whose kernels and clock the test can change."""
     kernels, times = SimpleNamespace(**{n: getattr(reference, n) for n in OPERATIONS}), dict(TIMES)
+    monkeypatch.setattr(comfy_kitchen, "scaled_mm_nvfp4", emulated_fp4_product)
     monkeypatch.setattr(planning, "_verdicts", {})
     monkeypatch.setattr(planning, "runs_triton", lambda device: True)
     monkeypatch.setattr(planning, "triton_kernels", lambda: kernels)

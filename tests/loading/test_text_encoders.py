@@ -106,7 +106,7 @@ def test_qwen_reads_pictures_with_its_mmproj_and_says_so_without(tmp_path, tiny_
     for name, weight in tower.items():
         parts = zip("qkv", weight.chunk(3), strict=True) if ".qkv." in name else [("qkv", weight)]
         split |= {name.replace(".qkv.", f".{part}."): piece for part, piece in parts}
-    stored = {theirs: split[name] for name, theirs in llama_cpp_names(split, ARCH.MMPROJ, 2).items()}
+    stored = {theirs: split[name] for name, theirs in llama_cpp_names(split, ARCH.MMPROJ, 3).items()}
     stored["v.patch_embd.weight"], stored["v.patch_embd.weight.1"] = stored["v.patch_embd.weight"].unbind(2)
     encoders.write_gguf(tmp_path / "mmproj.gguf", stored, lambda *_: "F32", "clip")
 

@@ -62,7 +62,7 @@ def awq_layer(weight, bias):
     return write(rounded.half(), scale.view(rows, 1, -1, 1).half(), bias.half()), rounded, bias
 
 
-def _flux_layers(flux2, width):
+def _flux_layers(flux2, singles, width=256):
     """Stored name -> the parts of ComfyUI's layers in it, as (layer, rows, columns)."""
     if flux2:
         double = {
@@ -80,6 +80,7 @@ def _flux_layers(flux2, width):
     every, attn, layers = slice(None), "attn." if flux2 else "", {}
     for i in range(2):
         layers |= {f"transformer_blocks.{i}.{k}": [(f"double_blocks.{i}.{v}", every, every)] for k, v in double.items()}
+    for i in range(singles):
         theirs, ours = f"single_transformer_blocks.{i}", f"single_blocks.{i}"
         layers[f"{theirs}.{attn}qkv_proj"] = [(f"{ours}.linear1", slice(3 * width), every)]
         layers[f"{theirs}.{attn}mlp_fc1"] = [(f"{ours}.linear1", slice(3 * width, None), every)]
@@ -90,9 +91,9 @@ def _flux_layers(flux2, width):
     return layers
 
 
-def _layers(family):
+def _layers(family, weights):
     if family in ("flux", "flux2"):
-        return _flux_layers(family == "flux2", 256)
+        return _flux_layers(family == "flux2", sum(name.endswith("linear1.weight") for name in weights))
     if family == "z_image":  # with skip_refiners
         blocks = "layers"
         fused = {
@@ -116,7 +117,7 @@ def nunchaku_model(family, weights, fp4, diffusers_weights):
     """The stored tensors, and ComfyUI's dense weights for them. `diffusers_weights` supplies the layers
     that stay dense."""
     dense, tensors = {name: weight.clone() for name, weight in weights.items()}, {}
-    for stored_name, parts in _layers(family).items():
+    for stored_name, parts in _layers(family, weights).items():
         weight = torch.cat([weights[f"{layer}.weight"][rows, cols] for layer, rows, cols in parts])
         bias = None
         if f"{parts[0][0]}.bias" in weights:

@@ -1,0 +1,90 @@
+"""Nodes that only the benchmarks' servers load."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from typing import Any
+
+import comfy.model_management
+import comfy.nested_tensor
+import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+
+def _node(inputs: dict[str, str], *outputs: str) -> Any:
+    def declare(cls: Any) -> Any:
+        cls.INPUT_TYPES = classmethod(lambda _: {"required": {name: (kind,) for name, kind in inputs.items()}})
+        cls.RETURN_TYPES, cls.FUNCTION, cls.OUTPUT_NODE = outputs, "run", not outputs
+        NODE_CLASS_MAPPINGS[cls.__name__] = cls
+        return cls
+
+    return declare
+
+
+NODE_CLASS_MAPPINGS: dict[str, Any] = {}
+_loop_ms: list[float] = []
+
+
+@_node({"shapes": "STRING"}, "CONDITIONING", "LATENT")
+class BenchInputs:
+    def run(self, shapes: str) -> Any:
+        context, *latents = json.loads(shapes)
+        parts = [torch.zeros(shape) for shape in latents]
+        latent = parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
+        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {}]], {"samples": latent}
+
+
+@_node({"model": "MODEL", "serial": "INT"}, "MODEL")
+class BenchClock:
+    """One clock around the sampling loop that owes nothing to the Profiler."""
+
+    def run(self, model: Any, serial: int) -> Any:
+        def timed(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            comfy.model_management.synchronize()
+            start = time.perf_counter()
+            result = executor(*args, **kwargs)
+            comfy.model_management.synchronize()
+            _loop_ms.append((time.perf_counter() - start) * 1e3)
+            return result
+
+        model = model.clone()
+        model.add_wrapper("sampler_sample", timed)
+        return (model,)
+
+
+@_node({"latent": "LATENT"})
+class BenchResult:
+    def run(self, latent: Any) -> Any:
+        samples = latent["samples"].unbind()[0].float().cpu()
+        digest = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
+        return {"ui": {"bench": [{"loop_ms": _loop_ms.pop(), "finite": bool(samples.isfinite().all()), "digest": digest}]}}
+
+
+@_node({"model": "MODEL"}, "MODEL")
+class BenchCompileBlocks:
+    """The host's own compile helper, given each block."""
+
+    def run(self, model: Any) -> Any:
+        model = model.clone(disable_dynamic=True)
+        lists = [(n, m) for n, m in model.model.diffusion_model.named_children() if isinstance(m, torch.nn.ModuleList)]
+        keys = [f"diffusion_model.{name}.{i}" for name, blocks in lists for i in range(len(blocks))]
+        options = {"guard_filter_fn": lambda entries: ["transformer_options" not in e.name for e in entries]}
+        set_torch_compile_wrapper(model=model, backend="inductor", keys=keys, options=options)
+        return (model,)
+
+
+@_node({"model": "MODEL"}, "MODEL")
+class BenchOffloadHalf:
+    """What the host does when only half of a model fits."""
+
+    def run(self, model: Any) -> Any:
+        def prepare(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+            result = executor(patcher, *args, **kwargs)
+            patcher.partially_unload(torch.device("cpu"), patcher.loaded_size() - patcher.model_size() // 2)
+            return result
+
+        model = model.clone()
+        model.add_wrapper("prepare_sampling", prepare)
+        return (model,)

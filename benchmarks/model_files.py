@@ -1,0 +1,162 @@
+"""Writes true-size models with random weights, in each format. Layers of one shape share their bytes, which
+makes writing quick and changes nothing for the GPU: each still has its own memory."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from architectures import Architecture, Shape, is_block_matrix
+from comfy.quant_ops import QuantizedTensor
+from support.encoders import NATIVE, marker
+from torch import Tensor
+
+from comfyui_dyno.nodes.loading.files.safetensors_file import DTYPES
+from comfyui_dyno.nodes.loading.formats import nunchaku
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RANK = 32
+Named = Iterator[tuple[str, Tensor]]
+
+
+@functools.cache
+def _normal(shape: Shape, deviation: float, mean: float = 0.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return (torch.randn(shape, device=DEVICE) * deviation + mean).to(dtype).cpu()
+
+
+@functools.cache
+def _bytes(shape: Shape) -> Tensor:
+    return torch.randint(0, 256, shape, dtype=torch.uint8, device=DEVICE).cpu()
+
+
+def _dense(name: str, shape: Shape) -> Tensor:
+    return _normal(shape, torch.Size(shape[1:]).numel() ** -0.5) if len(shape) > 1 else _normal(shape, 0.05, float("bias" not in name))
+
+
+@functools.cache
+def _native(shape: Shape, format: str) -> dict[str, Tensor]:
+    content, layout, options = NATIVE[format]
+    tensors = QuantizedTensor.from_float(_dense("", shape).to(DEVICE), layout, **options).state_dict("weight")
+    return {name: tensor.cpu() for name, tensor in tensors.items()} | {"comfy_quant": marker(content)}
+
+
+def _svdquant_layer(layer: str, rows: int, cols: int) -> Named:
+    yield f"{layer}.qweight", _bytes((rows, cols // 2)).view(torch.int8)
+    yield f"{layer}.wscales", _normal((cols // 64, rows), cols**-0.5 / 6)
+    yield f"{layer}.smooth_factor", _normal((cols,), 0.1, 1.0)
+    yield f"{layer}.proj_down", _normal((cols, RANK), cols**-0.5)
+    yield f"{layer}.proj_up", _normal((rows, RANK), 0.5 * RANK**-0.5)
+
+
+def _svdquant(shapes: dict[str, Shape]) -> Named:
+    stored = {ours: names.split()[1] for names, ours in nunchaku._FLUX_DOUBLE.items() if " " in names}
+    stored |= {ours[0]: theirs for theirs, ours in nunchaku._Z_IMAGE_NAMES.items()}
+    for name, shape in shapes.items():
+        if not is_block_matrix(name, shape):
+            yield {"txt_in.weight": "context_embedder.weight", "img_in.weight": "x_embedder.weight"}.get(name, name), _dense(name, shape)
+            continue
+        blocks, index, inner = name.removesuffix(".weight").split(".", 2)
+        block = f"{({'double_blocks': 'transformer_blocks', 'single_blocks': 'single_transformer_blocks'}).get(blocks, blocks)}.{index}"
+        rows, cols = shape
+        if inner == "linear1":
+            yield from _svdquant_layer(f"{block}.attn.qkv_proj", 3 * cols, cols)
+            yield from _svdquant_layer(f"{block}.attn.mlp_fc1", rows - 3 * cols, cols)
+        elif inner == "linear2":
+            yield from _svdquant_layer(f"{block}.attn.out_proj", rows, rows)
+            yield from _svdquant_layer(f"{block}.attn.mlp_fc2", rows, cols - rows)
+        elif inner in stored:  # w1 is stored with w3
+            yield from _svdquant_layer(f"{block}.{stored[inner]}", rows * (2 if inner.endswith("w3") else 1), cols)
+
+
+def _tensors(shapes: dict[str, Shape], format: str) -> Named:
+    if format == "svdquant":
+        yield from _svdquant(shapes)
+        return
+    for name, shape in shapes.items():
+        layer, packed = name.removesuffix(".weight"), is_block_matrix(name, shape)
+        if format == "lora" and packed:
+            yield f"diffusion_model.{layer}.lora_down.weight", _normal((64, shape[1]), shape[1] ** -0.5)
+            yield f"diffusion_model.{layer}.lora_up.weight", _normal((shape[0], 64), 0.01)
+        elif format in NATIVE and packed:
+            yield from ((f"{layer}.{part}", tensor) for part, tensor in _native(shape, format).items())
+        elif format != "lora":
+            yield name, _dense(name, shape)
+
+
+def _fill(path: Path, pieces: list[tuple[int, Tensor]]) -> None:
+    def write(share: list[tuple[int, Tensor]]) -> None:
+        with path.open("r+b") as file:
+            for at, tensor in share:
+                file.seek(at)
+                file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, (pieces[::2], pieces[1::2])))
+
+
+def _safetensors(path: Path, tensors: dict[str, Tensor]) -> list[tuple[int, Tensor]]:
+    names, header, at = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # which keeps each aligned
+        header[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [at, at := at + tensor.nbytes]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    entries: dict[str, Any] = header
+    return [(8 + len(text) + entries[name]["data_offsets"][0], tensor) for name, tensor in tensors.items()]
+
+
+@functools.cache
+def _ggml_blocks(shape: Shape, kind: str) -> Tensor:
+    """Random codes, with scales that give weights of about the dense size."""
+    size, at, scales = {"Q4_K": (144, 0, (1 / 250, 7.5 / 250)), "Q5_K": (176, 0, (1 / 500, 15.5 / 500)), "Q6_K": (210, 208, (1 / 1400,))}[kind]
+    blocks = _bytes((shape[0] * shape[1] // 256, size)).clone()
+    blocks[:, at : at + 2 * len(scales)] = (torch.tensor(scales) * shape[1] ** -0.5).half().view(torch.uint8)
+    return blocks.view(shape[0], -1)
+
+
+def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
+    writer, pieces, at = gguf.GGUFWriter(path, "lumina2" if "cap_pad_token" in shapes else "flux"), [], 0
+    for name, shape in shapes.items():
+        if is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name:
+            kind = "Q5_K" if "qkv" in name else "Q6_K" if re.search(r"w2|mlp\.2|linear2", name) else "Q4_K"
+            data = _ggml_blocks(shape, kind)
+        else:
+            kind, data = ("BF16", _dense(name, shape)) if len(shape) > 1 and shape[0] > 1 else ("F32", _dense(name, shape).float())
+        stored = data.view(torch.uint8).numpy()
+        writer.add_tensor_info(name, stored.shape, stored.dtype, stored.nbytes, gguf.GGMLQuantizationType[kind])
+        pieces.append((at, data))
+        at += data.nbytes + -data.nbytes % 32
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    start = path.stat().st_size + -path.stat().st_size % 32
+    return [(start + offset, data) for offset, data in pieces]
+
+
+def file_name(format: str) -> str:
+    return f"{format}.{'gguf' if format == 'gguf' else 'safetensors'}"
+
+
+def write_models(models: Path, architecture: Architecture, formats: list[str]) -> None:
+    """`formats` may hold bf16, gguf, svdquant, lora (of rank 64), and those of `NATIVE`."""
+    shapes = architecture.shapes()
+    with ThreadPoolExecutor(len(formats)) as pool:
+        jobs = []
+        for format in formats:
+            path = models / ("loras" if format == "lora" else "diffusion_models") / file_name(format)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pieces = _q4_k_m(path, shapes) if format == "gguf" else _safetensors(path, dict(_tensors(shapes, format)))
+            jobs.append(pool.submit(_fill, path, pieces))
+        for job in jobs:
+            job.result()
+    for cache in (_normal, _bytes, _native, _ggml_blocks):
+        cache.cache_clear()
+    torch.cuda.empty_cache()

@@ -1,0 +1,161 @@
+"""Real ComfyUI servers, one for each contender. They warm up side by side, then take turns to be timed."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import itertools
+import json
+import os
+import shutil
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from architectures import Architecture
+
+from comfyui_dyno.profiling.cli.client import Client, failure, new_session
+from comfyui_dyno.profiling.cli.errors import UserError
+from comfyui_dyno.profiling.cli.local_server import LocalServer
+from comfyui_dyno.profiling.summary_stats import steady
+
+GPU = torch.cuda.is_available()
+Node = tuple[str, dict[str, Any]]  # a type and its inputs, other than the model
+Chain = Sequence[Node]
+_serials = itertools.count()
+
+
+@dataclass
+class Outcome:
+    run: dict[str, Any]
+    loop_ms: float
+    digest: str
+
+    @property
+    def step_ms(self) -> float:
+        return statistics.median(step["ms"] for step in steady(self.run["steps"]) if not step["cached"])
+
+
+@contextmanager
+def highest(read: Callable[[], int]) -> Iterator[list[int]]:
+    """Gives a list that ends up holding the largest rise of `read` above its value at the start."""
+    rise, start, done = [0], read(), threading.Event()
+
+    def poll() -> None:
+        while not done.wait(0.004):
+            rise[0] = max(rise[0], read() - start)
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    try:
+        yield rise
+    finally:
+        done.set()
+        thread.join()
+
+
+def device_bytes() -> int:
+    free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
+    return total - free
+
+
+class Contender:
+    def __init__(self, rig: Rig, name: str, flags: Sequence[str]) -> None:
+        self.rig, self.name, base = rig, name, rig.folder / name
+        (base / "custom_nodes").mkdir(parents=True)
+        (base / "models").symlink_to(rig.models)
+        for pack in filter(None, (Path(__file__).with_name("bench_nodes"), rig.peer)):
+            (base / "custom_nodes" / pack.name).symlink_to(pack.resolve())
+        frontend = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(base)]
+        device = [*flags, "--bf16-unet"] if GPU else ["--cpu"]
+        self.server = LocalServer(base, [*device, *frontend, "--cache-classic"], rig.environment)
+
+    def resident_bytes(self) -> int:
+        return psutil.Process(self.server.process.pid).memory_info().rss
+
+    def sample(self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False) -> Outcome:
+        profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
+        prompt: dict[str, Any] = {}
+        for i, (kind, inputs) in enumerate([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]):
+            prompt[str(i)] = {"class_type": kind, "inputs": inputs | ({"model": [str(i - 1), 0]} if i else {})}
+        shapes = json.dumps([self.rig.architecture.context, *self.rig.architecture.latents])
+        sampler = {"model": [str(len(prompt) - 1), 0], "positive": ["in", 0], "negative": ["in", 0], "latent_image": ["in", 1]}
+        sampler |= {"seed": 0, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}  # type: ignore[dict-item]
+        prompt["in"] = {"class_type": "BenchInputs", "inputs": {"shapes": shapes}}
+        prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
+        prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
+        history, reports = asyncio.run(self._send(prompt))
+        if problem := failure(history):
+            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-2500:]}")
+        (result,) = history["outputs"]["out"]["bench"]
+        if not result["finite"]:
+            raise UserError("The output is not finite.")
+        return Outcome(reports[0]["runs"][0] if profile else {}, result["loop_ms"], result["digest"])
+
+    async def _send(self, prompt: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        async with new_session() as session:
+            client = Client(self.server.url, session)
+            history = await client.run(prompt)
+            return history, await client.reports(history)
+
+
+class Rig:
+    def __init__(self, architecture: Architecture, peer: Path | None) -> None:
+        self.architecture, self.peer = architecture, peer
+        self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
+        self.models = self.folder / "models"
+        self.models.mkdir()
+        cache = self.folder / "compiled"
+        self.environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1))}
+        self.contenders: dict[str, Contender] = {}
+        self.results: dict[str, Any] = {}
+        self.started = time.monotonic()
+
+    def start(self, name: str, flags: Sequence[str] = ("--highvram",)) -> None:
+        self.contenders[name] = Contender(self, name, flags)
+
+    def wait(self) -> None:
+        for contender in self.contenders.values():
+            contender.server.wait()
+
+    def say(self, name: str, **figures: Any) -> None:
+        self.results.setdefault(name, {}).update(figures)
+        shown = ", ".join(f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items() if not isinstance(v, dict))
+        print(f"[{time.monotonic() - self.started:4.0f} s] {name}: {shown}", flush=True)
+
+    def _attempt(self, name: str, work: Callable[[Contender], Any]) -> Any:
+        try:
+            return work(self.contenders[name])
+        except UserError as problem:
+            self.say(name, failed=str(problem))
+            return None
+
+    def together(self, names: Sequence[str], work: Callable[[Contender], Any]) -> dict[str, Any]:
+        """Results by name. A contender that fails is reported and left out."""
+        with ThreadPoolExecutor(len(names)) as pool:
+            results = dict(zip(names, pool.map(lambda name: self._attempt(name, work), names), strict=True))
+        return {name: result for name, result in results.items() if result is not None}
+
+    def in_turn(self, names: Sequence[str], work: Callable[[Contender], Any]) -> dict[str, Any]:
+        return {name: result for name in names if (result := self._attempt(name, work)) is not None}
+
+    def race(self, chains: dict[str, Chain], rounds: int = 1) -> dict[str, tuple[float, Outcome, Outcome]]:
+        """For each contender: its median step over the rounds, its warm-up and its last timed run."""
+        warm = self.together(list(chains), lambda c: c.sample(chains[c.name], steps=2))
+        timed = [self.in_turn(list(warm), lambda c: c.sample(chains[c.name])) for _ in range(rounds)]
+        finished = [name for name in warm if all(name in turn for turn in timed)]
+        return {name: (statistics.median(turn[name].step_ms for turn in timed), warm[name], timed[-1][name]) for name in finished}
+
+    def close(self) -> None:
+        for contender in self.contenders.values():
+            contender.server.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,104 @@
+"""Finds a network's repeated blocks, and runs code around them for the length of one model call.
+
+The host's block patches cannot do this: Z-Image and the UNets have none, and the others have one slot.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import IntEnum
+from typing import Any
+
+import comfy.model_prefetch
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch.nn import Module, ModuleList
+
+# Is given the block's name and the next thing to call, then the block's own arguments.
+Around = Callable[..., Any]
+
+
+class Depth(IntEnum):
+    """Outermost first. It is fixed, so the order of the nodes in a workflow does not matter."""
+
+    LABEL = 0
+    CACHE = 1
+    COMPILE = 2
+
+
+class _StandIn:
+    """Answers for its block in everything but being called, so parameter names never change."""
+
+    def __init__(self, name: str, block: Any) -> None:
+        self.__dict__.update(_name=name, _block=block, _layers=[])
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._block, attribute)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._block
+        for _, around in sorted(self._layers, key=lambda layer: -layer[0]):
+            call = functools.partial(around, self._name, call)
+        return call(*args, **kwargs)
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def repeated_blocks(network: Module, prefix: str = "") -> dict[str, ModuleList]:
+    """The outermost lists of like blocks that hold linear layers."""
+    found = {}
+    for name, child in uncompiled(network)._modules.items():
+        if not isinstance(child, Module):
+            continue
+        alike = isinstance(child, ModuleList) and len(child) > 0 and not isinstance(child[0], torch.nn.Sequential)
+        if alike and sum(hasattr(part, "in_features") for part in child[0].modules()) > 1:
+            found[prefix + name] = child
+        else:
+            found |= repeated_blocks(child, f"{prefix}{name}.")
+    return found
+
+
+@contextmanager
+def around_blocks(lists: dict[str, ModuleList], depth: Depth, around: Around) -> Iterator[None]:
+    slots = [(blocks._modules, key, name) for name, blocks in lists.items() for key in blocks._modules]
+    layer = (depth, around)
+    for modules, key, name in slots:
+        entry: Any = modules[key]
+        entry = modules[key] = entry if isinstance(entry, _StandIn) else _StandIn(f"{name}.{key}", entry)  # type: ignore[assignment]
+        entry._layers.append(layer)
+    try:
+        yield
+    finally:
+        for modules, key, _ in slots:
+            entry = modules[key]
+            entry._layers.remove(layer)
+            if not entry._layers:
+                modules[key] = entry._block
+
+
+def unrecorded_allocations() -> AbstractContextManager[Any]:
+    """ComfyUI 0.35 and later record each block's allocations and replay them. A skipped block, or a tensor
+    that outlives its block, then aborts the process."""
+    return getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)()
+
+
+def set_wrapper(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
+    patcher.remove_wrappers_with_key(kind, key)
+    patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+def wrap_model_calls(extra_args: dict[str, Any], key: str, wrapper: Callable[..., Any], outermost: bool = False) -> None:
+    """From a SAMPLER_SAMPLE wrapper, for this run alone: these options are the run's own copy."""
+    wrappers = extra_args["model_options"]["transformer_options"].setdefault("wrappers", {})
+    others = wrappers.get(WrappersMP.APPLY_MODEL, {})
+    wrappers[WrappersMP.APPLY_MODEL] = {key: [wrapper], **others} if outermost else {**others, key: [wrapper]}
+
+
+def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The `transformer_options` of an APPLY_MODEL call."""
+    return args[5] if len(args) > 5 else kwargs.get("transformer_options", {})

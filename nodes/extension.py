@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import server
+from comfy_api.latest import ComfyAPI, ComfyExtension, io
+
+from .demo.nodes import DynoDemoModel
+from .levers.nodes import DynoAttention, DynoCache, DynoCompile
+from .loading.nodes import DynoLoadModel, DynoLoadTextEncoder, DynoQuantize
+from .measuring.node_clock import PromptEvents, forget_change_markers
+from .measuring.profiler_nodes import DynoProfiler, DynoReport
+
+NODES = [
+    DynoLoadModel,
+    DynoLoadTextEncoder,
+    DynoQuantize,
+    DynoCompile,
+    DynoAttention,
+    DynoCache,
+    DynoProfiler,
+    DynoReport,
+    DynoDemoModel,
+]
+
+
+class DynoExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        await ComfyAPI().caching.register_provider(PromptEvents())
+        if instance := getattr(server.PromptServer, "instance", None):  # there is none when nodes are loaded by a script
+            instance.add_on_prompt_handler(forget_change_markers)
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return list(NODES)

@@ -1,0 +1,106 @@
+"""One compiled function, shared by every block of a kind and kept for as long as the server runs."""
+
+from __future__ import annotations
+
+import types
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+
+from ...profiling.compile_watch import compile_ms
+from ...profiling.timers import now_ms
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    scope: str = "blocks"  # or model
+    dynamic: bool = False
+    coordinate_descent: bool = False
+    max_autotune: bool = False
+
+
+def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    if type(value) is dict:
+        return {key: item if key == "transformer_options" else _mapped(item, change) for key, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **_mapped(dict(vars(value)), change))
+    return value
+
+
+def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[int]]:
+    return [list(value.shape) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+
+
+class CompiledKind:
+    def __init__(self, name: str, identity: str, settings: CompileSettings) -> None:
+        self.name, self.identity, self.settings = name, identity, settings
+        self.functions: dict[bool, Callable[..., Any]] = {}
+        self.first_shapes: list[list[int]] | None = None
+        self.total_ms = 0.0
+        self.saved_ms: float | None = None  # by one call
+        self.failure: str | None = None
+
+    def _function(self, dynamic: bool) -> Callable[..., Any]:
+        if dynamic not in self.functions:
+            # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
+            name = f"{self.name}_{zlib.crc32(f'{self.identity}{dynamic}'.encode()):08x}"
+            own = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
+            options: dict[str, Any] = {"coordinate_descent_tuning": self.settings.coordinate_descent, "max_autotune": self.settings.max_autotune}
+            self.functions[dynamic] = torch.compile(own, dynamic=dynamic, options={k: v for k, v in options.items() if v})
+        return self.functions[dynamic]
+
+    def _time_against_eager(self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any, device: torch.device) -> None:
+        def quickest(call: Callable[..., Any]) -> float:
+            times = []
+            for _ in range(3):
+                own_args, own_kwargs = _mapped((args, kwargs), Tensor.clone)  # blocks work in place
+                start = now_ms(device)
+                call(module, *own_args, **own_kwargs)
+                times.append(now_ms(device) - start)
+            return min(times)
+
+        self.saved_ms = quickest(_call) - quickest(compiled)
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool) -> Any:
+        if self.failure:
+            return module(*args, **kwargs)
+        shapes = _shapes(args, kwargs)
+        self.first_shapes = self.first_shapes or shapes
+        # The first size gets code of its own, which is the quickest. Every other size shares one more graph.
+        dynamic = self.settings.dynamic or shapes != self.first_shapes
+        if dynamic and self.functions and dynamic not in self.functions:
+            recompiles.append(f"{self.name}: its inputs changed from {self.first_shapes} to {shapes}, so it now takes any size")
+        compiled, before = self._function(dynamic), compile_ms()
+        # The first call is tried on copies: it may fail to compile after the block has changed its inputs.
+        fresh = self.saved_ms is None and time_it
+        try:
+            if fresh:
+                own_args, own_kwargs = _mapped((args, kwargs), Tensor.clone)
+                compiled(module, *own_args, **own_kwargs)
+                self._time_against_eager(compiled, module, args, kwargs, _device(args, kwargs))
+            return compiled(module, *args, **kwargs)
+        except comfy.model_management.OOM_EXCEPTION:
+            raise
+        except (torch._dynamo.exc.TorchDynamoException, OSError, ImportError) as fault:
+            lines = [line.strip() for line in str(getattr(fault, "inner_exception", None) or fault).splitlines() if line.strip()]
+            self.failure = f"{type(getattr(fault, 'inner_exception', fault)).__name__}: {' '.join(lines[:2])[:400]}"
+            return module(*args, **kwargs)
+        finally:
+            self.total_ms += compile_ms() - before
+
+
+def _device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+    return next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))

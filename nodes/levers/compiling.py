@@ -1,0 +1,148 @@
+"""Swaps compiled blocks in for the length of each model call."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from comfy.ldm.modules.attention import BasicTransformerBlock
+from comfy.patcher_extension import WrappersMP
+
+from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
+from ..journal import journal_of
+from .attention import OVERRIDE
+from .compiled_kind import CompiledKind, CompileSettings
+from .families import blocks_to_compile, family_of
+
+KEY = "dyno.compile"
+STOCK_KEY = "torch.compile"
+RECOMPILE_LIMIT = 32
+
+_kinds: dict[str, CompiledKind] = {}
+
+
+def _remedy(failure: str) -> str:
+    text = failure.lower()
+    if "python.h" in text:
+        return "Install Python's headers: python3-dev on Linux, or the include and libs folders for portable ComfyUI. Then restart."
+    if "triton" in text:
+        return "Install the Triton that matches your torch (triton-windows on Windows), and restart ComfyUI."
+    if "too long" in text or "filenotfound" in text and os.name == "nt":
+        return "Set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to a short path, such as C:\\tc, and restart ComfyUI."
+    if "compiler" in text or "c++" in text:
+        return "Install a C++ compiler (g++ on Linux, Visual Studio's Build Tools on Windows), and restart ComfyUI."
+    return "Bypass Dyno Compile for this model, and report this message."
+
+
+def _kind(name: str, module: Any, settings: CompileSettings) -> CompiledKind:
+    layout = [(key, tuple(p.shape), p.dtype) for key, p in module.named_parameters()]
+    identity = f"{type(module).__module__} {type(module).__name__} {name} {layout} {settings}"
+    if identity not in _kinds:
+        _kinds[identity] = CompiledKind(name, identity, settings)
+    return _kinds[identity]
+
+
+class _Run:
+    def __init__(self, settings: CompileSettings, network: Any) -> None:
+        self.settings, self.known = settings, family_of(network) is not None
+        self.lists = blocks_to_compile(network)
+        self.kinds = {
+            f"{name}.{i}": _kind(name.rpartition(".")[2], block, settings) for name, blocks in self.lists.items() for i, block in enumerate(blocks)
+        }
+        self.whole = _kind("model", network, settings) if settings.scope == "model" else None
+        self.calls: Counter[CompiledKind] = Counter()
+        self.recompiles: list[str] = []
+
+    def _block(self, name: str, block: Any, *args: Any, **kwargs: Any) -> Any:
+        options = kwargs.get("transformer_options") or {}
+        unet = isinstance(block, BasicTransformerBlock)
+        patched = bool(options.get("patches") or (unet and options.get("patches_replace")))
+        if (self.known or unet) and options and not patched:
+            # These blocks read nothing else of it, and the rest differs from block to block and step to step.
+            kwargs["transformer_options"] = {key: options[key] for key in (OVERRIDE,) if key in options}
+        if (self.known or unet) and args:  # Wan's first block alone is given a transposed view, which would be a second graph
+            args = (args[0].contiguous(), *args[1:])
+        self.calls[kind := self.kinds[name]] += 1
+        return kind(block, args, kwargs, self.recompiles, not patched)
+
+    def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(torch._dynamo.config, "recompile_limit") else nullcontext():
+            if self.whole is None:
+                with around_blocks(self.lists, Depth.COMPILE, self._block):
+                    return executor(*args, **kwargs)
+            options = options_of(args, kwargs)
+            # Other packs' wrappers and patches may count the calls that timing would add.
+            quiet = not options.get("patches") and not any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
+            network = model._modules["diffusion_model"]
+            model._modules["diffusion_model"] = _WholeModel(network, lambda *a, **k: self._whole(network, a, k, quiet))
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                model._modules["diffusion_model"] = network
+
+    def _whole(self, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any], quiet: bool) -> Any:
+        assert self.whole is not None
+        self.calls[self.whole] += 1
+        return self.whole(network, args, kwargs, self.recompiles, quiet)
+
+    def facts(self) -> dict[str, Any]:
+        failures = list(dict.fromkeys(kind.failure for kind in self.calls if kind.failure))
+        savings = [None if kind.saved_ms is None else kind.saved_ms * count for kind, count in self.calls.items()]
+        return {
+            "owner": next(iter(self.calls), None),
+            "recompiles": self.recompiles,
+            "fallbacks": failures,
+            "remedy": _remedy(failures[0]) if failures else None,
+            "total_ms": sum(kind.total_ms for kind in self.calls),
+            "saved_ms": sum(filter(None, savings)) if savings and None not in savings and not failures else None,
+        }
+
+
+class _WholeModel:
+    def __init__(self, network: Any, call: Callable[..., Any]) -> None:
+        self.__dict__.update(_orig_mod=network, _call=call)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._orig_mod, attribute)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def _without_dynamic_vram(patcher: Any) -> Any:
+    """Paging a weight in cannot be compiled. The host's way out loads the model again, so that copy is kept."""
+    if not patcher.is_dynamic():
+        return patcher.clone()
+    twin = patcher.clone(disable_dynamic=True, model_override=getattr(patcher.model, "dyno_static_twin", None))
+    patcher.model.dyno_static_twin = twin.get_clone_model_override()
+    return twin
+
+
+def compiled(source: Any, settings: CompileSettings) -> Any:
+    if settings.scope == "blocks" and not blocks_to_compile(source.get_model_object("diffusion_model")):
+        raise ValueError("This model has no repeated blocks that Dyno can find. Set scope to model.")
+    patcher = _without_dynamic_vram(source)
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, STOCK_KEY)
+    patcher.model_options.pop("torch_compile_kwargs", None)
+
+    def sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
+        model = guider.model_patcher.model
+        # A block cache decides between blocks, which one graph of the whole model cannot allow.
+        by_block = guider.model_options.get("dyno_block_cache") and settings.scope == "model"
+        actual = CompileSettings(**asdict(settings) | {"scope": "blocks"}) if by_block else settings
+        run, journal = _Run(actual, uncompiled(model.diffusion_model)), journal_of(model)
+        journal.settings["compile"] = asdict(actual)
+        wrap_model_calls(extra_args, KEY, run.model_call)
+        try:
+            return executor(guider, sigmas, extra_args, *rest, **more)
+        finally:
+            journal.compile = run.facts()
+
+    set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+    return patcher

@@ -1,0 +1,84 @@
+"""Runs the first block. If what it adds has barely changed since the last computed step, the other blocks
+are taken to add what they added then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..blocks import Depth, around_blocks
+from .cache import Decide, relative_change
+from .families import Family, Stack, stacks_of
+
+Streams = list[Tensor]
+
+
+def _inputs(stack: Stack, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
+    return [args[position] if position < len(args) else kwargs[keyword] for position, keyword in stack.streams]
+
+
+def _outputs(result: Any) -> Streams:
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _as_result(streams: Streams) -> Any:
+    return streams[0] if len(streams) == 1 else tuple(streams)
+
+
+class FirstBlockTrack:
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.head_residual: Tensor | None = None
+        # For each stack, from the start of what is skipped to its end. ControlNets' additions are in it too.
+        self.residuals: dict[str, Streams] = {}
+
+    def call(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide) -> Tensor:
+        lists = stacks_of(executor.class_obj.diffusion_model, self.family)
+        with around_blocks(lists, Depth.CACHE, _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide).block):
+            return executor(*args, **kwargs)
+
+
+class _Pass:
+    """One model call. Blocks change their inputs in place, hence the copies."""
+
+    def __init__(self, track: FirstBlockTrack, lengths: dict[str, int], decide: Decide) -> None:
+        self.track, self.lengths, self.decide = track, lengths, decide
+        self.stacks = {stack.name: stack for stack in track.family.stacks}
+        self.head = f"{next(iter(lengths))}.0"
+        self.starts: dict[str, Streams] = {}
+        self.skipping = False
+
+    def _distance(self, residual: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+        previous, parts = self.track.head_residual, self.track.family.parts
+        if previous is None or previous.shape != residual.shape or self.track.residuals.keys() != self.lengths.keys():
+            return None
+        spans = parts((args, kwargs)) if parts else [slice(None)]
+        return float(torch.stack([relative_change(residual[span], previous[span]) for span in spans]).max())
+
+    def _first(self, stack: Stack, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
+        before = _inputs(stack, args, kwargs)[stack.image].clone()
+        streams = _outputs(call(*args, **kwargs))
+        residual = streams[stack.image] - before
+        self.skipping = self.decide(self._distance(residual, args, kwargs))
+        if not self.skipping:
+            self.track.head_residual, self.track.residuals = residual, {}
+        return streams
+
+    def block(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stack_name, _, index = name.rpartition(".")
+        stack, is_head = self.stacks[stack_name], name == self.head
+        streams = self._first(stack, call, args, kwargs) if is_head else _inputs(stack, args, kwargs)
+        if stack_name not in self.starts:
+            self.starts[stack_name] = [stream.clone() for stream in streams]
+        if not is_head and not self.skipping:
+            streams = _outputs(call(*args, **kwargs))
+        if int(index) == self.lengths[stack_name] - 1:
+            starts = self.starts[stack_name]
+            if self.skipping:
+                streams = [start + residual for start, residual in zip(starts, self.track.residuals[stack_name], strict=True)]
+            else:
+                self.track.residuals[stack_name] = [end - start for end, start in zip(streams, starts, strict=True)]
+        return _as_result(streams)

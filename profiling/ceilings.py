@@ -1,0 +1,44 @@
+"""What this device can do at best, measured on the spot."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from . import attention_backends
+from .timers import time_calls
+
+
+def _random(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    # Zeros would flatter the hardware.
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device).to(dtype)
+
+
+@functools.cache
+def matmul_ceiling(device: torch.device, precision: str) -> float | None:
+    """TOP/s of one large product. `precision` is fp8, int8 or the name of a torch type."""
+    size = 4096 if device.type == "cuda" else 768
+    dtype = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}.get(precision) or getattr(torch, precision, None)
+    if dtype is None:
+        return None
+    try:
+        a, b, one = _random(device, dtype, size, size), _random(device, dtype, 2 * size, size).T, torch.ones((), device=device)
+        product = {
+            "fp8": lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
+            "int8": lambda: torch._int_mm(a, b),
+        }.get(precision, lambda: a @ b)
+        return 4 * size**3 / time_calls(product, device) / 1e9
+    except (RuntimeError, TypeError):  # no such product here, or no memory to try it in
+        return None
+
+
+@functools.cache
+def best_attention(device: torch.device, dtype: torch.dtype, q: tuple[int, ...], k: tuple[int, ...]) -> dict[str, Any] | None:
+    try:
+        tensors = [_random(device, dtype, *shape) for shape in (q, k, k)]
+        best = attention_backends.race(attention_backends.present(device, lossy=False), *tensors)[0]
+    except RuntimeError:
+        return None
+    return None if best["ms"] is None else best

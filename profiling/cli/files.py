@@ -1,0 +1,66 @@
+"""Reads JSON as people save it: with a byte-order mark, as UTF-16, or inside a PNG that ComfyUI wrote."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+from ..report import SCHEMA, Report
+from .errors import UserError
+
+MAX_BYTES = 256 << 20
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def _png_texts(data: bytes) -> dict[bytes, bytes]:
+    texts, at = {}, len(_PNG)
+    while at + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        key, _, text = data[at + 8 : at + 8 + length].partition(b"\0")
+        if kind == b"iTXt":
+            compressed, text = text[:1] == b"\1", text[2:].split(b"\0", 2)[-1]
+            texts[key] = zlib.decompressobj().decompress(text, MAX_BYTES) if compressed else text
+        elif kind in (b"tEXt", b"zTXt"):
+            text = zlib.decompressobj().decompress(text[1:], MAX_BYTES) if kind == b"zTXt" else text
+            texts[key] = text.decode("latin-1").encode()
+        at += length + 12
+    return texts
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no workflow or report.")
+        data = path.read_bytes()
+        if data.startswith(_PNG):
+            texts = _png_texts(data)
+            if not (data := texts.get(b"prompt") or texts.get(b"workflow") or b""):
+                raise UserError(f"{path} holds no workflow. Use a PNG as ComfyUI saved it: editors and chat apps strip it.")
+        if not data.strip():
+            raise UserError(f"{path} is empty. Save it again.")
+        try:
+            return json.loads(data)  # finds the Unicode encoding by itself
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except OSError as fault:
+        raise UserError(f"{path} cannot be read: {fault.strerror}. Check the path.") from None
+    except (ValueError, RecursionError, zlib.error) as fault:
+        raise UserError(f"{path} is not valid JSON: {fault}. Save it again.") from None
+
+
+def read_report(path: Path) -> Report:
+    report = read_json(path)
+    match report:
+        case {"schema": int(version)} if version > SCHEMA:
+            raise UserError(f"{path} is a report of format {version}, from a newer Dyno. Update Dyno to read it.")
+        case {"schema": int(), "environment": dict(), "runs": list(runs)} if all(map(_is_run, runs)):
+            return report
+    raise UserError(f"{path} is not a Dyno report. Write one with `dyno run WORKFLOW --json FILE`.")
+
+
+def _is_run(run: Any) -> bool:
+    steps = run.get("steps") if isinstance(run, dict) else None
+    return isinstance(steps, list) and all(isinstance(s, dict) and type(s.get("ms")) in (int, float) for s in steps)

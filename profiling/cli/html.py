@@ -1,0 +1,29 @@
+"""One self-contained page with the node's own charts."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from ..report import Report, to_json
+
+WEB = Path(__file__).parent.parent.parent / "web"
+# In the order of their imports. They become one script, since a page opened from disk cannot import.
+MODULES = ("dom.js", "style.js", "steps_chart.js", "breakdown.js", "kernel_view.js", "run_list.js", "profile_view.js")
+
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Dyno report</title>
+<style>:root{{color-scheme:light dark}} body{{max-width:900px;margin:2em auto;padding:0 1em}}</style>
+<body><script type="application/json" id="report">{report}</script>
+<script type="module">{code}
+const view = new ProfileView({{}});
+document.body.append(view.root);
+view.show([{{ key: "report", report: JSON.parse(document.getElementById("report").textContent) }}]);
+</script></body></html>
+"""
+
+
+def page(report: Report) -> str:
+    sources = ((WEB / "charts" / name).read_text(encoding="utf-8") for name in MODULES)
+    code = re.sub(r"^import .*;\n|^export ", "", "\n".join(sources), flags=re.MULTILINE)
+    return _PAGE.format(report=to_json(report).replace("<", "\\u003c"), code=code)

@@ -1,0 +1,120 @@
+"""Profile a diffusers pipeline, without ComfyUI.
+
+with profile(pipeline, kernels=True) as report:
+    pipeline(...)
+print(report["runs"][0]["statistics"]["median_ms"])
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import environment
+from .capture import Capture, annotating, annotating_layers
+from .findings import diagnose
+from .recorder import Recorder
+from .report import Report, new_report, to_json, write_atomically
+from .timers import now_ms
+
+
+@contextmanager
+def _around(owner: Any, method: str, context: Callable[..., AbstractContextManager[Any]]) -> Iterator[None]:
+    original, own = getattr(owner, method), vars(owner).get(method)
+
+    @functools.wraps(original)  # pipelines inspect signatures
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context(*args):
+            return original(*args, **kwargs)
+
+    setattr(owner, method, wrapped)
+    try:
+        yield
+    finally:
+        setattr(owner, method, own) if own else delattr(owner, method)
+
+
+class _Session:
+    def __init__(self, pipeline: Any, label: str, kernels: bool) -> None:
+        self.pipeline = pipeline
+        self.network = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+        if self.network is None or not hasattr(pipeline, "scheduler"):
+            raise ValueError("This pipeline has no scheduler with a transformer or a unet, so it has no steps to time.")
+        self.device = torch.device(getattr(pipeline, "_execution_device", self.network.device))
+        self.compiled = hasattr(self.network, "_orig_mod")
+        self.recorder = Recorder(label, self.device, Capture(self.device, self._labels) if kernels else None)
+        self.total: int | None = None
+        self.done = self.batch = 0
+        self.nodes: dict[str, dict[str, Any]] = {}
+
+    @contextmanager
+    def _labels(self) -> Iterator[None]:
+        with ExitStack() as labels:
+            if not self.compiled:
+                labels.enter_context(annotating_layers(self.network))
+                for name, blocks in self.network.named_children():
+                    for i, block in enumerate(blocks if isinstance(blocks, torch.nn.ModuleList) else ()):
+                        labels.enter_context(annotating(block, functools.partial(lambda n, _: ("block", n), f"{name}.{i}")))
+            yield
+
+    def call(self, *_: Any) -> AbstractContextManager[None]:
+        if self.total is None:
+            scheduler = self.pipeline.scheduler
+            self.total = len(scheduler.timesteps) - (getattr(scheduler, "begin_index", None) or 0)
+            self.recorder.start_loop(self.total)
+        if self.done == self.total:
+            raise RuntimeError("One profile holds one call of the pipeline. Open another for the next.")
+        return self.recorder.model_call()
+
+    @contextmanager
+    def step(self, *args: Any) -> Iterator[None]:
+        yield
+        self.done, self.batch = self.done + 1, len(args[0]) if args else 0
+        with self.recorder.step_ended((self.total or 0) - self.done):
+            pass
+        if self.done == self.total:
+            self.recorder.end_loop(finished=True)
+
+    @contextmanager
+    def node(self, name: str, kind: str, *_: Any) -> Iterator[None]:
+        start = now_ms(self.device)
+        yield
+        row = self.nodes.setdefault(name, {"id": name, "type": name, "title": name, "kind": kind, "status": "ran", "ms": 0.0})
+        row["ms"] += now_ms(self.device) - start
+
+
+@contextmanager
+def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | Path | None = None) -> Iterator[Report]:
+    """Gives a dictionary that holds the report once the block has ended. `path` also saves it."""
+    session, report, status = _Session(pipeline, label, kernels), {}, "failed"
+    start = now_ms(session.device)
+    try:
+        with ExitStack() as hooks:
+            hooks.enter_context(_around(session.network, "forward", session.call))
+            hooks.enter_context(_around(pipeline.scheduler, "step", session.step))
+            if hasattr(pipeline, "encode_prompt"):
+                hooks.enter_context(_around(pipeline, "encode_prompt", functools.partial(session.node, "encode_prompt", "text_encoding")))
+            if hasattr(pipeline, "vae"):
+                hooks.enter_context(_around(pipeline.vae, "decode", functools.partial(session.node, "vae", "vae_decode")))
+            yield report
+        status = "success"
+    finally:
+        if session.total not in (None, session.done):
+            session.recorder.end_loop(finished=status == "success")
+        elapsed = now_ms(session.device) - start - session.recorder.capture_ms
+        settings = {"model": type(session.network).__name__, "steps": session.total, "compiled": session.compiled}
+        settings |= {"sampler": type(pipeline.scheduler).__name__, "batch": session.batch}
+        trace_file = None if path is None else Path(path).with_suffix(".trace.json")
+        run = session.recorder.result(status, settings, dtype=session.network.dtype, trace_file=trace_file)
+        run["nodes"] = list(session.nodes.values())
+        # Nothing is loaded here: the time before the first step is text encoding, which has its own row.
+        run["timing"] |= {"load_ms": None, "end_to_end_ms": elapsed, "images_per_second": 1e3 * session.batch / elapsed or None}
+        run["findings"] = diagnose(run, [])
+        report |= new_report(environment.describe(session.device), [run], status)
+        if path is not None:
+            write_atomically(Path(path), to_json(report))

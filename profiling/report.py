@@ -1,0 +1,59 @@
+"""The report: one strict JSON format for the nodes, the command, the library and the charts."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+SCHEMA = 1
+SCHEMA_FILE = Path(__file__).with_name("report.schema.json")
+
+Report = dict[str, Any]
+Run = dict[str, Any]
+
+
+def new_report(environment: dict[str, Any], runs: list[Run], status: str, **more: Any) -> Report:
+    return {"schema": SCHEMA, "status": status, "environment": environment, **more, "runs": runs}
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict(item) for item in value]
+    return value if value is None or isinstance(value, (str, int)) else str(value)
+
+
+def to_json(value: Any) -> str:
+    """NaN and infinity, which JSON lacks, become null."""
+    return json.dumps(_strict(value), allow_nan=False)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        for patience in (0.05, 0.2, 1.0, None):
+            try:
+                return os.replace(partial, path)
+            except PermissionError:  # on Windows, while the server is sending the old file
+                if patience is None:
+                    raise
+                time.sleep(patience)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_stem(label: str) -> str:
+    """A fresh name that sorts by time. Nothing in a label can steer it to another folder."""
+    words = re.sub(r"[^A-Za-z0-9]+", "-", label).strip("-")[:40]
+    return "_".join(filter(None, (time.strftime("%Y%m%d-%H%M%S"), words, uuid.uuid4().hex[:6])))

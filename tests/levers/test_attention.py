@@ -1,0 +1,71 @@
+import sys
+import types
+
+import pytest
+import torch
+from architectures import TINY
+from comfy.ldm.modules.attention import attention_basic
+
+from comfyui_dyno.nodes.levers import attention
+from comfyui_dyno.nodes.levers.nodes import DynoAttention
+from comfyui_dyno.profiling import attention_backends
+from comfyui_dyno.profiling.quality import relative_error
+from support.models import dense_model
+from support.profiles import findings, lever, profile
+
+FLUX = TINY["flux"]
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(attention, "_races", {})
+
+
+@pytest.fixture
+def sage(monkeypatch):
+    """A SageAttention that wins every race."""
+    module = types.ModuleType("sageattention")
+    module.__spec__ = types.SimpleNamespace()
+    module.sageattn = lambda q, k, v, **_: torch.nn.functional.scaled_dot_product_attention(q, k, v) * module.gain
+    module.gain = 1.03
+    monkeypatch.setitem(sys.modules, "sageattention", module)
+    monkeypatch.setattr(attention_backends, "time_calls", lambda call, *_, **__: 1.0 if call.args[0] == "sage" else 2.0)
+    return module
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_every_family_gives_the_same_picture_and_other_models_are_left_alone(family):
+    architecture, model = TINY[family], dense_model(family)
+    baseline = architecture.sample(model)
+    picture, run = profile(architecture, lever(DynoAttention, model))
+    assert relative_error(picture, baseline) < 1e-3
+    assert run["settings"]["attention"]["races"] and "default" not in run["settings"]["attention"]["chosen"]
+    assert torch.equal(architecture.sample(model), baseline)
+
+
+@pytest.mark.parametrize(("inputs", "chosen"), [({}, False), ({"allow_lossy": True}, True), ({"backend": "sage"}, True)])
+def test_a_lossy_back_end_runs_only_when_asked(sage, inputs, chosen):
+    _, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), **inputs))
+    assert (run["settings"]["attention"]["chosen"] == ["sage"]) == chosen
+
+
+def test_a_quick_back_end_that_is_wrong_loses(sage):
+    sage.gain = 1.5
+    _, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), allow_lossy=True))
+    (race,) = run["settings"]["attention"]["races"]
+    assert race["chosen"] != "sage" and "off by 50" in race["tried"][-1]["problem"]
+
+
+def test_i1_a_missing_back_end_falls_back_and_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sageattention", None)
+    picture, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), backend="sage"))
+    assert "sageattention" in findings(run)["attention_fell_back"]["evidence"]
+    assert relative_error(picture, FLUX.sample(dense_model("flux"))) < 1e-3
+
+
+@pytest.mark.parametrize("extra", [{"mask": torch.randn(5, 7)}, {"scale": 0.3}, {"skip_output_reshape": True}])
+def test_masks_and_options_are_honoured(extra):
+    options = lever(DynoAttention, dense_model("flux")).model_options["transformer_options"]
+    q, k, v = torch.randn(2, 5, 64), torch.randn(2, 7, 64), torch.randn(2, 7, 64)
+    expected = attention_basic(q, k, v, 2, **extra)
+    torch.testing.assert_close(attention_basic(q, k, v, 2, transformer_options=options, **extra), expected, atol=1e-5, rtol=1e-4)

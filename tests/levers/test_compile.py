@@ -1,0 +1,159 @@
+"""Most of these trace with Dynamo and skip Inductor's code generation, which takes half a minute a model."""
+
+import itertools
+
+import pytest
+import torch
+from architectures import TINY
+from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+from comfyui_dyno.nodes.levers import compiling
+from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from comfyui_dyno.profiling.quality import relative_error
+from support.models import FORMATS, dense_model, load, lora, weights_of, with_lora, write
+from support.profiles import findings, lever, profile, profiler
+
+FLUX = TINY["flux"]
+LORA = lora(weights_of("flux"), 0.2)
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(compiling, "_kinds", {})
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, dynamic=None, **_: real(model, dynamic=dynamic, backend="aot_eager"))
+
+
+def assert_clean(run, graphs):
+    section = run["compile"]
+    assert (section["graphs"], section["graph_breaks"], section["fallbacks"]) == (graphs, [], []), section["recompiles"]
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_each_kind_of_block_compiles_once_with_no_break(traced, family):
+    model = dense_model(family) if family == "sdxl" else lever(DynoQuantize, dense_model(family), format="int8", compute="exact")
+    picture, run = profile(TINY[family], lever(DynoCompile, lever(DynoAttention, model)))
+    # H3 has one timestep in its first step and two from then on, which takes a second graph.
+    assert_clean(run, 2 if family in ("flux", "flux2", "z_image", "minimax_h3") else 1)
+    assert relative_error(picture, TINY[family].sample(model)) < 1e-3
+    assert run["steps"][0]["compile_ms"] > 0 and not any(step["compile_ms"] for step in run["steps"][1 + (family == "minimax_h3") :])
+
+
+def test_every_format_and_its_loras_share_the_same_graphs(traced, tmp_path):
+    graphs = []
+    for format in FORMATS:
+        model = with_lora(load(write(tmp_path, format, "flux")[0]), LORA)
+        picture, run = profile(FLUX, lever(DynoCompile, model))
+        graphs.append(run["compile"]["graphs"])
+        assert not run["compile"]["graph_breaks"] and relative_error(picture, FLUX.sample(model)) < 1e-3
+    assert graphs == [2, 0, 0, 0, 0]
+
+
+def test_c3_what_compiles_again_and_what_does_not(traced, tmp_path):
+    base = load(write(tmp_path, "nvfp4", "flux")[0])
+
+    def run(architecture=FLUX, strength=1.0, seed=0):
+        model = with_lora(base, LORA, strength)
+        picture, run = profile(architecture, lever(DynoCompile, model), seed=seed)
+        assert relative_error(picture, architecture.sample(model, seed)) < 1e-3
+        return run
+
+    assert_clean(run(), 2)
+    assert_clean(run(seed=1), 0)
+    assert_clean(run(strength=0.3), 0)
+    longer = run(FLUX.changed(FLUX.latents, (1, 21, 256)))
+    assert_clean(longer, 2)
+    assert "its inputs changed from" in findings(longer)["recompiled"]["evidence"]
+    assert_clean(run(FLUX.changed(((1, 16, 12, 10),), (1, 33, 256))), 0)
+    assert_clean(run(), 0)
+
+
+def test_c2_every_order_gives_one_picture_and_bypassing_restores_the_one_without(traced, tmp_path):
+    base = load(write(tmp_path, "gguf", "flux")[0])
+    names = list(base.model.state_dict())
+    steps = {
+        "lora": lambda m: with_lora(m, LORA),
+        "compile": lambda m: lever(DynoCompile, m),
+        "attention": lambda m: lever(DynoAttention, m),
+        "cache": lambda m: lever(DynoCache, m, method="first_block", threshold=10.0),
+        "profiler": lambda m: profiler(m)[0],
+    }
+
+    def sample(order, model=base):
+        for name in order:
+            model = steps[name](model)
+        return FLUX.sample(model, steps=2)
+
+    without = {name: [other for other in steps if other != name] for name in steps}
+    expected = {name: sample(order, load(tmp_path / "flux-gguf.gguf")) for name, order in without.items()}
+    everything = sample(steps)
+    for order in itertools.permutations(steps):
+        assert torch.equal(sample(order), everything), order
+    for name, order in without.items():
+        assert torch.equal(sample(order), expected[name]), name
+    assert min(relative_error(everything, expected[name]) for name in ("lora", "cache")) > 0.01
+    assert list(base.model.state_dict()) == names
+
+
+@pytest.mark.parametrize("method", ["forecast", "first_block"])
+def test_the_whole_model_with_a_cache(traced, method):
+    model = lever(DynoCache, dense_model("flux"), method=method, threshold=10.0)
+    picture, run = profile(FLUX, lever(DynoCompile, model, scope="model"), steps=5)
+    assert_clean(run, 1 if method == "forecast" else 2)
+    assert any(step["cached"] for step in run["steps"])
+    assert relative_error(picture, FLUX.sample(model, steps=5)) < 1e-3
+
+
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_c1_the_stock_compile_node(traced, tmp_path, lora_first):
+    base = load(write(tmp_path, "svdquant", "flux")[0])
+    stock = lambda model: lever(TorchCompileModel, model, backend="inductor")  # noqa: E731
+    picture, run = profile(FLUX, stock(with_lora(base, LORA)) if lora_first else with_lora(stock(base), LORA), kernels=True)
+    assert_clean(run, 1)
+    assert run["kernels"]["status"] == "complete" and run["kernels"]["by_layer"]
+    assert relative_error(picture, FLUX.sample(with_lora(base, LORA))) < 1e-3
+
+
+def test_inductor_with_a_fast_product_and_a_capture(tmp_path):
+    wan = TINY["wan"]
+    model = lever(DynoAttention, load(write(tmp_path, "nvfp4", "wan")[0], "fast", "fp8"))
+    before = (torch._inductor.config.coordinate_descent_tuning, torch._dynamo.config.recompile_limit)
+    picture, run = profile(wan, lever(DynoCompile, model, coordinate_descent=True), kernels=True)
+    assert_clean(run, 1)
+    assert relative_error(picture, wan.sample(model)) < 0.03  # rounding to FP8 magnifies the smallest difference
+    assert run["kernels"]["status"] == "complete" and len(run["kernels"]["by_block"]) == 3
+    assert run["compile"]["saved_ms_per_run"] is not None
+    assert (torch._inductor.config.coordinate_descent_tuning, torch._dynamo.config.recompile_limit) == before
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU Inductor needs Triton, not a C++ compiler")
+def test_c4_without_a_compiler_the_picture_comes_with_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    model = dense_model("wan")
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        picture, run = profile(TINY["wan"], lever(DynoCompile, model))
+    assert torch.equal(picture, TINY["wan"].sample(model))
+    assert "Install a C++ compiler" in findings(run)["eager_fallback"]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy"),
+    [
+        (RuntimeError("Cannot find a working triton installation."), "Install the Triton"),
+        (RuntimeError("fatal error: Python.h: No such file or directory"), "headers"),
+        (OSError(36, "File name too long"), "short path"),
+    ],
+)
+def test_c4_other_faults_name_their_remedy(monkeypatch, fault, remedy):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend=lambda *_: (_ for _ in ()).throw(fault)))
+    model = dense_model("wan")
+    picture, run = profile(TINY["wan"], lever(DynoCompile, model))
+    assert torch.equal(picture, TINY["wan"].sample(model))
+    assert remedy in findings(run)["eager_fallback"]["remedy"]

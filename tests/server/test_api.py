@@ -1,0 +1,165 @@
+"""The nodes in a real server, through its HTTP API."""
+
+import json
+import shutil
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from comfyui_dyno.nodes.demo.nodes import WEIGHTS, DynoDemoModel
+from support import encoders
+from support.models import lora, weights_of, write
+from support.profiles import strict
+from support.server import Server, demo_prompt, node, with_model
+
+pytestmark = pytest.mark.server
+
+
+def install(server, folder, name, source=WEIGHTS):
+    (server.base / folder / name).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, server.base / folder / name)
+
+
+def loading(name, *more, **inputs):
+    return with_model(demo_prompt(2), node("DynoLoadModel", model_name=name, **inputs), *more)
+
+
+def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required(server):
+    ours = {name: info for name, info in server.get("/object_info").items() if name.startswith("Dyno")}
+    fixed = {
+        "DynoLoadModel": ["model_name"], "DynoLoadTextEncoder": ["clip_name", "type"], "DynoQuantize": ["model", "format"],
+        "DynoCompile": ["model"], "DynoAttention": ["model"], "DynoCache": ["model"], "DynoProfiler": ["model"],
+        "DynoReport": ["profile", "after"], "DynoDemoModel": [],
+    }  # fmt: skip
+    assert {name: list(ours[name]["input"].get("required", {})) for name in fixed} == fixed
+    for name, info in ours.items():
+        for input, (_, options) in (info["input"].get("required", {}) | info["input"].get("optional", {})).items():
+            assert options.get("tooltip"), (name, input)
+        assert server.raw(f"/extensions/ComfyUI-Dyno/docs/{name}.md").startswith(b"# ")
+
+
+def test_the_main_job(server):
+    prompt = demo_prompt(4, label="main")
+    prompt["w"] = node("Wait", value=["1", 3], seconds=0.3)
+    prompt["3"]["inputs"]["latent_image"] = ["w", 0]
+    prompt["r"] = node("DynoReport", profile=["2", 1], after=["4", 0])
+    server.get("/free", {"free_memory": True})
+    history = server.run(prompt)
+    report = server.report(history)
+    (run,) = report["runs"]
+    nodes = {row["id"]: row for row in run["nodes"]}
+    assert (report["status"], run["label"], len(run["steps"])) == ("success", "main", 4)
+    assert nodes.keys() == prompt.keys() and nodes["w"]["ms"] >= 300
+    assert [nodes[i]["kind"] for i in "134"] == ["loading", "sampling", "vae_decode"]
+    assert nodes["3"]["ms"] >= sum(step["ms"] for step in run["steps"])
+    assert run["timing"]["end_to_end_ms"] >= sum(row["ms"] or 0 for row in run["nodes"])
+    assert strict(history["outputs"]["r"]["text"][0])["runs"][0]["steps"] == run["steps"]
+
+    del prompt["2"], prompt["r"]
+    prompt["3"]["inputs"]["model"] = ["1", 0]
+    assert server.pixels(server.run(prompt)) == server.pixels(history)
+
+
+def test_t2_the_same_prompt_is_measured_again(server):
+    first = server.run(demo_prompt(2))
+    replayed = first["prompt"][2]  # as it is stored in a PNG, with the host's change markers
+    json.dumps(replayed, allow_nan=False)
+    histories = [first, server.run(demo_prompt(2), client_id="someone"), server.run(replayed), server.run(replayed)]
+    runs = [server.report(history)["runs"] for history in histories]
+    assert [len(each) for each in runs] == [1] * 4 and len({run["started_at"] for (run,) in runs}) == 4
+    assert [(row["status"], row["ms"]) for row in runs[1][0]["nodes"] if row["id"] == "1"] == [("cached", None)]
+
+
+def test_two_samplers_give_two_runs_in_order(server):
+    prompt = demo_prompt(2)
+    prompt["6"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": ["3", 0], "steps": 3, "denoise": 0.5})
+    prompt["4"]["inputs"]["samples"] = ["6", 0]
+    assert [len(run["steps"]) for run in server.report(server.run(prompt))["runs"]] == [2, 3]
+
+
+def test_the_report_is_finished_when_a_later_node_fails(server):
+    prompt = demo_prompt(2) | {"f": node("Fail", value=["3", 0], seconds=0)}
+    prompt["4"]["inputs"]["samples"] = ["f", 0]
+    report = server.report(server.history(server.queue(prompt)))
+    assert report["status"] == "stopped" and len(report["runs"][0]["steps"]) == 2
+    assert [row["status"] for row in report["runs"][0]["nodes"] if row["id"] == "f"] == ["unfinished"]
+
+
+def test_the_report_is_finished_when_the_run_is_cancelled(server):
+    seen = server.log.stat().st_size
+    prompt_id = server.queue(with_model(demo_prompt(500), node("SlowSteps", seconds=0.05)))
+    server.until(lambda: b"/500" in server.log.read_bytes()[seen:].partition(b" 0/500")[2])
+    server.get("/interrupt", {"prompt_id": prompt_id})
+    report = server.report(server.history(prompt_id))
+    assert report["status"] == "cancelled" and 0 < len(report["runs"][0]["steps"]) < 500
+    assert server.get("/api/jobs")["jobs"]
+
+
+def test_l6_files_are_found_wherever_they_are_and_the_stock_list_is_unchanged(server):
+    places = {"models/unet": "a.gguf", "models/diffusion_models": "sub/Modèle à moi.GGUF", "elsewhere": "c.gguf"}
+    for folder, name in places.items():
+        install(server, folder, name)
+    expected = server.pixels(server.run(demo_prompt(2)))
+    assert all(server.pixels(server.run(loading(name))) == expected for name in places.values())
+    assert "gguf" not in json.dumps(server.get("/object_info/UNETLoader")).lower()
+
+
+def test_l4_a_bad_file_is_named_and_a_repaired_one_loads(server):
+    install(server, "models/unet", "broken.gguf")
+    (server.base / "models/unet/broken.gguf").write_bytes(WEIGHTS.read_bytes()[:100_000])
+    message = server.history(server.queue(loading("broken.gguf")))["status"]["messages"][-1][1]["exception_message"]
+    assert message.startswith('"broken.gguf" is truncated')
+    install(server, "models/unet", "broken.gguf")
+    server.run(loading("broken.gguf"))
+
+
+def test_quantise_save_and_load_with_every_lever(server, tmp_path):
+    install(server, "models/unet", "dense.safetensors", encoders.save(tmp_path / "d", weights_of("flux2")))
+    prompt = loading("dense.safetensors", node("DynoQuantize", format="int8"), node("DynoAttention"), node("DynoCache"))
+    prompt["s"] = node("ModelSave", model=["m1", 0], filename_prefix="saved/int8")
+    history = server.run(prompt)
+    assert {"loader", "attention", "cache"} <= server.report(history)["runs"][0]["settings"].keys()
+    assert history["outputs"]["m1"]["dyno_status"][0].startswith("int8: 20 layers")
+    install(server, "models/unet", "int8.safetensors", next((server.base / "output/saved").iterdir()))
+    assert server.pixels(server.run(loading("int8.safetensors", node("DynoAttention")))) == server.pixels(history)
+
+
+def test_the_node_clock_sees_the_first_node_without_a_cache(tmp_path):
+    """It depends on the order in which the host starts a prompt."""
+    with Server(tmp_path, "--cache-none") as uncached:
+        for _ in range(2):
+            (run,) = uncached.report(uncached.run(demo_prompt(2)))["runs"]
+            assert [(row["id"], row["status"]) for row in run["nodes"]] == [(i, "ran") for i in "12345"]
+
+
+MEMORY_MODES = [["--highvram"], ["--lowvram"], ["--novram"], ["--disable-dynamic-vram"]]
+
+
+@pytest.mark.parametrize("flags", [[], *(pytest.param(flags, marks=pytest.mark.gpu) for flags in MEMORY_MODES)], ids=str)
+def test_l7_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
+    with Server(tmp_path / "base", *flags) if flags else nullcontext(server) as server:
+        install(server, "models/unet", "a.gguf")
+        install(server, "models/unet", "b.safetensors", write(tmp_path, "svdquant")[0])
+        shapes = {name: torch.ones(t.shape) / 16 for name, t in DynoDemoModel.execute().result[0].model.diffusion_model.state_dict().items()}
+        install(server, "models/loras", "l.safetensors", encoders.save(tmp_path / "l", lora(shapes, 0.1)))
+        add = node("LoraLoaderModelOnly", lora_name="l.safetensors", strength_model=1.0)
+        prompts = [loading("a.gguf"), loading("b.safetensors"), loading("a.gguf", add)]
+        first = [server.pixels(server.run(prompt)) for prompt in prompts]
+        server.get("/free", {"free_memory": True})
+        assert [server.pixels(server.run(prompt)) for prompt in reversed(prompts)] == first[::-1]
+        assert len(set(first)) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [node("TorchCompileModel", backend="inductor"), node("DynoCompile")], ids=["stock", "dyno"])
+def test_c1_compile_under_dynamic_vram_keeps_a_lora_on_either_side(server, tmp_path, compile):
+    install(server, "models/unet", "tiny.gguf", write(tmp_path, "gguf")[0])
+    install(server, "models/loras", "tiny.safetensors", encoders.save(tmp_path / "l", lora(weights_of("flux2"), 0.5)))
+    add = node("LoraLoaderModelOnly", lora_name="tiny.safetensors", strength_model=1.0)
+    histories = [server.run(loading("tiny.gguf", *chain)) for chain in ([], [add], [add, compile], [compile, add])]
+    plain, patched, before, after = (torch.tensor(list(server.pixels(history))).float() for history in histories)
+    assert torch.equal(before, after) and (before - patched).norm() < 0.1 * (plain - patched).norm()
+    runs = [server.report(history)["runs"][0] for history in histories]
+    assert [run["settings"]["memory_mode"] for run in runs] == ["dynamic", "dynamic", "resident", "resident"]
+    assert not runs[2]["compile"]["graph_breaks"]

@@ -1,0 +1,112 @@
+"""A real ComfyUI server, and the demo prompt to send it."""
+
+import importlib.util
+import io
+import json
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+
+import torch
+from PIL import Image
+
+from comfyui_dyno.profiling.cli.local_server import LocalServer
+from comfyui_dyno.profiling.cli.main import DEMO
+from support.profiles import strict
+
+# Nodes with a known delay or a known fault.
+HELPERS = """
+import time
+
+class Wait:
+    INPUT_TYPES = classmethod(lambda _: {"required": {"value": ("*",), "seconds": ("FLOAT", {"max": 100})}})
+    RETURN_TYPES, FUNCTION = ("*",), "run"
+
+    def run(self, value, seconds):
+        time.sleep(seconds)
+        return (value,)
+
+class Fail(Wait):
+    def run(self, value, seconds):
+        raise ValueError("planted fault")
+
+class SlowSteps(Wait):
+    def run(self, value, seconds):
+        model = value.clone()
+        model.add_wrapper("diffusion_model", lambda call, *a, **k: (time.sleep(seconds), call(*a, **k))[1])
+        return (model,)
+
+NODE_CLASS_MAPPINGS = {"Wait": Wait, "Fail": Fail, "SlowSteps": SlowSteps}
+"""
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+def demo_prompt(steps=3, **profiler):
+    """1 is the demo model, 2 the Profiler, 3 the sampler, 4 the decoder and 5 saves the picture."""
+    prompt = json.loads(DEMO.read_text())
+    prompt["2"]["inputs"] |= profiler
+    prompt["3"]["inputs"]["steps"] = steps
+    return prompt
+
+
+def with_model(prompt, *chain):
+    """Puts nodes between the demo model and the Profiler. One that names a file replaces the model."""
+    source = ["1", 0]
+    for i, link in enumerate(chain):
+        key = "value" if link["class_type"] in ("Wait", "Fail", "SlowSteps") else "model"
+        prompt[f"m{i}"] = node(link["class_type"], **link["inputs"], **({} if "model_name" in link["inputs"] else {key: source}))
+        source = [f"m{i}", 0]
+    prompt["2"]["inputs"]["model"] = source
+    return prompt
+
+
+class Server(LocalServer):
+    def __init__(self, base, *flags):
+        (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
+        (base / "custom_nodes" / "helpers.py").write_text(HELPERS)
+        if not importlib.util.find_spec("comfyui_frontend_package"):
+            flags = (*flags, "--front-end-root", str(base))
+        device = [] if torch.cuda.is_available() else ["--cpu"]
+        super().__init__(base, [*device, *flags], {"TRITON_INTERPRET": "0"})
+
+    def raw(self, path, body=None):
+        request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode())
+        try:
+            with urllib.request.urlopen(request, timeout=120) as reply:
+                return reply.read()
+        except urllib.error.HTTPError as error:
+            raise AssertionError(error.read().decode()) from None
+
+    def get(self, path, body=None):
+        return json.loads(self.raw(path, body) or "null")
+
+    def queue(self, prompt, **more):
+        return self.get("/prompt", {"prompt": prompt, **more})["prompt_id"]
+
+    def until(self, condition, seconds=240):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline and self.process.poll() is None, self.log.read_text()[-3000:]
+            time.sleep(0.05)
+        return result
+
+    def history(self, prompt_id):
+        return self.until(lambda: self.get(f"/history/{prompt_id}").get(prompt_id))
+
+    def run(self, prompt, **more):
+        history = self.history(self.queue(prompt, **more))
+        assert history["status"]["status_str"] == "success", history["status"]["messages"][-1]
+        return history
+
+    def view(self, entry):
+        return self.raw(f"/view?{urllib.parse.urlencode(entry)}")
+
+    def report(self, history, node_id="2"):
+        return strict(self.view(history["outputs"][node_id]["dyno_report"][0]))
+
+    def pixels(self, history, node_id="5"):
+        return Image.open(io.BytesIO(self.view(history["outputs"][node_id]["images"][0]))).tobytes()

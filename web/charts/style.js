@@ -1,0 +1,39 @@
+import { el } from "./dom.js";
+
+// ComfyUI's theme variables where there are any, and the browser's own colours in the HTML report.
+const CSS = `
+.dyno { --ink: var(--input-text, CanvasText); --paper: var(--comfy-input-bg, Canvas);
+  --faint: color-mix(in srgb, var(--ink) 72%, var(--paper)); --rule: color-mix(in srgb, var(--ink) 18%, var(--paper));
+  color: var(--ink); background: var(--paper); font: 12px/1.4 system-ui, sans-serif; box-sizing: border-box;
+  padding: 8px 10px; border-radius: 6px; user-select: text; overflow-wrap: anywhere; }
+.dyno-frame { position: relative; min-height: var(--dyno-height); height: 100%; width: 100%; flex: 1; }
+.dyno-frame > .dyno { position: absolute; inset: 0; overflow: hidden auto; }
+.dyno h4 { margin: 10px 0 3px; font-size: 12px; font-weight: 600; }
+.dyno p { margin: 2px 0; }
+.dyno-note { color: var(--faint); }
+.dyno svg, .dyno img { display: block; width: 100%; }
+.dyno button, .dyno a.dyno-button { font: inherit; color: inherit; background: none; border: 1px solid var(--rule);
+  border-radius: 4px; padding: 0 6px; cursor: pointer; white-space: nowrap; text-decoration: none; }
+.dyno button[aria-pressed="true"] { background: var(--ink); color: var(--paper); }
+.dyno input { font: inherit; color: inherit; background: none; border: 0; padding: 0; flex: 1; min-width: 40px; }
+.dyno-tiles { display: flex; flex-wrap: wrap; gap: 2px 18px; color: var(--faint); }
+.dyno-tiles b { display: block; font-size: 16px; color: var(--ink); }
+.dyno-line { display: flex; align-items: center; gap: 5px; margin: 3px 0; }
+.dyno-line > span { white-space: nowrap; }
+.dyno-run { border-left: 3px solid transparent; padding-left: 4px; }
+.dyno-run[aria-current="true"] { border-color: var(--faint); }
+.dyno-swatch { display: inline-block; flex: none; width: 10px; height: 10px; border-radius: 2px; margin-right: 4px; }
+.dyno-bar { display: flex; height: 18px; gap: 1px; border-radius: 3px; overflow: hidden; }
+.dyno-key { display: flex; flex-wrap: wrap; gap: 0 12px; margin-top: 3px; }
+.dyno-finding { border-left: 3px solid #e69f00; padding-left: 7px; margin: 6px 0; }
+.dyno table { width: 100%; border-collapse: collapse; margin-top: 4px; font-variant-numeric: tabular-nums; }
+.dyno th { cursor: pointer; color: var(--faint); font-weight: 400; }
+.dyno td, .dyno th { padding: 1px 4px; text-align: right; white-space: nowrap; border-bottom: 1px solid var(--rule); }
+.dyno .dyno-wide { text-align: left; max-width: 0; width: 32%; overflow: hidden; text-overflow: ellipsis; }
+.dyno summary { cursor: pointer; margin-top: 4px; }
+`;
+
+export function panel() {
+  if (!document.getElementById("dyno-style")) document.head.append(el("style", { id: "dyno-style" }, CSS));
+  return el("div", { class: "dyno" });
+}
