@@ -95,7 +95,7 @@ class Contender:
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
         history, reports = asyncio.run(self._send(prompt))
         if problem := failure(history):
-            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-2500:]}")
+            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-1200:]}")
         (result,) = history["outputs"]["out"]["bench"]
         if not result["finite"]:
             raise UserError("The output is not finite.")
@@ -109,11 +109,10 @@ class Contender:
 
 
 class Rig:
-    def __init__(self, architecture: Architecture, peer: Path | None) -> None:
+    def __init__(self, architecture: Architecture, peer: Path | None, scratch: Path | None) -> None:
         self.architecture, self.peer = architecture, peer
         self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
-        self.models = self.folder / "models"
-        self.models.mkdir()
+        self.models = Path(tempfile.mkdtemp(prefix="dyno-models-", dir=scratch))
         cache = self.folder / "compiled"
         self.environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1))}
         self.contenders: dict[str, Contender] = {}
@@ -158,4 +157,5 @@ class Rig:
     def close(self) -> None:
         for contender in self.contenders.values():
             contender.server.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in (self.folder, self.models):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py PART [--model z_image|klein9b] [--peer ComfyUI-GGUF] [--json FILE]
 
-Every ratio is of two times from the same run. It needs an 80 GB GPU, and up to 55 GB in TMPDIR.
+Every ratio is of two times from the same run. It needs an 80 GB GPU, and up to 55 GB for the models.
 """
 
 from __future__ import annotations
@@ -204,6 +204,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="z_image", help="tiny only tries the benchmark itself")
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES), help="of the formats part")
     parser.add_argument("--peer", type=Path, help="the folder of an installed ComfyUI-GGUF")
+    parser.add_argument("--scratch", type=Path, help="where to write the models, best a RAM disk")
     parser.add_argument("--json", type=Path, help="write every figure here")
     arguments = parser.parse_args()
 
@@ -211,7 +212,7 @@ def main() -> None:
     special = {"video": architectures.HUNYUAN_VIDEO_15, "h3": h3}
     if arguments.model == "tiny":
         special = {"video": architectures.TINY["hunyuan_video"], "h3": architectures.TINY["minimax_h3"]}
-    rig = Rig(special.get(arguments.part, MODELS[arguments.model]), arguments.peer)
+    rig = Rig(special.get(arguments.part, MODELS[arguments.model]), arguments.peer, arguments.scratch)
     try:
         parts[arguments.part](rig, arguments.phases)
     finally:

@@ -6,7 +6,10 @@ from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from .demo.nodes import DynoDemoModel
 from .levers.nodes import DynoAttention, DynoCache, DynoCompile
 from .loading.nodes import DynoLoadModel, DynoLoadTextEncoder, DynoQuantize
-from .measuring.node_clock import PromptEvents, forget_change_markers
+from .measuring.inspection_nodes import DynoCapture, DynoLayerBench, DynoReplay
+from .measuring.node_clock import PromptEvents
+from .measuring.remeasure import forget_change_markers
+from .measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
 from .measuring.profiler_nodes import DynoProfiler, DynoReport
 
 NODES = [
@@ -18,6 +21,12 @@ NODES = [
     DynoCache,
     DynoProfiler,
     DynoReport,
+    DynoLayerBench,
+    DynoCapture,
+    DynoReplay,
+    DynoCompare,
+    DynoTune,
+    DynoPreset,
     DynoDemoModel,
 ]
 

@@ -22,6 +22,19 @@ def new_path(label: str, suffix: str) -> Path:
     return folder() / f"{file_stem(label)}{suffix}"
 
 
+def list_saved(suffix: str) -> list[str]:
+    """Ours from the output folder, newest first, and those that users have put in the input folder."""
+    made = sorted((path.name for path in folder().glob(f"*{suffix}")), reverse=True)
+    return list(dict.fromkeys([*made, *sorted(path.name for path in Path(folder_paths.get_input_directory()).glob(f"*{suffix}"))]))
+
+
+def find_saved(name: str) -> Path:
+    for place in (folder(), Path(folder_paths.get_input_directory())):
+        if (path := place / Path(name).name).is_file():
+            return path
+    raise FileNotFoundError(f'"{name}" is in neither output/{SUBFOLDER} nor the input folder. Copy it to one of them.')
+
+
 def entry(path: Path) -> dict[str, str]:
     """What `/view` needs to serve the file."""
     return {"filename": path.name, "subfolder": SUBFOLDER, "type": "output"}

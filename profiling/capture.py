@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -88,11 +89,30 @@ class Capture:
         if self.active:
             Capture.running = self.active = False
 
+    @contextmanager
+    def around(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
     def _read_trace(self) -> bytes:
         assert self._profiler is not None
         with tempfile.TemporaryDirectory() as folder:
             self._profiler.export_chrome_trace(str(Path(folder, "trace.json")))
             return Path(folder, "trace.json").read_bytes()
+
+    def names_under(self, label: str) -> dict[str, list[str]]:
+        """For each detail of a label, the kernels or operators that ran under it, longest first."""
+        if self.problem:
+            return {}
+        parsed = trace.parse(self._read_trace())
+        times: dict[str, Counter[str]] = defaultdict(Counter)
+        for work in trace.device_work(parsed)[0] if self.device.type == "cuda" else trace.operator_work(parsed):
+            if found := work.label(label):
+                times[found[1][0]][work.name[: kernel_table.LONGEST_NAME]] += round(work.duration)
+        return {detail: [name for name, _ in names.most_common(4)] for detail, names in times.items()}
 
     def result(self, dtype: torch.dtype, patched: bool = False, trace_file: Path | None = None) -> dict[str, Any]:
         if self.problem:

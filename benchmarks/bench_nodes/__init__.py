@@ -33,7 +33,7 @@ class BenchInputs:
         context, *latents = json.loads(shapes)
         parts = [torch.zeros(shape) for shape in latents]
         latent = parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
-        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {}]], {"samples": latent}
+        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {"pooled_output": None}]], {"samples": latent}
 
 
 @_node({"model": "MODEL", "serial": "INT"}, "MODEL")

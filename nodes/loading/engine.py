@@ -21,6 +21,7 @@ from .planning import Plan, make_plan
 from .storage import packed
 
 KEY = "dyno.loader"
+COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the loader's choice
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,15 @@ class Engine:
     options: Options
     findings: list[Finding]
     layers: dict[str, PackedLinear]
-    plans: dict[tuple[torch.device, torch.dtype], Plan] = field(default_factory=dict)
+    plans: dict[tuple[torch.device, torch.dtype, str], Plan] = field(default_factory=dict)
+    compute: str = "auto"
     bound: object = None  # what the layers were last configured for
 
     def bind(self, patcher: Any, hooks: Any = None) -> Plan:
-        place = patcher.load_device, _compute_dtype(patcher)
+        self.compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
+        place = patcher.load_device, _compute_dtype(patcher), self.compute
         if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
-            self.plans[place] = make_plan(self.layers, *place, self.options.compute, self.options.product)
+            self.plans[place] = make_plan(self.layers, *place, self.options.product)
         plan = self.plans[place]
         wanted = (place, patcher.patches_uuid, None if hooks is None else object())
         changed, self.bound = self.bound != wanted, None  # a LoRA that is refused leaves the layers half done
@@ -61,7 +64,7 @@ class Engine:
             "source": self.source,
             "format": "+".join(sorted({weight.format for weight in weights})) or "as stock",
             "types": dict(Counter(segment.codec for weight in weights for segment in weight.segments)),
-            "compute": self.options.compute,
+            "compute": self.compute,
             "paths": dict(Counter(layer.path.name for layer in self.layers.values())),
         }
 

@@ -130,13 +130,3 @@ class PromptEvents(Caching.CacheProvider):
                 logging.exception("Dyno could not finish a report")
         if clock:
             clock.on_end.clear()
-
-
-def forget_change_markers(request: dict[str, Any]) -> dict[str, Any]:
-    """A prompt taken from a PNG or from /history holds the Profiler's last marker, and would be served
-    the old report."""
-    prompt = request.get("prompt")
-    for node in prompt.values() if isinstance(prompt, dict) else ():
-        if isinstance(node, dict) and node.get("class_type") == PROFILER:
-            node.pop("is_changed", None)
-    return request

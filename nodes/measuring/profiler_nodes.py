@@ -1,20 +1,19 @@
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from comfy_api.latest import io
 
 from ...profiling.report import to_json
 from .. import outputs
+from .remeasure import AlwaysMeasures
 from .node_clock import PROFILER
 from .recording import Recording
 
 Profile = io.Custom("DYNO_PROFILE")
-_prompts = itertools.count()
 
 
-class DynoProfiler(io.ComfyNode):
+class DynoProfiler(AlwaysMeasures):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -33,10 +32,6 @@ class DynoProfiler(io.ComfyNode):
             outputs=[io.Model.Output(), Profile.Output("profile", display_name="profile", tooltip="For Dyno Report.")],
             hidden=outputs.ORIGIN,
         )  # fmt: skip
-
-    @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> int:
-        return next(_prompts)  # always measure again; NaN would do that too, but is not JSON
 
     @classmethod
     def execute(cls, model: Any, label: str = "", kernels: bool = False) -> io.NodeOutput:

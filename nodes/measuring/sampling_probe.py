@@ -114,7 +114,7 @@ class _Probe:
         repay = math.ceil(total / saved) * self.settings.get("batch", 1) if saved and saved > 0 and total else None
         return section | {"remedy": ours.get("remedy"), "total_ms": total, "saved_ms_per_run": saved, "images_to_repay": repay}
 
-    def result(self, status: str, trace_file: Path) -> Run:
+    def result(self, status: str, trace_file: Path | None) -> Run:
         settings = host_facts.describe_model(self.patcher) | self.settings | self.journal.settings | {"compiled": self.compiled}
         dtype = self.patcher.model.get_dtype_inference()
         run = self.recorder.result(status, settings, dtype=dtype, patched=bool(self.patcher.patches), trace_file=trace_file)
@@ -124,7 +124,7 @@ class _Probe:
 
 
 def watch_sampling(
-    patcher: Any, label: str, kernels: bool, trace_file: Callable[[], Path], done: Callable[[Run, list[Finding]], None]
+    patcher: Any, label: str, kernels: bool, trace_file: Callable[[], Path | None], done: Callable[[Run, list[Finding]], None]
 ) -> None:
     """Calls `done` after each sampling run of this patcher or its clones, however the run ends."""
 

@@ -13,7 +13,7 @@ from .ggml import BLOCK_TYPES
 _BLOCKS = {name: (block.weights, block.size) for name, block in BLOCK_TYPES.items()}
 _BLOCKS |= dict.fromkeys(reference.BYTE_TYPES, (1, 1)) | dict.fromkeys(reference.NIBBLE_VALUES, (2, 1))
 UNITS = 256  # of 16 weights, for one program
-TILE = (64, 128)  # rows and columns for one program, when it has factors to multiply
+TILE = (64, 64)  # rows and columns for one program, when it has factors to multiply
 
 
 @triton.jit
@@ -64,11 +64,13 @@ def dyno_unpack(
     if col_scale is not None:
         values *= tl.load(col_scale + col, mask=inside)
     if down is not None:
+        added = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for start in range(0, rank, 32):
             r = start + tl.arange(0, 32)
             a = tl.load(up + (top + row)[:, None] * rank + r[None, :], mask=r[None, :] < rank, other=0.0)
             b = tl.load(down + r[:, None] * out_stride + left + col, mask=(r[:, None] < rank) & inside, other=0.0)
-            values = tl.dot(a, b, values, input_precision="ieee")
+            added = tl.dot(a, b, added, input_precision="ieee")
+        values += added
     if out_scale is not None:
         values *= (1.0 / tl.load(out_scale + top + row))[:, None]
     tl.store(out + ((top + row) * out_stride + left)[:, None] + col, narrow(values, out.dtype.element_ty), mask=inside)

@@ -1,0 +1,77 @@
+"""How far Dyno Compare and Dyno Tune can be trusted, on the demo model.
+
+    python benchmarks/search.py compare|tune
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+from typing import Any
+
+import paths  # noqa: F401
+import host  # isort: skip
+import torch
+
+host.enter([] if torch.cuda.is_available() else ["--cpu"])
+from comfyui_dyno.nodes.demo.nodes import DynoDemoModel  # noqa: E402
+from comfyui_dyno.nodes.levers.presets import Levers  # noqa: E402
+from comfyui_dyno.nodes.measuring import tuning  # noqa: E402
+from comfyui_dyno.nodes.measuring.comparing import run_trials  # noqa: E402
+from comfyui_dyno.nodes.measuring.sampling_setup import Setup, decode  # noqa: E402
+from comfyui_dyno.nodes.measuring.trials import Trial  # noqa: E402
+from comfyui_dyno.profiling.quality import psnr  # noqa: E402
+
+FLOOR = 35.0
+
+
+def compare(model: Any, setup: Setup, vae: Any) -> None:
+    """The slow variant computes every tenth call twice."""
+    slow, calls = model.clone(), itertools.count()
+
+    def again(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if next(calls) % 10 == 0:
+            executor(*args, **kwargs)
+        return executor(*args, **kwargs)
+
+    slow.add_wrapper("calc_cond_batch", again)
+    setup, rows = Setup(setup.positive, setup.latent_image, steps=10), []
+    for _ in range(20):
+        trials = [Trial(name, variant, setup) for name, variant in (("a", model), ("same", model), ("slow", slow))]
+        run_trials(trials, vae, repeats=5)
+        rows.append([trial.row(trials[0]) for trial in trials[1:]])
+    print(f"itself called different: {sum(same['verdict'] != 'no difference' for same, _ in rows)} of 20")
+    print(f"slow-down found: {sum(slow['verdict'] == 'slower' for _, slow in rows)} of 20")
+    print(f"its median size: {statistics.median(1 / slow['speedup'] - 1 for _, slow in rows):.1%}")
+
+
+def tune(model: Any, setup: Setup, vae: Any) -> None:
+    made: list[int] = []
+    model.add_wrapper("outer_sample", lambda executor, *a, **k: (made.append(1), executor(*a, **k))[1])
+    tuner = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
+    winner, tuner_runs = tuner.run(), len(made)
+
+    grid = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
+    caches = [(None, 0.0), *itertools.product(tuning.cache_methods(model), tuning.THRESHOLDS)]
+    for compute, attention, compile, cache in itertools.product({None: 0, tuning.other_compute(model): 0}, (False, True), (False, True), caches):
+        grid.measure(Levers(compute, attention, compile, *cache))
+    grid_runs = len(made) - tuner_runs
+    best = next((levers for levers in grid.contenders() if grid.confirm(grid.trials[levers])), Levers())
+    print(f"tuner: {winner} in {tuner_runs} runs; grid: {best} in {grid_runs} runs ({tuner_runs / grid_runs:.0%})")
+
+    finalists = [Trial(str(levers), levers.applied_to(model), setup) for levers in (best, winner)]
+    run_trials(finalists, vae, repeats=10)
+    print(f"the tuner's time over the grid's best, timed afresh: {finalists[1].ms / finalists[0].ms:.3f}")
+    fresh = [Setup(setup.positive, setup.latent_image, seed=seed) for seed in range(100, 108)]
+    scores = [psnr(*(decode(vae, each.sample(m)) for m in (finalists[1].model, model))) for each in fresh]
+    print(f"on 8 further seeds, against a floor of {FLOOR}: mean {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}")
+
+
+if __name__ == "__main__":
+    parts = {"compare": compare, "tune": tune}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    with torch.inference_mode():
+        demo, positive, _, latent, patches = DynoDemoModel.execute().result
+        parts[parser.parse_args().part](demo, Setup(positive, latent), patches)

@@ -1,0 +1,173 @@
+import json
+
+import comfy.model_management
+import pytest
+import torch
+from architectures import TINY
+
+from comfyui_dyno.nodes import outputs
+from comfyui_dyno.nodes.levers import presets
+from comfyui_dyno.nodes.levers.nodes import DynoCache
+from comfyui_dyno.nodes.measuring import trials
+from comfyui_dyno.nodes.measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
+from comfyui_dyno.profiling.quality import psnr, ssim
+from support.models import dense_model, lora, weights_of, with_lora
+from support.profiles import before_each_call, findings, lever, profile, strict
+
+
+class ThreeChannels:
+    """A VAE that shows a latent's first channels."""
+
+    def decode(self, latent):
+        return torch.sigmoid(latent[:, :3].movedim(1, -1).float() / 4)
+
+
+def setup_of(family="flux", steps=4):
+    return {"positive": TINY[family].conditioning(), "latent_image": {"samples": TINY[family].latent()}, "steps": steps, "vae": ThreeChannels()}
+
+
+def compare(models, family="flux", **inputs):
+    sheet, text = DynoCompare.execute({f"model{i}": m for i, m in enumerate(models)}, **setup_of(family), **{"repeats": 3} | inputs).result
+    return sheet, strict(text)["comparison"]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A run costs what its label says, times its computed steps, give or take 1%."""
+    costs = {}
+
+    def times(trial):
+        each = 100.0 * torch.tensor([cost for word, cost in costs.items() if word in trial.label] or [1.0]).prod().item()
+        return [each * sum(not step["cached"] for step in run["steps"]) * (1 + (i % 3 - 1) / 100) for i, run in enumerate(trial.runs)]
+
+    monkeypatch.setattr(trials.Trial, "times", property(times))
+    return costs
+
+
+def test_quality_measures_match_scikit_image():
+    from skimage import metrics
+
+    a = torch.rand(1, 40, 50, 3, generator=torch.manual_seed(0))
+    b = (a + torch.randn_like(a) / 10).clamp(0, 1)
+    pair = a[0].double().numpy(), b[0].double().numpy()
+    assert psnr(a.half(), a.half() + 1) == pytest.approx(0, abs=0.01)
+    assert psnr(a, b) == pytest.approx(metrics.peak_signal_noise_ratio(*pair, data_range=1))
+    options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1, "channel_axis": 2}
+    assert ssim(a, b) == pytest.approx(metrics.structural_similarity(*pair, **options))
+
+
+def test_variants_share_their_noise_and_keep_their_levers_to_themselves(clock):
+    clock["slow"] = 1.1
+    base = dense_model("flux")
+    cached = lever(DynoCache, base, method="first_block", threshold=10.0)
+    sheet, result = compare([base, cached, base, base], labels="plain, cached, , slow")
+    rows = {row["label"]: row for row in result["rows"]}
+    verdicts = {"plain": "baseline", "cached": "faster", "model2": "no difference", "slow": "slower", "plain, 2 steps": "faster"}
+    assert {label: row["verdict"] for label, row in rows.items()} == verdicts
+    assert rows["model2"]["identical"] and rows["model2"]["psnr"] is None and result["interleaved"]
+    expected = psnr(*(ThreeChannels().decode(TINY["flux"].sample(model, steps=4)) for model in (cached, base)))
+    assert rows["cached"]["psnr"] == pytest.approx(expected, rel=1e-5)
+    assert rows["slow"]["speedup_interval"][0] < 1 / 1.1 < rows["slow"]["speedup_interval"][1]
+    assert sheet.shape == (1, 16, 40, 3) and not sheet[0, 8:, :8].any() and sheet[0, 8:, 8:16].any()
+
+
+def test_repeats_are_interleaved_unless_that_would_reload(clock):
+    order, base = [], dense_model("flux")
+    a, b = (before_each_call(base, lambda call, name=name: call % 4 or order.append(name)) for name in "ab")
+    compare([a, b], fewer_steps=0)
+    assert "".join(order) == "abbaabba"
+    order.clear()
+    _, result = compare([a, with_lora(b, lora(weights_of("flux"), 0.1))], fewer_steps=0)
+    assert "".join(order) == "aaaabbbb" and "one after another" in result["conclusion"]
+
+
+def test_a_failing_variant_is_a_row_and_a_cancel_is_not():
+    def raising(fault):
+        return before_each_call(dense_model("flux"), lambda _: (_ for _ in ()).throw(fault))
+
+    _, result = compare([raising(torch.OutOfMemoryError()), dense_model("flux"), raising(KeyError("odd"))], fewer_steps=0)
+    assert [row["problem"] for row in result["rows"]] == ["It ran out of memory.", None, "KeyError: 'odd'"]
+    assert result["rows"][0]["ms"] is None and "model1 is the baseline" in result["conclusion"]
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        compare([dense_model("flux"), before_each_call(dense_model("flux"), lambda _: comfy.model_management.interrupt_current_processing())])
+
+
+def test_video_names_its_worst_frame():
+    spoilt = dense_model("wan")
+
+    def spoil(executor, *args, **kwargs):
+        out = executor(*args, **kwargs)
+        out[:, :, 1] *= -1
+        return out
+
+    spoilt.add_wrapper("diffusion_model", spoil)
+    row = compare([dense_model("wan"), spoilt], "wan", fewer_steps=0)[1]["rows"][1]
+    assert row["worst_frame"]["index"] == 1 and row["worst_frame"]["psnr"] < row["psnr"]
+
+
+def test_t5_unfair_comparisons_are_flagged():
+    narrow, restless = dense_model("flux"), dense_model("flux")
+    narrow.set_model_compute_dtype(torch.float16)
+    noise = torch.Generator().manual_seed(0)
+    restless.add_wrapper("diffusion_model", lambda call, *a, **k: call(*a, **k) * (1 + float(torch.rand((), generator=noise)) / 100))
+    _, result = compare([dense_model("flux"), dense_model("flux"), narrow, restless], fewer_steps=0)
+    _, fair, first, second = (" ".join(row["unfair"]) for row in result["rows"])
+    assert not fair and "dtype is float16" in first and "differs from itself" in second
+
+
+@pytest.fixture
+def smooth(monkeypatch):
+    """A model whose answers change slowly, as a trained one's do. Compiling it is left to other tests."""
+    monkeypatch.setattr(presets.DynoCompile, "execute", lambda model: presets.DynoAttention.execute(model))
+    return dense_model("flux", {name: weight * (0.02 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()})
+
+
+def tune(model, **inputs):
+    tuned, text = DynoTune.execute(model, **setup_of(steps=10), **inputs).result
+    return tuned, strict(text)["comparison"]
+
+
+def test_the_tuner_keeps_what_helps_and_its_preset_repeats_it(clock, smooth):
+    clock.update(attention=0.8, compile=1.1)
+    tuned, result = tune(smooth, min_psnr=45.0)
+    assert result["winner"].startswith("attention + f") and len(result["rows"]) <= 9
+    winner = next(row for row in result["rows"] if row["label"] == result["winner"])
+    assert len(winner["samples_ms"]) == 6 and winner["psnr"] >= 45
+    assert winner["ms"] == min(row["ms"] for row in result["rows"] if not row["problem"])
+    assert any("under the floor" in (row["problem"] or "") for row in result["rows"])
+
+    output = DynoPreset.execute(smooth, result["preset"])
+    assert output.ui["dyno_status"] == [f"Applied: {result['winner']}."]
+    assert torch.equal(TINY["flux"].sample(output.result[0], steps=10), TINY["flux"].sample(tuned, steps=10))
+    _, run = profile(TINY["wan"], lever(DynoPreset, dense_model("wan"), preset=result["preset"]))
+    assert "Tuned for the model Flux" in findings(run)["preset_mismatch"]["evidence"]
+
+
+def test_a_winner_that_fails_on_new_seeds_is_dropped(clock, smooth):
+    def spoil(executor, guider, sigmas, extra_args, *args):
+        unseen = extra_args["seed"] >= 3 and "dyno_block_cache" in guider.model_options
+        return executor(guider, sigmas, extra_args, *args) + 5 * unseen
+
+    smooth.add_wrapper("sampler_sample", spoil)
+    assert tune(smooth, min_psnr=30.0)[1]["winner"] == "baseline"
+
+
+@pytest.mark.parametrize(("limit", "said"), [({"time_budget_s": 0.0}, "time budget ran out"), ({"max_memory_gib": 1e-4}, "over the memory limit")])
+def test_when_nothing_beats_the_baseline_it_says_so(clock, smooth, limit, said):
+    result = tune(smooth, **limit)[1]
+    assert "Nothing beat the baseline" in result["conclusion"] and said in result["conclusion"]
+
+
+GOOD = {"dyno_preset": 1, "made_for": {}, "levers": {"compute": None, "attention": True, "compile": False, "cache": None, "threshold": 0}}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("", "damaged"), ("[" * 100000, "damaged"), (json.dumps(GOOD | {"dyno_preset": 2}), "newer Dyno"), (json.dumps(GOOD).replace('"cache": null', '"cache": "x"'), "damaged")],
+    ids=["empty", "deep", "newer", "unknown cache"],
+)
+def test_a_bad_preset_is_named(content, said):
+    outputs.folder().mkdir(parents=True)
+    (outputs.folder() / "p.preset.json").write_text(content)
+    with pytest.raises(ValueError, match=f'"p.preset.json".*{said}'):
+        DynoPreset.execute(dense_model("flux"), "p.preset.json")
