@@ -88,9 +88,8 @@ def cache(_: Path) -> None:
     work = measure("forecast, defaults", DynoCache.execute(model).result[0], 30, expected)
     measure("first_block, defaults", DynoCache.execute(model, "first_block").result[0], 30, expected)
     measure("fewer steps", model, -int(-work // 1), expected)
-    for threshold in (0.05, 0.1, 0.2, 0.4):
-        for start, end in ((0.15, 0.95), (0.0, 1.0)) if threshold == 0.2 else ((0.15, 0.95),):
-            measure(f"EasyCache {threshold}, {start} to {end}", EasyCacheNode.execute(model, threshold, start, end, False).result[0], 30, expected)
+    for threshold in (0.005, 0.02, 0.05, 0.2):  # the last is its default
+        measure(f"EasyCache {threshold}", EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).result[0], 30, expected)
 
 
 def short(_: Path) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...profiling.compile_watch import compile_ms
 from ...profiling.timers import now_ms
+from .fusing.rewriting import rewrite
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class CompileSettings:
 
 def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
+
+
+def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    import torch._inductor  # slow to import
+
+    return torch._inductor.compile(graph, inputs, options)
 
 
 def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -52,14 +59,19 @@ class CompiledKind:
         self.total_ms = 0.0
         self.saved_ms: float | None = None  # by one call
         self.failure: str | None = None
+        self.refusals: dict[str, str] = {}  # fused kernels that failed their self-check, and why
+
+    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        rewrite(graph, self.refusals)
+        options = {"coordinate_descent_tuning": self.settings.coordinate_descent, "max_autotune": self.settings.max_autotune}
+        return generate_code(graph, inputs, {name: True for name, on in options.items() if on})
 
     def _function(self, dynamic: bool) -> Callable[..., Any]:
         if dynamic not in self.functions:
             # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
             name = f"{self.name}_{zlib.crc32(f'{self.identity}{dynamic}'.encode()):08x}"
             own = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
-            options: dict[str, Any] = {"coordinate_descent_tuning": self.settings.coordinate_descent, "max_autotune": self.settings.max_autotune}
-            self.functions[dynamic] = torch.compile(own, dynamic=dynamic, options={k: v for k, v in options.items() if v})
+            self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
         return self.functions[dynamic]
 
     def _time_against_eager(self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any, device: torch.device) -> None:

@@ -13,6 +13,7 @@ import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.patcher_extension import WrappersMP
 
+from ...profiling.finding import Finding
 from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
 from ..journal import journal_of
 from .attention import OVERRIDE
@@ -91,6 +92,12 @@ class _Run:
         self.calls[self.whole] += 1
         return self.whole(network, args, kwargs, self.recompiles, quiet)
 
+    def findings(self) -> list[Finding]:
+        refusals = {kernel: why for kind in self.calls for kernel, why in kind.refusals.items()}
+        evidence = " ".join(f"The one for {kernel} was tried, and {why}." for kernel, why in refusals.items())
+        remedy = "None is needed: the plain code ran, and the picture is the same."
+        return [Finding("fusion_refused", "A fused kernel was not used", evidence, remedy)] if refusals else []
+
     def facts(self) -> dict[str, Any]:
         failures = list(dict.fromkeys(kind.failure for kind in self.calls if kind.failure))
         savings = [None if kind.saved_ms is None else kind.saved_ms * count for kind, count in self.calls.items()]
@@ -143,6 +150,7 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
             return executor(guider, sigmas, extra_args, *rest, **more)
         finally:
             journal.compile = run.facts()
+            journal.findings += run.findings()
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
     return patcher

@@ -28,6 +28,7 @@ COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the 
 class Options:
     compute: str = "auto"
     product: str = "auto"
+    keep_unpacked: bool = False
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Engine:
             "format": "+".join(sorted({weight.format for weight in weights})) or "as stock",
             "types": dict(Counter(segment.codec for weight in weights for segment in weight.segments)),
             "compute": self.compute,
+            "keep_unpacked": self.options.keep_unpacked,
             "paths": dict(Counter(layer.path.name for layer in self.layers.values())),
         }
 

@@ -118,7 +118,7 @@ class PackedLinear(Linear):
             comfy.ops.run_every_op()
             return self.run(x)
         if self.quantise_in_graph and x.numel() >= products.FEWEST_FAST_ROWS * self.in_features:
-            codes, scale = reference.quantise_rows(x.reshape(-1, self.in_features), reference.FP8)
+            codes, scale = quantise_op(x)
             return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
         return _linear_op(x, None, self.handle, self.out_features, x.dtype)
 
@@ -144,6 +144,10 @@ class PackedLinear(Linear):
             self.decline_host_patches()
         if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
             raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
+        weight, bias = self.weight, self.bias
+        as_it_lies = bias is None or (bias.device == device and bias.dtype == dtype and not self.bias_function)
+        if as_it_lies and weight.device == device and not self.weight_function and "_v" not in self.__dict__:
+            return use(weight, bias)  # what the host's casting would give, in a tenth of its time
         weight, bias, stream = comfy.ops.cast_bias_weight(
             self, dtype=self.weight.dtype, device=device, bias_dtype=dtype, offloadable=True
         )
@@ -216,4 +220,8 @@ torch.library.register_fake(
     lambda x, x_scale, handle, out_features, dtype: x.new_empty((*x.shape[:-1], out_features), dtype=dtype),
     lib=_library,
 )
+# The compiler sees through this one. It is an operator only so that Dyno Compile can find it in a graph.
+_library.define("quantise(Tensor x) -> (Tensor, Tensor)")
+_library.impl("quantise", lambda x: reference.quantise_rows(x.flatten(0, -2), reference.FP8), "CompositeImplicitAutograd")
+quantise_op = getattr(torch.ops, NAMESPACE).quantise.default
 _linear_op = getattr(torch.ops, NAMESPACE).linear.default

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
 from torch import Tensor
 
-from . import engine, export, identify
+from . import engine, export, identify, products
 from .engine import Options
 from .files.errors import BadFile, naming
 from .files.sniff import open_checkpoint
@@ -21,11 +22,13 @@ from .storage import is_packed, store
 from .weights import PackedWeight
 
 
-def stored(values: dict[str, Value], after_layer: Callable[[], None]) -> dict[str, Tensor]:
+def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bool = False) -> dict[str, Tensor]:
     """Empties `values` as it goes, so that no weight is ever held twice."""
     tensors = {}
     for name in list(values):
         value = values.pop(name)
+        if unpack and isinstance(value, PackedWeight):
+            value = products.unpacked_to_fp8(value, comfy.model_management.get_torch_device())
         tensors[name] = store(value) if isinstance(value, PackedWeight) else value
         if isinstance(value, PackedWeight):
             after_layer()
@@ -42,7 +45,7 @@ def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> A
         checkpoint.tensors = identify.without_prefix(checkpoint.tensors)
         state = read_state(checkpoint)
         state.values = diffusers_names.to_comfy(state.values)
-        tensors = stored(state.values, checkpoint.release_pages)
+        tensors = stored(state.values, checkpoint.release_pages, options.keep_unpacked)
 
         # What the markers said is in the tensors by now, and the host would apply the header's a second time.
         metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and k != "_quantization_metadata"}

@@ -51,17 +51,24 @@ class DynoLoadModel(io.ComfyNode):
             inputs=[
                 io.Combo.Input("model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."),
                 *_compute_inputs(),
+                io.Boolean.Input(
+                    "keep_unpacked", default=False, optional=True, advanced=True,
+                    tooltip="Unpacks the weights to FP8 once, as they load. It takes a byte a weight, which is twice "
+                    "a 4-bit file's memory, and saves a few percent of each step. Not for compute = exact.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="Works with the stock LoRA nodes and samplers.")],
-        )
+        )  # fmt: skip
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> str:
         return version_of("diffusion_models", model_name)
 
     @classmethod
-    def execute(cls, model_name: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:
-        model = load_model(find_file("diffusion_models", model_name), Options(compute, product))
+    def execute(cls, model_name: str, compute: str = "auto", product: str = "auto", keep_unpacked: bool = False) -> io.NodeOutput:
+        if keep_unpacked and compute == "exact":
+            raise ValueError("keep_unpacked rounds the weights to FP8, which is not exact. Turn it off, or set compute to fast.")
+        model = load_model(find_file("diffusion_models", model_name), Options(compute, product, keep_unpacked))
         return io.NodeOutput(model, ui=_status(model))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...profiling.stages import stage
 from .formats import nvfp4
 from .kernels import reference
-from .weights import LowRank, PackedWeight
+from .weights import LowRank, PackedWeight, Segment
 
 EIGHT_BIT = {"fp8": reference.FP8, "int8": torch.int8}
 _STORED_AS = {"fp8": "e4m3", "int8": "int8"}
@@ -66,6 +66,17 @@ def weight_scale(weight: PackedWeight, path: Path, dtype: torch.dtype) -> Tensor
         return None
     matrix = _unpacked(weight, dtype, path.kernels, _own_factors(weight, dtype))
     return reference.row_scales(matrix, EIGHT_BIT[path.product])
+
+
+def unpacked_to_fp8(weight: PackedWeight, device: torch.device) -> PackedWeight:
+    """The matrix that an FP8 product would unpack in every call, worked out once on `device`."""
+    if not supports(weight, "fp8") or _ready_to_multiply(weight, "fp8"):
+        return weight
+    there = weight.to(device)
+    matrix = _unpacked(there, torch.float32, reference, _own_factors(there, torch.float32))
+    codes, scale = reference.quantise_rows(matrix, reference.FP8)
+    segment = Segment("e4m3", codes.view(torch.uint8), weight.shape[1], row_scale=scale).to(weight.device)
+    return PackedWeight(f"{weight.format} as fp8", (segment,), rotation=weight.rotation)
 
 
 def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank | None, kernels: Any) -> Tensor:

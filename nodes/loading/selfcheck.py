@@ -39,6 +39,11 @@ class Verdict:
         return self.ms is not None and self.baseline_ms is not None and self.ms >= self.baseline_ms
 
 
+def reason_of(fault: Exception) -> str:
+    last_line = (str(fault).strip().splitlines() or [""])[-1]
+    return f"it raised {type(fault).__name__}: {last_line[:300]}"
+
+
 def _judge(name: str, set_up: Callable[[], tuple[PackedWeight, Path, Path]], tokens: int, bound: float, dtype: Any) -> Verdict:
     try:
         weight, candidate, baseline = set_up()
@@ -67,9 +72,7 @@ def _judge(name: str, set_up: Callable[[], tuple[PackedWeight, Path, Path]], tok
         ms, baseline_ms = (time_calls(partial(run, path, x), weight.device) for path in (candidate, baseline))
         return Verdict(name, None, error, ms, baseline_ms)
     except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
-        reason = (str(fault).strip().splitlines() or [""])[-1][:300]
-        lasting = not isinstance(fault, comfy.model_management.OOM_EXCEPTION)
-        return Verdict(name, f"it raised {type(fault).__name__}: {reason}", lasting=lasting)
+        return Verdict(name, reason_of(fault), lasting=not isinstance(fault, comfy.model_management.OOM_EXCEPTION))
 
 
 def check_kernels(load: Callable[[], PackedWeight], kernels: Callable[[], Any], dtype: torch.dtype) -> Verdict:

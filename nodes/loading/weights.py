@@ -70,6 +70,10 @@ class PackedWeight:
     def device(self) -> torch.device:
         return self.segments[0].codes.device
 
+    def to(self, device: torch.device) -> PackedWeight:
+        down, up = (None if factor is None else factor.to(device) for factor in (self.down, self.up))
+        return replace(self, segments=tuple(segment.to(device) for segment in self.segments), down=down, up=up)
+
     def take_rows(self, index: slice | Tensor) -> PackedWeight:
         (segment,) = self.segments
         return replace(self, segments=(segment.take_rows(index),), up=None if self.up is None else self.up[index])

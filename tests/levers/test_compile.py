@@ -6,8 +6,9 @@ import pytest
 import torch
 from architectures import TINY
 from comfy_extras.nodes_torch_compile import TorchCompileModel
+from torch._dynamo import lookup_backend
 
-from comfyui_dyno.nodes.levers import compiling
+from comfyui_dyno.nodes.levers import compiled_kind, compiling
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
 from comfyui_dyno.nodes.loading.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -27,7 +28,9 @@ def fresh(monkeypatch):
 @pytest.fixture
 def traced(monkeypatch):
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, dynamic=None, **_: real(model, dynamic=dynamic, backend="aot_eager"))
+    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, inputs, _: lookup_backend("aot_eager")(graph, inputs))
+    # The stock node.
+    monkeypatch.setattr(torch, "compile", lambda model, backend, dynamic=None, **_: real(model, dynamic=dynamic, backend="aot_eager" if backend == "inductor" else backend))
 
 
 def assert_clean(run, graphs):

@@ -6,7 +6,10 @@ import torch
 from architectures import TINY, is_block_matrix
 from comfy.quant_ops import QuantizedTensor
 
-from comfyui_dyno.nodes.loading.engine import engine_of
+from comfyui_dyno.nodes.loading.engine import Options, engine_of
+from comfyui_dyno.nodes.loading.kernels import reference
+from comfyui_dyno.nodes.loading.model_loader import load_model
+from comfyui_dyno.nodes.loading.storage import packed
 from comfyui_dyno.nodes.loading.files.errors import ModelFileError
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
@@ -193,3 +196,14 @@ def test_nunchaku_files(path, detect_as, family, fp4):
     for name, layer in engine_of(model).layers.items():
         expected = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
         assert relative_error(layer.weight.to(torch.float32).dequantize().cpu(), expected) < 1e-3
+
+
+@pytest.mark.parametrize("format", ["gguf", "svdquant", "int8_rotated"])
+def test_keep_unpacked_holds_what_the_fp8_product_would_unpack(tmp_path, format):
+    path, dense = write(tmp_path, format)
+    kept = load_model(path, Options("fast", "fp8", keep_unpacked=True))
+    for name, layer in engine_of(kept).layers.items():
+        assert [segment.codec for segment in packed(layer.weight).segments] == ["e4m3"]
+        weight = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
+        assert relative_error(reference.dense(packed(layer.weight)).cpu(), weight) < 0.03  # three bits of mantissa
+    assert relative_error(FLUX2.sample(kept, steps=1), FLUX2.sample(load(path, "fast", "fp8"), steps=1)) < 0.02

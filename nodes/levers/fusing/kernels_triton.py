@@ -1,0 +1,93 @@
+# mypy: ignore-errors
+"""The fused kernels. `operations` has the plain reference of each."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...loading.kernels import reference
+from ...loading.kernels.decode_triton import narrow
+
+HEADS = 16  # for one program, which reads a token's angles once for all of them
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def dyno_norm_rope(
+    out, x, angles, weight, epsilon, tokens, heads, x_b, x_t, x_h, out_b, out_t, out_h, angles_b, angles_t,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
+    col = tl.arange(0, WIDTH)[None, :]
+    values = tl.load(x + batch * x_b + token * x_t + head * x_h + col, mask=head < heads, other=0.0).to(tl.float32)
+    if weight is not None:
+        values *= tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + epsilon)[:, None]
+        values *= tl.load(weight + col).to(tl.float32)
+    # Each pair of columns has a 2 x 2 matrix.
+    matrix = angles + batch * angles_b + token * angles_t + 4 * tl.arange(0, WIDTH // 2)[None, :]
+    even, odd = tl.split(tl.reshape(values, (HEADS, WIDTH // 2, 2)))
+    first = tl.load(matrix) * even + tl.load(matrix + 1) * odd
+    second = tl.load(matrix + 2) * even + tl.load(matrix + 3) * odd
+    turned = tl.reshape(tl.join(first, second), (HEADS, WIDTH)).to(out.dtype.element_ty)
+    tl.store(out + batch * out_b + token * out_t + head * out_h + col, turned, mask=head < heads)
+
+
+def norm_rope(out: Tensor, x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float, axis: int) -> None:
+    """`axis` is that of the tokens, 1 or 2. The heads have the other."""
+    shape, ours, theirs = x.shape, x.stride(), out.stride()
+    tokens, heads = shape[axis], shape[3 - axis]
+    dyno_norm_rope[(shape[0] * tokens, -(-heads // HEADS))](
+        out, x, angles, weight, epsilon, tokens, heads,
+        ours[0], ours[axis], ours[3 - axis], theirs[0], theirs[axis], theirs[3 - axis],
+        angles.stride(0) if len(angles) > 1 else 0, angles.stride(axis), HEADS, shape[3],
+    )  # fmt: skip
+
+
+@triton.jit
+def _gated(gate, up, col, COLS: tl.constexpr):
+    g = tl.load(gate + col, mask=col < COLS, other=0.0).to(tl.float32)
+    return tl.fdiv(g, 1.0 + tl.exp(-g)) * tl.load(up + col, mask=col < COLS, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dyno_gate_quantise(
+    out, out_scale, gate, up, lead, gate_stride, up_stride, lead_stride,
+    COLS: tl.constexpr, LEAD: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, LEAD_WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr, SMALLEST: tl.constexpr,
+):  # fmt: skip
+    # Two pieces, because widths such as 10240 would waste much of the next power of two.
+    row = tl.program_id(0).to(tl.int64)
+    col_a, col_b = tl.arange(0, FIRST), FIRST + tl.arange(0, SECOND)
+    a = _gated(gate + row * gate_stride, up + row * up_stride, col_a, COLS)
+    b = _gated(gate + row * gate_stride, up + row * up_stride, col_b, COLS)
+    peak = tl.maximum(tl.max(tl.abs(a), axis=0), tl.max(tl.abs(b), axis=0))
+    if lead is not None:
+        col = tl.arange(0, LEAD_WIDTH)
+        c = tl.load(lead + row * lead_stride + col, mask=col < LEAD, other=0.0).to(tl.float32)
+        peak = tl.maximum(peak, tl.max(tl.abs(c), axis=0))
+    scale = tl.maximum(peak, SMALLEST) / LARGEST
+    tl.store(out_scale + row, scale)
+    start, inverse = out + row * (LEAD + COLS), 1.0 / scale
+    tl.store(start + LEAD + col_a, narrow(a * inverse, out.dtype.element_ty), mask=col_a < COLS)
+    tl.store(start + LEAD + col_b, narrow(b * inverse, out.dtype.element_ty), mask=col_b < COLS)
+    if lead is not None:
+        tl.store(start + col, narrow(c * inverse, out.dtype.element_ty), mask=col < LEAD)
+
+
+def _power_from(n: int) -> int:
+    return 1 << (max(n, 16) - 1).bit_length()
+
+
+def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    """All are matrices whose rows are contiguous."""
+    (rows, cols), before = gate.shape, 0 if lead is None else lead.shape[1]
+    out = torch.empty((rows, before + cols), dtype=reference.FP8, device=gate.device)
+    scale = torch.empty(rows, dtype=torch.float32, device=gate.device)
+    first = _power_from(cols) // 2
+    dyno_gate_quantise[(rows,)](
+        out, scale, gate, up, lead, gate.stride(0), up.stride(0), 0 if lead is None else lead.stride(0),
+        cols, before, first, _power_from(cols - first), _power_from(before),
+        reference.LARGEST[reference.FP8], reference.SMALLEST_PEAK, num_warps=8 if cols <= 16384 else 16,
+    )  # fmt: skip
+    return out, scale

@@ -1,0 +1,104 @@
+"""The fused operations: a plain reference of each, the operator that a graph calls, and its self-check."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+
+from ....profiling.quality import relative_error
+from ....profiling.timers import time_calls
+from ...loading.kernels import reference
+from ...loading.selfcheck import MAX_KERNEL_ERROR, TOKENS, reason_of
+from ...loading.storage import NAMESPACE
+
+WIDEST_ROW = 32768  # a row has to fit one program's registers
+# Rounding twice or once moves a few values to the neighbouring FP8 code, which is an eighth away.
+MAX_CODE_ERROR = 0.02
+
+
+@functools.cache
+def _kernels() -> Any:
+    from . import kernels_triton
+
+    return kernels_triton
+
+
+def norm_rope_reference(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight."""
+    if weight is None:
+        return comfy_kitchen.apply_rope1(x, angles)
+    return comfy_kitchen.rms_rope1(x, angles, weight, epsilon)
+
+
+def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    out, axis = torch.empty_like(x), 2 if angles.shape[1] == 1 else 1
+    shared = angles.shape[3 - axis] == 1 and angles.shape[axis] == x.shape[axis] and len(angles) in (1, len(x))
+    if not shared or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
+        return out.copy_(norm_rope_reference(x, angles, weight, epsilon))
+    _kernels().norm_rope(out, x, angles, weight, epsilon, axis)
+    return out
+
+
+def gate_quantise_reference(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of a SwiGLU's output, with the columns of `lead` before it."""
+    gated = torch.nn.functional.silu(gate.float()) * up
+    x = gated if lead is None else torch.cat([lead, gated], dim=-1)
+    return reference.quantise_rows(x.flatten(0, -2), reference.FP8)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -2)
+
+
+def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _kernels().gate_quantise(_rows(gate), _rows(up), None if lead is None else _rows(lead))
+
+
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_library.define("norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor")
+_library.impl("norm_rope", norm_rope, "CompositeExplicitAutograd")
+torch.library.register_fake(f"{NAMESPACE}::norm_rope", lambda x, *_: torch.empty_like(x), lib=_library)
+_library.define("gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)")
+_library.impl("gate_quantise", gate_quantise, "CompositeExplicitAutograd")
+torch.library.register_fake(f"{NAMESPACE}::gate_quantise", gate_quantise_reference, lib=_library)
+norm_rope_op = getattr(torch.ops, NAMESPACE).norm_rope.default
+gate_quantise_op = getattr(torch.ops, NAMESPACE).gate_quantise.default
+
+
+def _random(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    generator = torch.Generator(device).manual_seed(0)  # never the sampler's generator
+    return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+
+def _objection(ours: Callable[[], Any], plain: Callable[[], Any], bound: float, device: torch.device) -> str | None:
+    def values(result: Any) -> Tensor:
+        return result if isinstance(result, Tensor) else result[0].float() * result[1][:, None]
+
+    try:
+        if (error := relative_error(values(ours()), values(plain()))) > bound:
+            return f"its result was off by {error:.1%}"
+        ms, plain_ms = time_calls(ours, device), time_calls(plain, device)
+        return None if ms < plain_ms else f"it took {ms:.3f} ms where the plain code took {plain_ms:.3f}"
+    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
+        return reason_of(fault)
+
+
+@functools.cache
+def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
+    """Why the kernel must not be used here, or None. It takes queries out of a fused projection, as models do."""
+    random = _random(device, dtype)
+    x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
+    inputs = x, angles, random(width) if norm else None, 1e-6
+    return _objection(lambda: norm_rope(*inputs), lambda: norm_rope_reference(*inputs), MAX_KERNEL_ERROR, device)
+
+
+@functools.cache
+def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int) -> str | None:
+    random, rows = _random(device, dtype), TOKENS // 16  # the reference holds several float32 copies
+    inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
+    return _objection(lambda: gate_quantise(*inputs), lambda: gate_quantise_reference(*inputs), MAX_CODE_ERROR, device)

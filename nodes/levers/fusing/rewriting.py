@@ -1,0 +1,154 @@
+"""Finds the patterns in the graph that Dynamo traced. What does not match exactly is left as it is."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+
+from ...loading.layer import quantise_op
+from ...loading.planning import runs_triton
+from . import operations
+
+_KITCHEN = "comfy_kitchen."
+_IN_PLACE = {"setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or"))}
+
+
+def _name(node: Any) -> str:
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if isinstance(node.target, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(node.target).removesuffix(".default")
+    return getattr(node.target, "__name__", "")
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def _writes(node: Node) -> bool:
+    name = _name(node)
+    flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace") or (name == "silu" and True in node.args)
+    return bool(flagged) or name in _IN_PLACE or name.endswith("_")
+
+
+def _undisturbed(first: Node, last: Node | None = None) -> bool:
+    """Whether nothing is changed in place from one node to another, so that a read may move between them."""
+    node = first
+    while node is not last and node.op != "output":
+        if _writes(node):
+            return False
+        node = node.next
+    return True
+
+
+def _without_idle_cast(node: Any) -> Any:
+    while _name(node) == "to" and (source := _value(node.args[0])) is not None:
+        if (source.dtype, source.device) != (_value(node).dtype, _value(node).device):
+            break
+        node = node.args[0]
+    return node
+
+
+class _Rewriter:
+    def __init__(self, module: GraphModule, refusals: dict[str, str]) -> None:
+        self.graph, self.refusals = module.graph, refusals
+
+    def _proven(self, kernel: str, check: Callable[..., str | None], like: Any, *sizes: Any) -> bool:
+        if not runs_triton(like.device):
+            return False
+        if objection := check(like.device, like.dtype, *sizes):
+            self.refusals[kernel] = objection
+        return objection is None
+
+    def _norm_before(self, x: Node, rope: Node) -> tuple[Node, Node | None, float]:
+        norm = _without_idle_cast(x)
+        if _name(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and _undisturbed(norm, rope):
+            source, _, weight, epsilon = norm.args
+            if _value(weight) is not None and _value(weight).dtype == _value(x).dtype and not isinstance(epsilon, Node):
+                return source, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
+        return x, None, 0.0
+
+    def rope(self, node: Node) -> None:
+        """comfy-kitchen's operators are opaque to Inductor, and the norm before them takes a pass of its own."""
+        name, args = _name(node).removeprefix(_KITCHEN), node.args
+        inputs: list[tuple[Any, Any, Any]]
+        if name == "rms_rope":
+            angles, inputs = args[2], [(args[0], args[3], args[5]), (args[1], args[4] or args[3], args[5])]
+        else:
+            angles, inputs = args[-1], [self._norm_before(x, node) for x in args[:-1]]  # type: ignore[arg-type]
+        table = _value(angles)
+        for x, weight, epsilon in inputs:
+            like, width = _value(x), int(_value(x).shape[-1])
+            usual = like.ndim == 4 and table.ndim == 6 and table.dtype == torch.float32 and 2 * table.shape[3] == width
+            if not usual or width.bit_count() != 1 or isinstance(epsilon, Node):
+                return
+            if not self._proven("rotary embedding", operations.check_norm_rope, like, width, weight is not None):
+                return
+        with self.graph.inserting_before(node):
+            fused = [self.graph.call_function(operations.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
+        if len(fused) == 1:
+            self._replace(node, fused[0])
+        elif all(user.target is operator.getitem for user in node.users):
+            for user in list(node.users):
+                self._replace(user, fused[user.args[1]])  # type: ignore[index]
+            self.graph.erase_node(node)
+
+    def gated(self, node: Node) -> None:
+        """Inductor reads a SwiGLU's inputs twice: once for each row's largest value, and once for its codes."""
+        product: Any = node.args[0]
+        lead = None
+        if _name(product) == "cat" and len(product.args) == 2 and len(product.args[0]) == 2:
+            if product.args[1] not in (-1, _value(product).ndim - 1):
+                return
+            lead, product = product.args[0]
+        if _name(product) != "mul" or _name(silu := product.args[0]) != "silu" or not _undisturbed(silu, node):
+            return
+        gate, up = silu.args[0], product.args[1]
+        like, other = _value(gate), _value(up)
+        if not isinstance(other, torch.Tensor) or (like.shape, like.dtype) != (other.shape, other.dtype):
+            return
+        widths = int(like.shape[-1]), 0 if lead is None else int(_value(lead).shape[-1])
+        if sum(widths) <= operations.WIDEST_ROW and self._proven("SwiGLU", operations.check_gate_quantise, like, *widths):
+            with self.graph.inserting_before(node):
+                self._replace(node, self.graph.call_function(operations.gate_quantise_op, (gate, up, lead)))
+
+    def shared_input(self, node: Node) -> bool:
+        """Two layers that read one tensor need one set of codes."""
+        source: Any = node.args[0]
+        first = next(user for user in source.users if user.target is quantise_op)
+        if first is node or not _undisturbed(first, node):
+            return False
+        self._replace(node, first)
+        return True
+
+    def idle_repeat(self, node: Node) -> None:
+        """Z-Image copies its keys and values in order to repeat them once."""
+        source: Any = node.args[0]
+        once = all(type(count) is int and count == 1 for count in node.args[1:]) and len(node.args) - 1 == _value(source).ndim
+        if once and all(_name(user) == "flatten" for user in node.users) and _undisturbed(node):
+            node.replace_all_uses_with(source)
+            self.graph.erase_node(node)
+
+    def _replace(self, old: Node, new: Node) -> None:
+        new.meta = new.meta or dict(old.meta)
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)
+
+
+def rewrite(module: GraphModule, refusals: dict[str, str]) -> None:
+    """Notes in `refusals` each kernel that failed its self-check, and why."""
+    rewriter = _Rewriter(module, refusals)
+    for node in list(module.graph.nodes):
+        name = _name(node)
+        if name in (f"{_KITCHEN}apply_rope", f"{_KITCHEN}apply_rope1", f"{_KITCHEN}rms_rope") and not node.kwargs:
+            rewriter.rope(node)
+        elif node.target is quantise_op and not rewriter.shared_input(node):
+            rewriter.gated(node)
+        elif name == "repeat":
+            rewriter.idle_repeat(node)
+    module.recompile()

@@ -1,0 +1,110 @@
+"""Without a GPU the kernels run in Triton's interpreter, whose rounding to FP8 is wrong."""
+
+import functools
+import random
+from collections import Counter
+
+import pytest
+import torch
+from architectures import TINY
+
+from comfyui_dyno.nodes.levers import compiled_kind, compiling
+from comfyui_dyno.nodes.levers.fusing import operations, rewriting
+from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCompile
+from comfyui_dyno.nodes.loading.layer import quantise_op
+from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from comfyui_dyno.profiling.quality import relative_error
+from support.models import dense_model
+from support.profiles import findings, lever, profile
+
+pytest.importorskip("triton")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rotary_embedding_against_float64(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    batch, tokens, heads, width = draw.randint(1, 2), draw.randint(2, 9), draw.choice([2, 16, 30]), draw.choice([64, 128])
+    x = torch.randn(batch, tokens, 3, heads, width, device=DEVICE).to(HALF)[:, :, 1]
+    angles = torch.randn(draw.choice([1, batch]), tokens, 1, width // 2, 2, 2, device=DEVICE)
+    weight = torch.randn(width, device=DEVICE).to(HALF) if seed % 2 else None
+    if seed & 2:  # heads first, as FLUX has them
+        x, angles = x.transpose(1, 2), angles.transpose(1, 2)
+    normed = x.double() if weight is None else x.double() * (x.double().square().mean(-1, True) + 0.1).rsqrt() * weight
+    expected = (angles.double() @ normed.unflatten(-1, (-1, 2, 1))).flatten(3)
+    assert relative_error(operations.norm_rope(x, angles, weight, 0.1), expected) < 0.004
+
+
+@pytest.mark.parametrize(("width", "lead"), [(16, 0), (682, 0), (1280, 0), (768, 256), (1024, 48)])
+def test_swiglu_codes_against_float64(width, lead):
+    torch.manual_seed(width)
+    gate, up = (3 * torch.randn(2, 5, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
+    before = 40 * torch.randn(2, 5, lead, device=DEVICE).to(HALF)
+    expected = torch.cat([before, gate.double() * gate.double().sigmoid() * up], dim=-1).flatten(0, 1)
+    codes, scale = operations.gate_quantise(gate, up, before if lead else None)
+    assert relative_error(scale, expected.abs().amax(1) / 448) < 1e-5
+    if DEVICE == "cuda":
+        assert relative_error(codes.float() * scale[:, None], expected) < 0.03  # three bits of mantissa
+    else:
+        assert torch.allclose(codes.float() * scale[:, None], expected.float(), rtol=0.6, atol=float(scale.max()))
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts the operators of each rewritten graph, and runs it with the references standing in for Triton."""
+    seen = Counter()
+    plain = {operations.gate_quantise_op: operations.gate_quantise_reference}
+
+    def run(graph, *_):
+        for node in graph.graph.nodes:
+            seen[rewriting._name(node).rpartition(".")[2]] += 1
+            node.target = plain.get(node.target, node.target) if DEVICE == "cpu" else node.target
+        graph.recompile()
+        return graph
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(compiled_kind, "generate_code", run)
+    monkeypatch.setattr(rewriting, "runs_triton", lambda device: True)
+    monkeypatch.setattr(operations, "TOKENS", 16)
+    monkeypatch.setattr(operations, "check_gate_quantise", lambda *_: None)
+    monkeypatch.setattr(operations, "check_norm_rope", functools.cache(operations.check_norm_rope.__wrapped__))
+    times = iter([1.0, 2.0] * 10)
+    monkeypatch.setattr(operations, "time_calls", lambda *_: next(times))
+    return seen
+
+
+@pytest.mark.parametrize(("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 4, 0), ("qwen_image", 2, 0), ("wan", 2, 0)])
+def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates):
+    model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="fast", product="fp8"))
+    picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)
+    assert (graphs["norm_rope"], graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"], graphs["repeat"]) == (ropes, 0, 0)
+    assert graphs["gate_quantise"] >= gates
+    assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"]
+    assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference
+
+
+def test_a_wrong_kernel_is_not_used_and_the_report_says_so(graphs, monkeypatch):
+    monkeypatch.setattr(operations._kernels(), "norm_rope", lambda out, x, *_: out.copy_(x))
+    model = dense_model("flux2")
+    picture, run = profile(TINY["flux2"], lever(DynoCompile, model), steps=1)
+    assert not graphs["norm_rope"] and "was off by" in findings(run)["fusion_refused"]["evidence"]
+    assert relative_error(picture, TINY["flux2"].sample(model, steps=1)) < 1e-4
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_read_is_not_moved_past_a_change_in_place(graphs, in_place):
+    def block(gate, up):
+        gated = torch.nn.functional.silu(gate) * up
+        first = quantise_op(up)
+        if in_place:
+            up *= 2
+        return quantise_op(gated)[1], first[1], quantise_op(up)[1]
+
+    inputs = torch.randn(2, 4, 32, device=DEVICE)
+    kind = compiled_kind.CompiledKind("block", str(in_place), compiled_kind.CompileSettings())
+    found = kind(block, tuple(inputs.clone()), {}, [], False)
+    torch.testing.assert_close(found, block(*inputs.clone()))
+    assert (graphs["gate_quantise"], graphs["quantise"]) == ((0, 3) if in_place else (1, 1))
