@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -23,7 +24,7 @@ BACKENDS = ("auto", *attention_backends.NAMES)
 _MOST_RACES = 256
 
 _races: dict[Hashable, dict[str, Any]] = {}
-_used: dict[Hashable, dict[str, Any]] = {}  # in the run that is sampling now
+used: dict[Hashable, dict[str, Any]] = {}  # in the run that is sampling now
 
 
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, lossy: bool) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, 
         if len(_races) >= _MOST_RACES:
             del _races[next(iter(_races))]
         _races[key] = _race(q, k, v, scale, backend, lossy)
-    race = _used[key] = _races[key]
+    race = used[key] = _races[key]
     if race["chosen"] is None:
         return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
     return attention_backends.attend(race["chosen"], q, k, v, scale)
@@ -87,6 +88,13 @@ class _Override:
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
 
+def only_launches_kernels(options: dict[str, Any]) -> bool:
+    """Whether a CUDA graph can hold this model's attention. SageAttention ignores the stream that it is given."""
+    override = options.get(OVERRIDE, _Override("auto", False, None))
+    ours = isinstance(override, _Override) and override.previous is None
+    return ours and not (override.lossy or override.backend in attention_backends.LOSSY or comfy.model_management.sage_attention_enabled())
+
+
 def _findings(backend: str, races: list[dict[str, Any]]) -> list[Finding]:
     if not races:
         evidence = "Every attention call had a mask or an unusual shape, or this model does not let attention be replaced."
@@ -104,11 +112,11 @@ def add_attention(patcher: Any, backend: str, lossy: bool) -> None:
     options[OVERRIDE] = _Override(backend, lossy, previous.previous if isinstance(previous, _Override) else previous)
 
     def sample(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
-        _used.clear()
+        used.clear()
         try:
             return executor(guider, *args, **kwargs)
         finally:
-            journal, races = journal_of(guider.model_patcher.model), list(_used.values())[:16]
+            journal, races = journal_of(guider.model_patcher.model), list(used.values())[:16]
             chosen = sorted({race["chosen"] or "default" for race in races})
             journal.settings["attention"] = {"backend": backend, "chosen": chosen, "races": races}
             journal.findings += _findings(backend, races)

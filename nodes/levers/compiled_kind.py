@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...profiling.compile_watch import compile_ms
 from ...profiling.timers import now_ms
+from .arguments import copied
 from .fusing.rewriting import rewrite
 
 
@@ -23,6 +24,7 @@ class CompileSettings:
     dynamic: bool = False
     coordinate_descent: bool = False
     max_autotune: bool = False
+    cuda_graphs: bool = field(default=True, repr=False)  # it changes no compiled code
 
 
 def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,30 +37,20 @@ def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[
     return torch._inductor.compile(graph, inputs, options)
 
 
-def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
-    if type(value) is dict:
-        return {key: item if key == "transformer_options" else _mapped(item, change) for key, item in value.items()}
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **_mapped(dict(vars(value)), change))
-    return value
-
-
 def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[int]]:
     return [list(value.shape) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
 
 
 class CompiledKind:
     def __init__(self, name: str, identity: str, settings: CompileSettings) -> None:
-        self.name, self.identity, self.settings = name, identity, settings
+        self.name, self.settings = name, settings
+        self.title = f"{name}_{zlib.crc32(identity.encode()):08x}"
         self.functions: dict[bool, Callable[..., Any]] = {}
         self.first_shapes: list[list[int]] | None = None
         self.total_ms = 0.0
         self.saved_ms: float | None = None  # by one call
         self.failure: str | None = None
+        self.keeps_its_streams = False  # known after one call: it gives tensors like those that it takes
         self.refusals: dict[str, str] = {}  # fused kernels that failed their self-check, and why
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -69,7 +61,7 @@ class CompiledKind:
     def _function(self, dynamic: bool) -> Callable[..., Any]:
         if dynamic not in self.functions:
             # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
-            name = f"{self.name}_{zlib.crc32(f'{self.identity}{dynamic}'.encode()):08x}"
+            name = self.title + "_any_size" * dynamic
             own = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
             self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
         return self.functions[dynamic]
@@ -78,7 +70,7 @@ class CompiledKind:
         def quickest(call: Callable[..., Any]) -> float:
             times = []
             for _ in range(3):
-                own_args, own_kwargs = _mapped((args, kwargs), Tensor.clone)  # blocks work in place
+                own_args, own_kwargs = copied((args, kwargs))
                 start = now_ms(device)
                 call(module, *own_args, **own_kwargs)
                 times.append(now_ms(device) - start)
@@ -100,7 +92,7 @@ class CompiledKind:
         fresh = self.saved_ms is None and time_it
         try:
             if fresh:
-                own_args, own_kwargs = _mapped((args, kwargs), Tensor.clone)
+                own_args, own_kwargs = copied((args, kwargs))
                 compiled(module, *own_args, **own_kwargs)
                 self._time_against_eager(compiled, module, args, kwargs, _device(args, kwargs))
             return compiled(module, *args, **kwargs)

@@ -16,7 +16,9 @@ from comfy.patcher_extension import WrappersMP
 from ...profiling.finding import Finding
 from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
 from ..journal import journal_of
-from .attention import OVERRIDE
+from .arguments import copied, tensors_in
+from .attention import OVERRIDE, only_launches_kernels
+from .cuda_graphs import Graphs
 from .compiled_kind import CompiledKind, CompileSettings
 from .families import blocks_to_compile, family_of
 
@@ -49,8 +51,11 @@ def _kind(name: str, module: Any, settings: CompileSettings) -> CompiledKind:
 
 
 class _Run:
-    def __init__(self, settings: CompileSettings, network: Any) -> None:
-        self.settings, self.known = settings, family_of(network) is not None
+    def __init__(self, settings: CompileSettings, network: Any, graphs: Graphs) -> None:
+        family = family_of(network)
+        self.settings, self.known, self.graphs = settings, family is not None, graphs
+        self.stacks = {stack.name: stack for stack in (*family.stacks, *family.also_compiled)} if family else {}
+        self.replays: Counter[str] = Counter()
         self.lists = blocks_to_compile(network)
         self.kinds = {
             f"{name}.{i}": _kind(name.rpartition(".")[2], block, settings) for name, blocks in self.lists.items() for i, block in enumerate(blocks)
@@ -69,10 +74,28 @@ class _Run:
         if (self.known or unet) and args:  # Wan's first block alone is given a transposed view, which would be a second graph
             args = (args[0].contiguous(), *args[1:])
         self.calls[kind := self.kinds[name]] += 1
-        return kind(block, args, kwargs, self.recompiles, not patched)
+
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return kind(block, args, kwargs, self.recompiles, not patched)
+
+        # Another pack's patch could keep a block's result, which a later replay would overwrite.
+        alone = self.known and not patched and not options.get("patches_replace") and only_launches_kernels(options)
+        if not self.settings.cuda_graphs or not alone or kind.failure:
+            return run(args, kwargs)
+        list_name, _, index = name.rpartition(".")
+        stack = self.stacks[list_name]
+        if kind.keeps_its_streams:
+            if streams := self.graphs.replay(stack, name, block, kind.title, run, (args, kwargs)):
+                self.replays[list_name] += 1
+                return stack.result(copied(streams) if int(index) == len(self.lists[list_name]) - 1 else streams)
+        result = run(args, kwargs)
+        before, after = ([(t.shape, t.dtype) for t in side] for side in (stack.inputs(args, kwargs), tensors_in(result)))
+        kind.keeps_its_streams = before == after
+        return result
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
+        self.graphs.start_call()
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(torch._dynamo.config, "recompile_limit") else nullcontext():
             if self.whole is None:
                 with around_blocks(self.lists, Depth.COMPILE, self._block):
@@ -96,12 +119,18 @@ class _Run:
         refusals = {kernel: why for kind in self.calls for kernel, why in kind.refusals.items()}
         evidence = " ".join(f"The one for {kernel} was tried, and {why}." for kernel, why in refusals.items())
         remedy = "None is needed: the plain code ran, and the picture is the same."
-        return [Finding("fusion_refused", "A fused kernel was not used", evidence, remedy)] if refusals else []
+        found = [Finding("fusion_refused", "A fused kernel was not used", evidence, remedy)] if refusals else []
+        if self.graphs.refusal and self.settings.cuda_graphs:
+            evidence = f"One was tried on a real block, and {self.graphs.refusal}."
+            found.append(Finding("cuda_graphs_refused", "CUDA graphs were not used", evidence, remedy))
+        return found
 
     def facts(self) -> dict[str, Any]:
         failures = list(dict.fromkeys(kind.failure for kind in self.calls if kind.failure))
         savings = [None if kind.saved_ms is None else kind.saved_ms * count for kind, count in self.calls.items()]
+        savings += [self.graphs.saved_ms.get(name, 0.0) * count for name, count in self.replays.items()]
         return {
+            "replayed_blocks": self.replays.total(),
             "owner": next(iter(self.calls), None),
             "recompiles": self.recompiles,
             "fallbacks": failures,
@@ -143,7 +172,9 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
         # A block cache decides between blocks, which one graph of the whole model cannot allow.
         by_block = guider.model_options.get("dyno_block_cache") and settings.scope == "model"
         actual = CompileSettings(**asdict(settings) | {"scope": "blocks"}) if by_block else settings
-        run, journal = _Run(actual, uncompiled(model.diffusion_model)), journal_of(model)
+        graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
+        graphs.start_run()
+        run, journal = _Run(actual, uncompiled(model.diffusion_model), graphs), journal_of(model)
         journal.settings["compile"] = asdict(actual)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:

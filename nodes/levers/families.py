@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.nn import ModuleList
 
 from ..blocks import repeated_blocks, uncompiled
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from .arguments import Arguments
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,20 @@ class Stack:
     streams: tuple[tuple[int, str], ...]  # each one's position and keyword, in the order in which they are returned
     image: int = 0  # which of them is the picture
 
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        return [args[position] if position < len(args) else kwargs[keyword] for position, keyword in self.streams]
+
+    @staticmethod
+    def result(streams: list[Tensor]) -> Any:
+        return streams[0] if len(streams) == 1 else tuple(streams)
+
 
 @dataclass(frozen=True)
 class Family:
     name: str
     network: str  # the host's class; its subclasses can run their blocks in other ways
     stacks: tuple[Stack, ...]
-    also_compiled: tuple[str, ...] = ()
+    also_compiled: tuple[Stack, ...] = ()
     # Parts of the image stream that must each be steady before a step is skipped.
     parts: Callable[[Arguments], list[slice]] | None = None
 
@@ -43,7 +50,7 @@ _FLUX = (Stack("double_blocks", ((0, "img"), (1, "txt"))), Stack("single_blocks"
 FAMILIES = (
     Family("FLUX.1 and FLUX.2", "comfy.ldm.flux.model.Flux", _FLUX),
     Family("HunyuanVideo", "comfy.ldm.hunyuan_video.model.HunyuanVideo", _FLUX),
-    Family("Z-Image", "comfy.ldm.lumina.model.NextDiT", (Stack("layers", _X),), also_compiled=("noise_refiner",)),
+    Family("Z-Image", "comfy.ldm.lumina.model.NextDiT", (Stack("layers", _X),), also_compiled=(Stack("noise_refiner", _X), Stack("context_refiner", _X))),
     Family(
         "Qwen-Image",
         "comfy.ldm.qwen_image.model.QwenImageTransformer2DModel",
@@ -67,4 +74,4 @@ def blocks_to_compile(network: Any) -> dict[str, ModuleList]:
     family = family_of(network)
     if family is None:
         return repeated_blocks(network)
-    return stacks_of(network, family) | {name: getattr(network, name) for name in family.also_compiled}
+    return stacks_of(network, family) | {stack.name: getattr(network, stack.name) for stack in family.also_compiled}

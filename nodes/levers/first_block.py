@@ -10,22 +10,11 @@ import torch
 from torch import Tensor
 
 from ..blocks import Depth, around_blocks
+from .arguments import tensors_in
 from .cache import Decide, relative_change
 from .families import Family, Stack, stacks_of
 
 Streams = list[Tensor]
-
-
-def _inputs(stack: Stack, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
-    return [args[position] if position < len(args) else kwargs[keyword] for position, keyword in stack.streams]
-
-
-def _outputs(result: Any) -> Streams:
-    return [result] if isinstance(result, Tensor) else list(result)
-
-
-def _as_result(streams: Streams) -> Any:
-    return streams[0] if len(streams) == 1 else tuple(streams)
 
 
 class FirstBlockTrack:
@@ -59,8 +48,8 @@ class _Pass:
         return float(torch.stack([relative_change(residual[span], previous[span]) for span in spans]).max())
 
     def _first(self, stack: Stack, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
-        before = _inputs(stack, args, kwargs)[stack.image].clone()
-        streams = _outputs(call(*args, **kwargs))
+        before = stack.inputs(args, kwargs)[stack.image].clone()
+        streams = tensors_in(call(*args, **kwargs))
         residual = streams[stack.image] - before
         self.skipping = self.decide(self._distance(residual, args, kwargs))
         if not self.skipping:
@@ -70,15 +59,15 @@ class _Pass:
     def block(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stack_name, _, index = name.rpartition(".")
         stack, is_head = self.stacks[stack_name], name == self.head
-        streams = self._first(stack, call, args, kwargs) if is_head else _inputs(stack, args, kwargs)
+        streams = self._first(stack, call, args, kwargs) if is_head else stack.inputs(args, kwargs)
         if stack_name not in self.starts:
             self.starts[stack_name] = [stream.clone() for stream in streams]
         if not is_head and not self.skipping:
-            streams = _outputs(call(*args, **kwargs))
+            streams = tensors_in(call(*args, **kwargs))
         if int(index) == self.lengths[stack_name] - 1:
             starts = self.starts[stack_name]
             if self.skipping:
                 streams = [start + residual for start, residual in zip(starts, self.track.residuals[stack_name], strict=True)]
             else:
                 self.track.residuals[stack_name] = [end - start for end, start in zip(streams, starts, strict=True)]
-        return _as_result(streams)
+        return stack.result(streams)

@@ -41,6 +41,11 @@ class DynoCompile(io.ComfyNode):
                 switch("dynamic", "Compile for any size from the start. Otherwise that happens when the size first changes."),
                 switch("coordinate_descent", "Tune each fused kernel. It compiles for longer, and may run a little quicker."),
                 switch("max_autotune", "Try many versions of each kernel. It compiles for much longer."),
+                io.Boolean.Input(
+                    "cuda_graphs", default=True, optional=True,
+                    tooltip="Replay small blocks' launches, so that the GPU does not wait for Python. It keeps up to "
+                    "1 GiB while the model is loaded, and is skipped where less than 4 GiB is free.",
+                ),
             ],
             outputs=[io.Model.Output()],
         )  # fmt: skip

@@ -46,12 +46,12 @@ class Adapter:
                 "Remove it, or use one that was trained for this model."
             )
         self.is_low_rank = all(map(_is_plain, self.patches))
-        self._factors: LowRank | None = None
+        self.held_factors: LowRank | None = None
 
     def factors(self, device: torch.device, dtype: torch.dtype) -> LowRank:
-        if self._factors is None or (self._factors[0].device, self._factors[0].dtype) != (device, dtype):
-            self._factors = self._stacked(device, dtype)
-        return self._factors
+        if self.held_factors is None or (self.held_factors[0].device, self.held_factors[0].dtype) != (device, dtype):
+            self.held_factors = self._stacked(device, dtype)
+        return self.held_factors
 
     def _stacked(self, device: torch.device, dtype: torch.dtype) -> LowRank:
         rank = sum(len(patch[1].weights[1]) for patch in self.patches)
@@ -68,7 +68,7 @@ class Adapter:
         return down, up
 
     def release(self) -> None:
-        self._factors = None
+        self.held_factors = None
 
     def merged_into(self, weight: Tensor) -> Tensor:
         return comfy.lora.calculate_weight(self.patches, weight, self.key)

@@ -108,6 +108,12 @@ class PackedLinear(Linear):
     def merges_each_step(self) -> bool:
         return bool(self.adapter and not self.adapter.is_low_rank)
 
+    def working_tensors(self) -> list[Tensor]:
+        """Every tensor that a call reads, other than its input."""
+        factors = self.adapter.held_factors if self.adapter else None
+        tensors = (self.weight._qdata, self.weight_extras, self.bias, self.scale, *(factors or ()))
+        return [tensor for tensor in tensors if tensor is not None]
+
     def release(self) -> None:
         self.scale = None
         if self.adapter:

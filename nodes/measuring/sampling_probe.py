@@ -112,6 +112,7 @@ class _Probe:
         section["fallbacks"] += ours.get("fallbacks", [])
         saved, total = ours.get("saved_ms"), ours.get("total_ms")
         repay = math.ceil(total / saved) * self.settings.get("batch", 1) if saved and saved > 0 and total else None
+        section["replayed_blocks"] = ours.get("replayed_blocks")
         return section | {"remedy": ours.get("remedy"), "total_ms": total, "saved_ms_per_run": saved, "images_to_repay": repay}
 
     def result(self, status: str, trace_file: Path | None) -> Run:

@@ -76,7 +76,7 @@ def graphs(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 4, 0), ("qwen_image", 2, 0), ("wan", 2, 0)])
+@pytest.mark.parametrize(("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 0), ("qwen_image", 2, 0), ("wan", 2, 0)])
 def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates):
     model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="fast", product="fp8"))
     picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)

@@ -1,0 +1,59 @@
+"""Each picture is held to the one from the same compiled blocks, called as usual."""
+
+import comfy.model_management
+import pytest
+import torch
+from architectures import TINY
+
+from comfyui_dyno.nodes.levers import compiled_kind, compiling, cuda_graphs
+from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
+from support.profiles import findings, lever, profile
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def traced(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
+
+
+def replayed(model, architecture=FLUX2, **sampling):
+    """The run, after checking its picture."""
+    picture, run = profile(architecture, lever(DynoCompile, model), **{"steps": 4} | sampling)
+    assert torch.equal(picture, architecture.sample(lever(DynoCompile, model, cuda_graphs=False), **{"steps": 4} | sampling))
+    return run
+
+
+@pytest.mark.parametrize("family", [family for family in TINY if family != "sdxl"])
+def test_each_family_replays(family):
+    model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="int8", product="fp8"))
+    for seed in (0, 1):
+        run = replayed(model, TINY[family], seed=seed)
+        assert run["compile"]["replayed_blocks"] >= 9
+        assert not {"cuda_graphs_refused", "attention_unused"} & set(findings(run)), run["findings"]
+
+
+def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):
+    base, patch = load(write(tmp_path, "gguf")[0]), lora(weights_of("flux2"), 0.3)
+    for model in (base, with_lora(base, patch), with_lora(base, patch, 0.5), base):
+        assert replayed(model)["compile"]["replayed_blocks"]
+    longer = FLUX2.changed(FLUX2.latents, (1, 21, 256))
+    assert replayed(base, cfg=3.0, negative=longer.conditioning())["compile"]["replayed_blocks"]
+    comfy.model_management.unload_all_models()
+    assert not base.model.dyno_graphs.shapes
+    run = replayed(lever(DynoCache, base, method="first_block", threshold=10.0, max_skips=1))
+    assert run["compile"]["replayed_blocks"] and any(step["cached"] for step in run["steps"])
+
+
+def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
+    assert "was off by" in findings(replayed(dense_model()))["cuda_graphs_refused"]["evidence"]
+
+
+def test_large_blocks_are_left_alone(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_INPUT_BYTES", 1000)
+    assert replayed(dense_model())["compile"]["replayed_blocks"] == 0
