@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -30,6 +31,7 @@ from comfyui_dyno.profiling.quality import psnr  # noqa: E402
 
 DEMO = architectures.TINY["flux2"].changed(((1, 128, 8, 8),), (1, 512, 256), depth_single_blocks=6)
 BLOCKS = 8
+SCORES: dict[str, float] = {}
 SEEDS = range(100, 116)  # the defaults were chosen on other seeds
 
 
@@ -38,9 +40,10 @@ def pictures(model: Any, steps: int, seeds: range = SEEDS) -> list[torch.Tensor]
     return [space.decode(DEMO.sample(model, seed, steps=steps, positive=prompt)) for seed, prompt in prompts.items()]
 
 
-def scores(found: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
+def score(name: str, found: list[torch.Tensor], expected: list[torch.Tensor], remark: str = "") -> None:
     each = [min(99.0, psnr(*pair)) for pair in zip(found, expected, strict=True)]
-    return f"PSNR {statistics.fmean(each):.1f} dB (worst {min(each):.1f})"
+    SCORES[name] = statistics.fmean(each)
+    print(f"{name}: PSNR {SCORES[name]:.1f} dB (worst {min(each):.1f}){remark}", flush=True)
 
 
 def dense_weights() -> dict[str, torch.Tensor]:
@@ -51,15 +54,15 @@ def dense_weights() -> dict[str, torch.Tensor]:
 def formats(folder: Path) -> None:
     weights, seeds = dense_weights(), SEEDS[:6]
     expected = pictures(load(encoders.save(folder / "dense.safetensors", weights)), 20, seeds)
-    files = {"GGUF Q4_K": folder / "q4.gguf"}
-    encoders.write_gguf(files["GGUF Q4_K"], weights, encoders.blocks_as("Q4_K"))
+    files = {"gguf": folder / "q4.gguf"}
+    encoders.write_gguf(files["gguf"], weights, encoders.blocks_as("Q4_K"))
     for format in ("nvfp4", "int8_rotated", "fp8"):
         files[format] = encoders.save(folder / f"{format}.safetensors", encoders.with_markers(*encoders.native(weights, format)[:2]))
     tensors = svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]
-    files["SVDQuant int4"] = encoders.save(folder / "svdq.safetensors", tensors)
+    files["svdquant"] = encoders.save(folder / "svdq.safetensors", tensors)
     for name, path in files.items():
         for compute, product in (("exact", "auto"), ("fast", "fp8"), ("fast", "int8")):  # forced: this model is too small to gain
-            print(f"{name}, {compute} {product}: {scores(pictures(load(path, compute, product), 20, seeds), expected)}", flush=True)
+            score(f"{name} {compute if product == 'auto' else product}", pictures(load(path, compute, product), 20, seeds), expected)
 
 
 def measure(name: str, model: Any, steps: int, expected: list[torch.Tensor]) -> float:
@@ -76,9 +79,9 @@ def measure(name: str, model: Any, steps: int, expected: list[torch.Tensor]) -> 
 
     counted = model.clone()
     counted.add_wrapper("apply_model", count)
-    quality = scores(pictures(counted, steps), expected)
+    found = pictures(counted, steps)
     work = sum(evaluated) / len(SEEDS) / BLOCKS
-    print(f"{name}: the work of {work:.1f} steps, {quality}", flush=True)
+    score(name, found, expected, f", for the work of {work:.1f} steps")
     return work
 
 
@@ -105,8 +108,12 @@ def main() -> None:
     parts = {"formats": formats, "cache": cache, "short": short}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
+    parser.add_argument("--json", type=Path, help="write each mean PSNR here")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        parts[parser.parse_args().part](Path(folder))
+        parts[arguments.part](Path(folder))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(SCORES))
 
 
 if __name__ == "__main__":

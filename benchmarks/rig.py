@@ -22,12 +22,14 @@ from typing import Any
 import psutil
 import torch
 from architectures import Architecture
+from model_files import file_name
 
 from comfyui_dyno.profiling.cli.client import Client, failure, new_session
 from comfyui_dyno.profiling.cli.errors import UserError
 from comfyui_dyno.profiling.cli.local_server import LocalServer
 from comfyui_dyno.profiling.summary_stats import steady
 
+GIB = 2**30
 GPU = torch.cuda.is_available()
 Node = tuple[str, dict[str, Any]]  # a type and its inputs, other than the model
 Chain = Sequence[Node]
@@ -43,6 +45,26 @@ class Outcome:
     @property
     def step_ms(self) -> float:
         return statistics.median(step["ms"] for step in steady(self.run["steps"]) if not step["cached"])
+
+
+@dataclass
+class Timed:
+    ms: float  # the median step, over the rounds
+    warm_up: Outcome
+    last: Outcome
+
+    def figures(self, baseline_ms: float) -> dict[str, Any]:
+        first, run = self.warm_up.run, self.last.run
+        memory, figures = run["memory"], {"ms": self.ms, "faster": baseline_ms / self.ms, "over_baseline": self.ms / baseline_ms}
+        peak = memory["peak"]["torch_bytes"]
+        used = peak and (memory["weights_on_device_bytes"] + peak - memory["after_load"]["torch_bytes"]) / GIB
+        more = {"memory_gib": used, "first_step_s": first["steps"][0]["ms"] / 1e3, "findings": [f["id"] for f in run["findings"]]}
+        if "loader" in run["settings"]:
+            more["paths"] = list(run["settings"]["loader"]["paths"])
+        if section := first["compile"]:
+            more |= {"compile_s": section["ms"] / 1e3, "breaks": len(section["graph_breaks"]), "fallbacks": section["fallbacks"]}
+            more |= {"later_graphs": run["compile"]["graphs"], "replayed": run["compile"]["replayed_blocks"]}
+        return figures | more | {"detail": {"steps": [step["ms"] for step in run["steps"]], "findings": run["findings"]}}
 
 
 @contextmanager
@@ -99,6 +121,8 @@ class Contender:
         (result,) = history["outputs"]["out"]["bench"]
         if not result["finite"]:
             raise UserError("The output is not finite.")
+        for report in reports:
+            self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
         return Outcome(reports[0]["runs"][0] if profile else {}, result["loop_ms"], result["digest"])
 
     async def _send(self, prompt: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -117,6 +141,7 @@ class Rig:
         self.environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1))}
         self.contenders: dict[str, Contender] = {}
         self.results: dict[str, Any] = {}
+        self.machine = "No run finished."
         self.started = time.monotonic()
 
     def start(self, name: str, flags: Sequence[str] = ("--highvram",)) -> None:
@@ -125,6 +150,9 @@ class Rig:
     def wait(self) -> None:
         for contender in self.contenders.values():
             contender.server.wait()
+
+    def size_of(self, format: str) -> int:
+        return (self.models / "diffusion_models" / file_name(format)).stat().st_size
 
     def say(self, name: str, **figures: Any) -> None:
         self.results.setdefault(name, {}).update(figures)
@@ -138,21 +166,24 @@ class Rig:
             self.say(name, failed=str(problem))
             return None
 
+    def attempt(self, name: str, chain: Chain, **sampling: Any) -> Outcome | None:
+        return self._attempt(name, lambda contender: contender.sample(chain, **sampling))
+
     def together(self, names: Sequence[str], work: Callable[[Contender], Any]) -> dict[str, Any]:
         """Results by name. A contender that fails is reported and left out."""
         with ThreadPoolExecutor(len(names)) as pool:
             results = dict(zip(names, pool.map(lambda name: self._attempt(name, work), names), strict=True))
         return {name: result for name, result in results.items() if result is not None}
 
-    def in_turn(self, names: Sequence[str], work: Callable[[Contender], Any]) -> dict[str, Any]:
-        return {name: result for name in names if (result := self._attempt(name, work)) is not None}
-
-    def race(self, chains: dict[str, Chain], rounds: int = 1) -> dict[str, tuple[float, Outcome, Outcome]]:
-        """For each contender: its median step over the rounds, its warm-up and its last timed run."""
+    def race(self, chains: dict[str, Chain], rounds: int = 1) -> dict[str, Timed]:
         warm = self.together(list(chains), lambda c: c.sample(chains[c.name], steps=2))
-        timed = [self.in_turn(list(warm), lambda c: c.sample(chains[c.name])) for _ in range(rounds)]
-        finished = [name for name in warm if all(name in turn for turn in timed)]
-        return {name: (statistics.median(turn[name].step_ms for turn in timed), warm[name], timed[-1][name]) for name in finished}
+        turns = [{name: self.attempt(name, chains[name]) for name in warm} for _ in range(rounds)]
+        timed = {name: [outcome for turn in turns if (outcome := turn[name])] for name in warm}
+        return {
+            name: Timed(statistics.median(outcome.step_ms for outcome in outcomes), warm[name], outcomes[-1])
+            for name, outcomes in timed.items()
+            if len(outcomes) == rounds
+        }
 
     def close(self) -> None:
         for contender in self.contenders.values():

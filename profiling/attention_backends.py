@@ -49,7 +49,7 @@ def race(names: Sequence[str], q: Tensor, k: Tensor, v: Tensor, scale: float | N
             if row["error"] > (MAX_LOSSY_ERROR if name in LOSSY else MAX_ERROR):
                 row["problem"] = f"its result was off by {row['error']:.1%}"
             else:
-                row["ms"] = time_calls(call, q.device, rounds=3, calls=2)
+                row["ms"] = time_calls(call, q.device, calls=6)
         except Exception as fault:  # an unsupported shape, a missing package, a wheel for another GPU
             row["problem"] = f"{type(fault).__name__}: {str(fault).strip()[:200]}"
         rows.append(row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -44,13 +45,14 @@ class Stopwatch:
         return start.elapsed_time(end)
 
 
-def time_calls(call: Callable[[], object], device: torch.device, rounds: int = 3, calls: int = 4) -> float:
-    """Milliseconds a call, in the best of a few warm rounds. Calls run back to back, as they do in a model."""
+def time_calls(call: Callable[[], object], device: torch.device, calls: int = 12) -> float:
+    """Milliseconds of the quickest of some warm calls. They run back to back, as they do in a model, and are
+    timed one by one, so that another program that takes turns on the GPU spoils only some of them."""
     call()
-    best = float("inf")
-    for _ in range(rounds):
-        start = now_ms(device)
-        for _ in range(calls):
-            call()
-        best = min(best, (now_ms(device) - start) / calls)
-    return best
+    watch = Stopwatch(device)
+    synchronise(device)
+    marks = [watch.mark()]
+    for _ in range(calls):
+        call()
+        marks.append(watch.mark())
+    return min(watch.between(*pair) for pair in itertools.pairwise(marks))

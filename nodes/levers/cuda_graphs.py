@@ -12,7 +12,7 @@ import ctypes
 import functools
 import gc
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ from ..loading.selfcheck import MAX_KERNEL_ERROR, reason_of
 from . import attention
 from .arguments import Arguments, copied, mapped, tensors_in
 from .families import Stack
+from .launch_by_address import launching_by_address
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
@@ -36,6 +37,23 @@ MOST_SHAPES = 8
 MOST_GRAPHS = 256  # for one shape
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Refused(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _collecting_only_its_own_garbage() -> Iterator[Callable[[], int]]:
+    """Freeing an older tensor or graph while recording would spoil the recording."""
+    was_on = gc.isenabled()
+    gc.disable()
+    gc.collect(0)
+    try:
+        yield functools.partial(gc.collect, 0)
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _has_graphs(device: torch.device) -> bool:
@@ -155,28 +173,33 @@ class Graphs(Module):
         """This launches nothing. The block must have run before, so that it has nothing left to compile or tune."""
         if not any(other.graphs for other in self.shapes.values()):  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the server's thread uses CUDA too
-        gc.disable()  # freeing an old graph now would spoil this one
-        try:
-            shape.compute(run)
-        finally:
-            if collecting:
-                gc.enable()
-            graph.capture_end()
+        graph, problem = torch.cuda.CUDAGraph(), None
+        with _collecting_only_its_own_garbage() as collect, launching_by_address():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the server's thread uses CUDA too
+            # What is made while recording must be freed while recording, or the process aborts. So no
+            # traceback, with its tensors, may leave here.
+            try:
+                shape.compute(run)
+            except Exception as fault:
+                problem = reason_of(fault)
+            finally:
+                collect()
+                graph.capture_end()
+        if problem:
+            raise _Refused(problem)
         self._recorded = True
         return graph
 
     def _prove(self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor]) -> None:
         """A replay has to give what the block has just given."""
         device, expected = inputs[0].device, copied(shape.streams)
-        plain_ms = time_calls(lambda: shape.compute(run), device, rounds=2, calls=2)
+        plain_ms = time_calls(lambda: shape.compute(run), device, calls=4)
         give_back_memory(device)
-        self.saved_ms[shape.stack.name] = plain_ms - time_calls(graph.replay, device, rounds=2, calls=2)
+        self.saved_ms[shape.stack.name] = plain_ms - time_calls(graph.replay, device, calls=4)
         shape.fill(inputs)
         graph.replay()
         if (error := max(map(relative_error, shape.streams, expected))) > MAX_KERNEL_ERROR:
-            raise ValueError(f"its result was off by {error:.1%}")
+            raise _Refused(f"its result was off by {error:.1%}")
         give_back_memory(device)
         shape.proven, shape.races = True, dict(attention.used)
 
@@ -190,7 +213,7 @@ class Graphs(Module):
             if inputs is not None:
                 self._prove(shape, graph, run, inputs)
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
-            self.refusal = reason_of(fault)
+            self.refusal = str(fault) if isinstance(fault, _Refused) else reason_of(fault)
             for stream, result in zip(shape.streams, results, strict=True):
                 stream.copy_(result)
             return

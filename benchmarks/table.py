@@ -1,0 +1,44 @@
+"""Turns the parts' results into the Markdown table of docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+PSNR_FILE = "psnr.json"
+_NAMES = {"gguf": "GGUF", "nvfp4": "NVFP4", "svdquant": "SVDQuant", "int8_rotated": "int8", "fp8": "FP8", "peer": "ComfyUI-GGUF"}
+
+
+def _psnr(scores: dict[str, float], phase: str, name: str) -> str:
+    mode = {"exact": "exact", "fast": "fp8", "levers": "fp8", "int8": "int8"}.get(phase.split()[0])
+    score = scores.get(f"{name} {mode}") if "LoRA" not in phase else None
+    return "" if score is None else f"{score:.1f}"
+
+
+def _rows(results: dict[str, Any], scores: dict[str, float]) -> list[str]:
+    lines, baseline_shown = [], False
+    for key, row in results.items():
+        phase, _, name = key.rpartition(", ")
+        if "failed" in row:
+            lines.append(f"| {key} | failed: {row['failed'].splitlines()[0][:120]} |")
+        if "faster" not in row or (name == "bf16" and baseline_shown and "default" not in phase):
+            continue
+        if name == "bf16" and "compile_s" not in row and "default" not in phase:
+            phase, baseline_shown = "stock", True
+        if name in ("peer", "stock int8") and phase == "levers":
+            phase = "compiled by block"
+        memory = "" if row["memory_gib"] is None else f"{row['memory_gib']:.1f}"
+        cells = _NAMES.get(name, name), phase, f"{row['ms']:.1f}", f"{row['faster']:.2f}", memory, f"{row['first_step_s']:.1f}"
+        lines.append(f"| {' | '.join(cells)} | {_psnr(scores, phase, name)} |")
+    return lines
+
+
+def table(folder: Path) -> str:
+    scores = json.loads((folder / PSNR_FILE).read_text()) if (folder / PSNR_FILE).exists() else {}
+    sections = []
+    for path in sorted(set(folder.glob("*.json")) - {folder / PSNR_FILE}):
+        part = json.loads(path.read_text())
+        header = "| Weights | Set-up | ms a step | Speed-up | GiB | First step, s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|"
+        sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", header, *_rows(part["results"], scores)]))
+    return "\n\n".join(sections)

@@ -1,0 +1,43 @@
+"""Lets Triton kernels be recorded in a CUDA graph under cudaMallocAsync, ComfyUI's default allocator.
+
+There, a tensor that is made while recording has an address and no memory yet. Triton's launcher and
+Inductor's both ask the driver about each tensor, and refuse such a one. They take a plain address on trust.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+
+def _addresses(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments)
+
+
+def _triton() -> Any:
+    launcher = importlib.import_module("triton.backends.nvidia.driver").CudaLauncher
+    launch = launcher.__call__
+    return patch.object(launcher, "__call__", lambda self, *args, **more: launch(self, *_addresses(args), **more))
+
+
+def _inductor() -> Any:
+    kernel = importlib.import_module("torch._inductor.runtime.static_triton_launcher").StaticallyLaunchedCudaKernel
+    launch = torch._C._StaticCudaLauncher._launch_kernel  # type: ignore[attr-defined]
+    by_address = SimpleNamespace(_launch_kernel=lambda *args: launch(*(_addresses(a) if type(a) is tuple else a for a in args)))
+    return patch.object(kernel, "C_impl", property(lambda _: by_address))
+
+
+@contextmanager
+def launching_by_address() -> Iterator[None]:
+    """With versions that are laid out otherwise, recording raises, and blocks are called as usual."""
+    with ExitStack() as stack:
+        for replace in (_triton, _inductor) if torch.cuda.get_allocator_backend() != "native" else ():
+            with suppress(ImportError, AttributeError):
+                stack.enter_context(replace())
+        yield
