@@ -1,0 +1,35 @@
+"""The `dyno` command, as a process of its own."""
+
+import json
+import subprocess
+import sys
+
+import host
+
+_START = f"import sys; sys.path[0] = {str(host.ROOT / 'scripts')!r}; import host; host.import_pack(); "
+_START += "from comfyui_dyno.profiling.cli.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
+
+
+def start(*arguments):
+    """It exits with 99 if it has imported torch."""
+    command = [sys.executable, "-c", _START, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
+
+
+def finish(process, code=0):
+    """What it printed, or with code 2 its message."""
+    out, errors = process.communicate(timeout=240)
+    assert process.returncode == code and "Traceback" not in errors, out + errors
+    if code == 2:
+        assert errors.count("dyno: ") == 1, errors
+        return errors.partition("dyno: ")[2]
+    return out
+
+
+def dyno(*arguments, code=0):
+    return finish(start(*arguments), code)
+
+
+def saved(path, content):
+    path.write_text(json.dumps(content), encoding="utf-8")
+    return path
