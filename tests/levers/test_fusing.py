@@ -43,7 +43,22 @@ def test_swiglu_codes_against_float64(width, lead):
     gate, up = (3 * torch.randn(2, 5, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
     before = 40 * torch.randn(2, 5, lead, device=DEVICE).to(HALF)
     expected = torch.cat([before, gate.double() * gate.double().sigmoid() * up], dim=-1).flatten(0, 1)
-    codes, scale = operations.gate_quantise(gate, up, before if lead else None)
+    assert_codes(*operations.gate_quantise(gate, up, before if lead else None), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_norms_against_float64(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    batch, tokens, width = draw.randint(1, 3), draw.randint(2, 9), draw.choice([128, 200, 3840])
+    residual, x = (3 * torch.randn(batch, tokens, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
+    factor = torch.randn(draw.choice([1, batch]), 1, width, device=DEVICE)
+    normed = x.double() * (x.double().square().mean(-1, True) + 0.5).rsqrt() * factor
+    assert relative_error(operations.add_norm_op(residual, x, factor, 0.5), residual + normed) < 0.004
+    assert_codes(*operations.norm_quantise_op(x, factor, 0.5), normed.flatten(0, 1))
+    assert_codes(*operations.norm_quantise_op(x, None, 0.0), x.double().flatten(0, 1))
+
+
+def assert_codes(codes, scale, expected):
     assert relative_error(scale, expected.abs().amax(1) / 448) < 1e-5
     if DEVICE == "cuda":
         assert relative_error(codes.float() * scale[:, None], expected) < 0.03  # three bits of mantissa
@@ -56,6 +71,7 @@ def graphs(monkeypatch):
     """Counts the operators of each rewritten graph, and runs it with the references standing in for Triton."""
     seen = Counter()
     plain = {operations.gate_quantise_op: operations.gate_quantise_reference}
+    plain[operations.norm_quantise_op] = operations.norm_quantise_reference
 
     def run(graph, *_):
         for node in graph.graph.nodes:
@@ -70,7 +86,9 @@ def graphs(monkeypatch):
     monkeypatch.setattr(rewriting, "runs_triton", lambda device: True)
     monkeypatch.setattr(operations, "TOKENS", 16)
     monkeypatch.setattr(operations, "check_gate_quantise", lambda *_: None)
-    monkeypatch.setattr(operations, "check_norm_rope", functools.cache(operations.check_norm_rope.__wrapped__))
+    monkeypatch.setattr(operations, "check_norm_quantise", lambda *_: None)
+    for check in ("check_norm_rope", "check_add_norm"):
+        monkeypatch.setattr(operations, check, functools.cache(getattr(operations, check).__wrapped__))
     times = iter([1.0, 2.0] * 10)
     monkeypatch.setattr(operations, "time_calls", lambda *_: next(times))
     return seen
@@ -82,6 +100,8 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
     picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)
     assert (graphs["norm_rope"], graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"], graphs["repeat"]) == (ropes, 0, 0)
     assert graphs["gate_quantise"] >= gates
+    if family == "z_image":  # two of its three kinds of block are modulated
+        assert (graphs["add_norm"], graphs["norm_quantise"]) == (4, 7)
     assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"]
     assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference
 

@@ -91,3 +91,56 @@ def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor
         reference.LARGEST[reference.FP8], reference.SMALLEST_PEAK, num_warps=8 if cols <= 16384 else 16,
     )  # fmt: skip
     return out, scale
+
+
+@triton.jit
+def _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS: tl.constexpr):
+    values = tl.load(x + row * COLS + col, mask=col < COLS, other=0.0).to(tl.float32)
+    if factor is not None:
+        factors = tl.load(factor + row // tokens * factor_stride + col, mask=col < COLS, other=0.0)
+        values *= factors * tl.rsqrt(tl.sum(values * values, axis=0) / COLS + epsilon)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def dyno_add_norm(out, residual, x, factor, factor_stride, epsilon, tokens, COLS: tl.constexpr, WIDTH: tl.constexpr):
+    row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    before = tl.load(residual + row * COLS + col, mask=col < COLS, other=0.0)
+    total = before.to(tl.float32) + _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    tl.store(out + row * COLS + col, total.to(out.dtype.element_ty), mask=col < COLS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def dyno_norm_quantise(
+    out, out_scale, x, factor, factor_stride, epsilon, tokens,
+    COLS: tl.constexpr, WIDTH: tl.constexpr, LARGEST: tl.constexpr, SMALLEST: tl.constexpr,
+):  # fmt: skip
+    row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    values = _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
+    tl.store(out_scale + row, scale)
+    tl.store(out + row * COLS + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < COLS)
+
+
+def _over_rows(kernel, first: Tensor, second: Tensor, x: Tensor, factor: Tensor | None, epsilon: float, *more) -> None:
+    """`x` is [batch, tokens, width], and `factor` [batch or 1, 1, width]."""
+    batch, tokens, cols = x.shape
+    stride = 0 if factor is None or len(factor) == 1 else cols
+    kernel[(batch * tokens,)](
+        first, second, x.contiguous(), None if factor is None else factor.contiguous(), stride, epsilon, tokens,
+        cols, _power_from(cols), *more, num_warps=4 if cols <= 4096 else 16,
+    )  # fmt: skip
+
+
+def add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    _over_rows(dyno_add_norm, out, residual.contiguous(), x, factor, epsilon)
+    return out
+
+
+def norm_quantise(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    out = x.new_empty((x.shape[0] * x.shape[1], x.shape[2]), dtype=reference.FP8)
+    scale = x.new_empty(len(out), dtype=torch.float32)
+    limits = reference.LARGEST[reference.FP8], reference.SMALLEST_PEAK
+    _over_rows(dyno_norm_quantise, out, scale, x, factor, epsilon, *limits)
+    return out, scale

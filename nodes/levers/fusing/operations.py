@@ -59,15 +59,46 @@ def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor
     return _kernels().gate_quantise(_rows(gate), _rows(up), None if lead is None else _rows(lead))
 
 
+def _normed(x: Tensor, factor: Tensor | None, epsilon: float) -> Tensor:
+    return x if factor is None else torch.nn.functional.rms_norm(x.float(), x.shape[-1:], None, epsilon) * factor
+
+
+def add_norm_reference(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    """`residual` plus an RMS norm of `x`. `factor` is the norm's weight times its gate, in float32."""
+    return (residual + _normed(x, factor, epsilon)).to(x.dtype).contiguous()
+
+
+def norm_quantise_reference(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of `x`, after an RMS norm if there is a factor."""
+    return reference.quantise_rows(_normed(x, factor, epsilon).flatten(0, -2).contiguous(), reference.FP8)
+
+
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_library.define("norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor")
-_library.impl("norm_rope", norm_rope, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{NAMESPACE}::norm_rope", lambda x, *_: torch.empty_like(x), lib=_library)
-_library.define("gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)")
-_library.impl("gate_quantise", gate_quantise, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{NAMESPACE}::gate_quantise", gate_quantise_reference, lib=_library)
-norm_rope_op = getattr(torch.ops, NAMESPACE).norm_rope.default
-gate_quantise_op = getattr(torch.ops, NAMESPACE).gate_quantise.default
+
+
+def _operator(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", shapes, lib=_library)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+norm_rope_op = _operator(
+    "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor", norm_rope, lambda x, *_: torch.empty_like(x)
+)
+gate_quantise_op = _operator(
+    "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
+)
+add_norm_op = _operator(
+    "add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    lambda *inputs: _kernels().add_norm(*inputs),
+    add_norm_reference,
+)
+norm_quantise_op = _operator(
+    "norm_quantise(Tensor x, Tensor? factor, float epsilon) -> (Tensor, Tensor)",
+    lambda *inputs: _kernels().norm_quantise(*inputs),
+    norm_quantise_reference,
+)
 
 
 def _random(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -102,3 +133,17 @@ def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, le
     random, rows = _random(device, dtype), TOKENS // 16  # the reference holds several float32 copies
     inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
     return _objection(lambda: gate_quantise(*inputs), lambda: gate_quantise_reference(*inputs), MAX_CODE_ERROR, device)
+
+
+@functools.cache
+def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    random = _random(device, dtype)
+    inputs = random(2, TOKENS // 8, width), 3 * random(2, TOKENS // 8, width), random(2, 1, width).float(), 1e-6
+    return _objection(lambda: add_norm_op(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device)
+
+
+@functools.cache
+def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
+    random = _random(device, dtype)
+    inputs = 3 * random(2, TOKENS // 8, width), random(2, 1, width).float() if norm else None, 1e-6
+    return _objection(lambda: norm_quantise_op(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ...loading.layer import quantise_op
 from ...loading.planning import runs_triton
+from ...loading.storage import NAMESPACE
 from . import operations
 
 _KITCHEN = "comfy_kitchen."
@@ -54,6 +55,17 @@ def _without_idle_cast(node: Any) -> Any:
     return node
 
 
+def _same_kind(first: Any, second: Any) -> bool:
+    a, b = _value(first), _value(second)
+    return isinstance(a, torch.Tensor) and a.dtype == b.dtype and statically_known_true(sym_eq(a.shape, b.shape))
+
+
+def _is_attention(node: Any) -> bool:
+    while _name(node) in ("flatten", "transpose"):
+        node = node.args[0]
+    return _name(node) == f"{NAMESPACE}.attention"
+
+
 class _Rewriter:
     def __init__(self, module: GraphModule, refusals: dict[str, str]) -> None:
         self.graph, self.refusals = module.graph, refusals
@@ -65,9 +77,9 @@ class _Rewriter:
             self.refusals[kernel] = objection
         return objection is None
 
-    def _norm_before(self, x: Node, rope: Node) -> tuple[Node, Node | None, float]:
+    def _norm_before(self, x: Node, user: Node) -> tuple[Node, Node | None, float]:
         norm = _without_idle_cast(x)
-        if _name(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and _undisturbed(norm, rope):
+        if _name(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and _undisturbed(norm, user):
             source, _, weight, epsilon = norm.args
             if _value(weight) is not None and _value(weight).dtype == _value(x).dtype and not isinstance(epsilon, Node):
                 return source, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
@@ -117,14 +129,50 @@ class _Rewriter:
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(operations.gate_quantise_op, (gate, up, lead)))
 
-    def shared_input(self, node: Node) -> bool:
+    def _modulated_norm(self, product: Any, user: Node) -> tuple[Node, Node, Node, float] | None:
+        """The input, weight, modulation and epsilon, if `product` is an RMS norm times one vector for each picture."""
+        if _name(product) != "mul" or (like := _value(product)).ndim != 3 or like.shape[-1] > operations.WIDEST_ROW:
+            return None
+        for normed, vector in (product.args, product.args[::-1]):
+            (x, weight, epsilon), factor = self._norm_before(normed, user), _value(vector)
+            if weight is None or not isinstance(factor, torch.Tensor) or not _undisturbed(product, user):
+                continue
+            if _same_kind(x, product) and factor.ndim == 3 and statically_known_true(factor.shape[1] == 1):
+                return x, weight, vector, epsilon
+        return None
+
+    def _factor(self, weight: Node, vector: Node) -> Node:
+        return self.graph.call_function(operator.mul, (self.graph.call_method("float", (weight,)), vector))
+
+    def residual(self, node: Node) -> None:
+        """Inductor works out a gate's tanh again for each token, and reads the norm's input twice."""
+        residual, product = node.args
+        if not (found := self._modulated_norm(product, node)) or not _same_kind(residual, product):
+            return
+        (x, weight, vector, epsilon), like = found, _value(product)
+        if self._proven("gated norms", operations.check_add_norm, like, int(like.shape[-1])):
+            with self.graph.inserting_before(node):
+                inputs = residual, x, self._factor(weight, vector), epsilon
+                self._replace(node, self.graph.call_function(operations.add_norm_op, inputs))
+
+    def normed_input(self, node: Node) -> bool:
+        """Inductor reads each row three times after a norm, and twice after attention."""
+        source: Any = node.args[0]
+        like, found = _value(source), self._modulated_norm(source, node)
+        if not found and not (_is_attention(source) and like.ndim == 3 and like.shape[-1] <= operations.WIDEST_ROW):
+            return False
+        if self._proven("quantising", operations.check_norm_quantise, like, int(like.shape[-1]), bool(found)):
+            with self.graph.inserting_before(node):
+                inputs = (found[0], self._factor(*found[1:3]), found[3]) if found else (source, None, 0.0)
+                self._replace(node, self.graph.call_function(operations.norm_quantise_op, inputs))
+        return True
+
+    def shared_input(self, node: Node) -> None:
         """Two layers that read one tensor need one set of codes."""
         source: Any = node.args[0]
         first = next(user for user in source.users if user.target is quantise_op)
-        if first is node or not _undisturbed(first, node):
-            return False
-        self._replace(node, first)
-        return True
+        if first is not node and _undisturbed(first, node):
+            self._replace(node, first)
 
     def idle_repeat(self, node: Node) -> None:
         """Z-Image copies its keys and values in order to repeat them once."""
@@ -143,12 +191,16 @@ class _Rewriter:
 def rewrite(module: GraphModule, refusals: dict[str, str]) -> None:
     """Notes in `refusals` each kernel that failed its self-check, and why."""
     rewriter = _Rewriter(module, refusals)
+    for node in module.graph.find_nodes(op="call_function", target=quantise_op):
+        rewriter.shared_input(node)
     for node in list(module.graph.nodes):
         name = _name(node)
         if name in (f"{_KITCHEN}apply_rope", f"{_KITCHEN}apply_rope1", f"{_KITCHEN}rms_rope") and not node.kwargs:
             rewriter.rope(node)
-        elif node.target is quantise_op and not rewriter.shared_input(node):
+        elif node.target is quantise_op and not rewriter.normed_input(node):
             rewriter.gated(node)
+        elif node.target is operator.add:
+            rewriter.residual(node)
         elif name == "repeat":
             rewriter.idle_repeat(node)
     module.recompile()
