@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+VERSION = "0.1.0"  # as in pyproject.toml, which a wheel does not hold
+
 
 def _version(*distributions: str) -> str | None:
     for name in distributions:
@@ -38,6 +40,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "allocator": torch.cuda.get_allocator_backend() if gpu else None,
         "threads": None if gpu else torch.get_num_threads(),
         "platform": f"{platform.system()} {platform.release()}",
+        "dyno": VERSION,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,

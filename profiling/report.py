@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 SCHEMA = 1
+RUNS_WITH_NODES = 4
 SCHEMA_FILE = Path(__file__).with_name("report.schema.json")
 
 Report = dict[str, Any]
@@ -20,6 +21,11 @@ Run = dict[str, Any]
 
 def new_report(environment: dict[str, Any], runs: list[Run], status: str, **more: Any) -> Report:
     return {"schema": SCHEMA, "status": status, "environment": environment, **more, "runs": runs}
+
+
+def without_repeated_nodes(runs: list[Run]) -> list[Run]:
+    """The runs of one prompt all have the same nodes. With many samplers that would square the report's size."""
+    return [run | {"nodes": []} for run in runs[:-RUNS_WITH_NODES]] + runs[-RUNS_WITH_NODES:]
 
 
 def _strict(value: Any) -> Any:

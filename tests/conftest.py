@@ -55,6 +55,19 @@ def detect_as(monkeypatch):
     return use
 
 
+@pytest.fixture
+def offloaded(monkeypatch):
+    """Loads half of each model, as a small GPU would."""
+
+    def load_half(models, **_):
+        for model in models:
+            model.detach()
+            model.partially_load(model.load_device, model.model_size() // 2)
+            assert model.model.model_lowvram
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_half)
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     from support.server import Server
@@ -63,4 +76,12 @@ def server(tmp_path_factory):
     (base / "elsewhere").mkdir()
     (base / "paths.yaml").write_text(f"extra:\n  diffusion_models: {base / 'elsewhere'}\n")
     with Server(base, "--extra-model-paths-config", str(base / "paths.yaml")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from support.browser import chromium
+
+    with chromium() as running:
         yield running

@@ -18,7 +18,6 @@ from comfy.quant_ops import QuantizedTensor
 from ...profiling import environment
 
 STOCK_COMPILE = "torch.compile"
-_VERSION = "0.1.0"
 _FLAGS = ("highvram", "lowvram", "novram", "gpu_only", "cpu", "disable_smart_memory")
 
 
@@ -29,7 +28,6 @@ def _kitchen_cuda() -> bool:
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
     return environment.describe(device) | {
-        "dyno": _VERSION,
         "comfyui": comfyui_version.__version__,
         "flags": [f"--{flag.replace('_', '-')}" for flag in _FLAGS if getattr(args, flag, False)],
         "default_attention": attention.optimized_attention.__name__.removeprefix("attention_"),

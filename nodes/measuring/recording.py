@@ -7,7 +7,7 @@ from typing import Any
 
 from ...profiling.finding import Finding
 from ...profiling.findings import diagnose
-from ...profiling.report import Report, Run, new_report, to_json, write_atomically
+from ...profiling.report import Report, Run, new_report, to_json, without_repeated_nodes, write_atomically
 from .. import outputs
 from .host_facts import describe_environment
 from .node_clock import NodeClock
@@ -59,4 +59,5 @@ class Recording:
             run["timing"] |= {"end_to_end_ms": whole or None, "images_per_second": 1e3 * images / whole if images else None}
             run["findings"] = diagnose(run, noted)
         prompt_id = self._clock.prompt_id if self._clock else None
-        return new_report(self._environment, [run for run, _ in self._runs], self._status(), prompt_id=prompt_id)
+        runs = without_repeated_nodes([run for run, _ in self._runs])
+        return new_report(self._environment, runs, self._status(), prompt_id=prompt_id)

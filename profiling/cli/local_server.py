@@ -42,6 +42,8 @@ def _add_pack(custom_nodes: Path) -> None:
     custom_nodes.mkdir(parents=True, exist_ok=True)
     if link.is_symlink():
         link.unlink()
+    elif (link / "nodes").is_dir():  # somebody's own copy, which is not ours to replace
+        return
     try:
         link.symlink_to(PACK, target_is_directory=True)
     except OSError:

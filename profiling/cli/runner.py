@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..report import Report, Run, new_report
+from ..report import Report, Run, new_report, without_repeated_nodes
 from .client import Client, ServerLost, failure, new_session
 from .errors import UserError
 from .workflow import Workflow, parse_setting, sweep, with_profilers
@@ -51,11 +51,12 @@ async def _run_variant(job: Job, client: Client, name: str, workflow: Workflow, 
         reports = await client.reports(history)
         for report in reports:
             job.machines[client.url] = report["environment"]
-            for run in report["runs"] if number else ():
-                job.runs.append(run | {"label": ", ".join(filter(None, (run["label"], name))), "machine": client.url})
+        runs = sorted((run for report in reports for run in report["runs"]), key=lambda run: run["started_at"])
+        for run in without_repeated_nodes(runs) if number else ():
+            job.runs.append(run | {"label": ", ".join(filter(None, (run["label"], name))), "machine": client.url})
         if problem := failure(history):
             raise UserError(problem)
-        if not any(report["runs"] for report in reports):
+        if not runs:
             raise UserError("Nothing was sampled, so there is nothing to profile. The workflow needs a sampler that leads to an output node.")
 
 

@@ -30,19 +30,6 @@ def pair(tmp_path, request):
     return load(path), dense_model("flux2", dense)
 
 
-@pytest.fixture
-def offloaded(monkeypatch):
-    """Loads half of each model, as a small GPU would."""
-
-    def load_half(models, **_):
-        for model in models:
-            model.detach()
-            model.partially_load(model.load_device, model.model_size() // 2)
-            assert model.model.model_lowvram
-
-    monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_half)
-
-
 @pytest.mark.parametrize("pair", FORMATS, indirect=True)
 @pytest.mark.parametrize("size", [0.002, 0.2], ids=["below a quantisation step", "large"])
 def test_r1_a_lora_does_what_it_does_to_the_dense_model(pair, size):

@@ -10,7 +10,7 @@ import torch
 from comfyui_dyno.nodes.demo.nodes import WEIGHTS, DynoDemoModel
 from support import encoders
 from support.models import lora, weights_of, write
-from support.profiles import strict
+from support.profiles import findings, strict
 from support.server import Server, demo_prompt, node, with_model
 
 pytestmark = pytest.mark.server
@@ -61,6 +61,20 @@ def test_the_main_job(server):
     assert server.pixels(server.run(prompt)) == server.pixels(history)
 
 
+@pytest.mark.parametrize(
+    ("kind", "more", "place", "finding"),
+    [("SlowLoader", "file", ("2", "model"), "loading"), ("SlowEncode", "clip", ("3", "positive"), "text_encoding"), ("SlowDecode", "vae", ("5", "images"), "vae_decode")],
+)  # fmt: skip
+def test_a_node_that_outweighs_sampling_leads_the_findings(server, kind, more, place, finding):
+    prompt = demo_prompt(1)
+    healthy = [server.report(server.run(with_model(demo_prompt(1), node("SlowSteps", seconds=0.5))))["runs"][0] for _ in "ab"][1]
+    assert not [id for id in findings(healthy) if id.endswith("_dominates")]
+    seconds, inputs = 3 * healthy["timing"]["sampling_ms"] / 1e3, prompt[place[0]]["inputs"]
+    prompt["slow"], inputs[place[1]] = node(kind, value=inputs[place[1]], seconds=seconds, **{more: ["1", 4]}), ["slow", 0]
+    leading = server.report(server.run(prompt))["runs"][0]["findings"][0]
+    assert leading["id"] == f"{finding}_dominates" and leading["cost_ms"] >= 1e3 * seconds
+
+
 def test_t2_the_same_prompt_is_measured_again(server):
     first = server.run(demo_prompt(2))
     replayed = first["prompt"][2]  # as it is stored in a PNG, with the host's change markers
@@ -76,6 +90,14 @@ def test_two_samplers_give_two_runs_in_order(server):
     prompt["6"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": ["3", 0], "steps": 3, "denoise": 0.5})
     prompt["4"]["inputs"]["samples"] = ["6", 0]
     assert [len(run["steps"]) for run in server.report(server.run(prompt))["runs"]] == [2, 3]
+
+
+def test_many_samplers_do_not_each_repeat_every_node(server):
+    prompt = demo_prompt(1)
+    for i in range(5):
+        prompt[f"s{i}"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": prompt["4"]["inputs"]["samples"]})
+        prompt["4"]["inputs"]["samples"] = [f"s{i}", 0]
+    assert [len(run["nodes"]) for run in server.report(server.run(prompt))["runs"]] == [0, 0, 10, 10, 10, 10]
 
 
 def test_the_report_is_finished_when_a_later_node_fails(server):

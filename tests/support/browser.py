@@ -11,6 +11,7 @@ import host
 EXAMPLES = host.ROOT / "example_workflows"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": True}
+SETTINGS["LiteGraph.Canvas.MaximumFps"] = 5  # without a GPU, drawing starves the server
 
 expect.set_options(timeout=90_000)
 
@@ -71,8 +72,19 @@ class Editor:
         assert history["status"]["status_str"] == "success", history["status"]["messages"][-1]
         return history
 
-    def find(self, selector):
-        return self.page.locator(f".dyno {selector}")
+    def find(self, selector, **filters):
+        return self.page.locator(f".dyno {selector}", **filters)
+
+    def settle(self):
+        """Until the canvas has been drawn again, and the page has followed it."""
+        self.js("() => app.canvas.draw(true, true)")
+        self.page.wait_for_timeout(500)
+
+    def reload(self):
+        self.js("() => app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+        self.page.wait_for_timeout(1500)  # the frontend saves its draft after a pause
+        self.page.reload()
+        self.until_ready()
 
     def __enter__(self):
         return self

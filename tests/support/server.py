@@ -23,7 +23,7 @@ class Wait:
     INPUT_TYPES = classmethod(lambda _: {"required": {"value": ("*",), "seconds": ("FLOAT", {"max": 100})}})
     RETURN_TYPES, FUNCTION = ("*",), "run"
 
-    def run(self, value, seconds):
+    def run(self, value, seconds, **_):
         time.sleep(seconds)
         return (value,)
 
@@ -38,6 +38,10 @@ class SlowSteps(Wait):
         return (model,)
 
 NODE_CLASS_MAPPINGS = {"Wait": Wait, "Fail": Fail, "SlowSteps": SlowSteps}
+
+for name, gives, more in (("SlowLoader", "MODEL", "file"), ("SlowEncode", "CONDITIONING", "clip"), ("SlowDecode", "IMAGE", "vae")):
+    inputs = {"required": Wait.INPUT_TYPES()["required"] | {more: ("*",)}}
+    NODE_CLASS_MAPPINGS[name] = type(name, (Wait,), {"RETURN_TYPES": (gives,), "INPUT_TYPES": staticmethod(inputs.copy)})
 """
 
 

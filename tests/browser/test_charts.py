@@ -1,0 +1,161 @@
+"""The Profiler's charts, in the real frontend."""
+
+import json
+import uuid
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from support.browser import Editor, example
+from support.command import dyno, saved
+from support.profiles import strict
+from support.server import demo_prompt, node, with_model
+
+pytestmark = pytest.mark.browser
+
+MARKUP = '<img src=x onerror="window.planted=1"></script>'
+CONTRAST = """panel => {
+  const pen = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const light = (colour) => {
+    pen.fillStyle = colour;
+    pen.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((v) => (v / 255) ** 2.2);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const paper = light(getComputedStyle(panel).backgroundColor);
+  const inks = [...panel.querySelectorAll("b, p, h4, button:not([aria-pressed=true])")].map((e) => light(getComputedStyle(e).color));
+  return Math.min(...inks.map((ink) => Math.max(ink / paper, paper / ink)));
+}"""
+
+
+def open_demo(editor, name="demo", steps=3):
+    editor.open(example("Demo") | {"id": str(uuid.uuid4())}, name)
+    editor.set("KSampler", steps=steps)
+
+
+def names(editor):
+    return editor.find(".dyno-run input").evaluate_all("inputs => inputs.map(input => input.value.split(' · ')[0])")
+
+
+@pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (True, "light")], ids=["classic", "nodes 2.0"])
+def test_u3_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme):
+    with Editor(browser, server, vue, theme) as editor:
+        open_demo(editor)
+        panel = editor.page.locator(".dyno")
+        expect(panel).to_contain_text("Run the workflow")
+        height = pytest.approx(panel.evaluate("panel => panel.offsetHeight"), abs=2)
+        editor.set("DynoProfiler", kernels=True)
+        (run,) = server.report(editor.run(), str(editor.node("DynoProfiler")))["runs"]
+        expect(editor.find(".dyno-step")).to_have_count(3)
+        expect(editor.find(".dyno-bar")).to_have_count(2)
+        shown, unit = editor.find(".dyno-tiles b").first.inner_text().split()
+        assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["median_ms"], rel=0.01)
+
+        editor.find("th", has_text="count").dispatch_event("click")
+        counts = [int(text) for text in editor.find("section > table td:nth-child(4)").all_inner_texts()]
+        assert counts == sorted((row["count"] for row in run["kernels"]["rows"]), reverse=True)
+        trace = editor.page.request.get(server.url + editor.find("a").get_attribute("href"))
+        assert trace.ok and len(trace.body()) > 1000
+
+        for palette in ("light", "dark"):
+            editor.js("name => app.extensionManager.setting.set('Comfy.ColorPalette', name)", palette)
+            editor.settle()
+            assert panel.evaluate(CONTRAST) > 4.5
+        for change in ("node.collapse()", "node.collapse()", "app.canvas.setZoom(0.7, [400, 400])"):
+            editor.node("DynoProfiler", f"void {change}")
+            editor.settle()
+        editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
+        editor.settle()
+        assert panel.evaluate("panel => panel.offsetHeight") == height
+        editor.node("DynoProfiler", "void node.setSize(node.computeSize())")
+        editor.settle()
+        assert panel.evaluate("panel => panel.offsetHeight") >= 280
+
+
+def test_runs_are_overlaid_and_survive_a_reload_and_stay_out_of_the_workflow(browser, server, tmp_path):
+    with Editor(browser, server) as editor:
+        open_demo(editor)
+        for count, (label, steps) in enumerate([("first", 3), (MARKUP, 4)], 1):
+            editor.set("DynoProfiler", label=label)
+            editor.set("KSampler", steps=steps)
+            editor.run()
+            expect(editor.find(".dyno-series")).to_have_count(count)
+        editor.find(".dyno-step").nth(5).hover()
+        expect(editor.find(".dyno-note", has_text=f"{MARKUP} · ")).to_contain_text("step 3: ")
+        editor.find("button", has_text="pin").first.click()
+        expect(editor.find(".dyno-run").last).to_contain_text("steps: 3 → 4")
+        expect(editor.find(".dyno-difference")).to_have_count(1)
+        editor.find("input").first.fill("renamed")
+        editor.find("input").first.press("Enter")
+        editor.find("button", has_text="hide").last.click()
+
+        for button in ("JSON", "PNG"):
+            with editor.page.expect_download() as download:
+                editor.find("button", has_text=button).click()
+            download.value.save_as(tmp_path / button)
+        assert [run["label"] for run in strict((tmp_path / "JSON").read_text())["runs"]] == ["first", MARKUP]
+        assert (0x56, 0xB4, 0xE9, 255) in {colour for _, colour in Image.open(tmp_path / "PNG").getcolors(1 << 16)}
+
+        editor.reload()
+        expect(editor.find(".dyno-run")).to_have_count(2)
+        assert names(editor) == ["renamed", MARKUP] and editor.find(".dyno-series").count() == 1
+        assert editor.js("window.planted") is None
+        # U2
+        assert editor.node("DynoProfiler", "node.serialize().widgets_values") == [MARKUP, False]
+        assert editor.exported()[str(editor.node("DynoProfiler"))]["inputs"].keys() == {"model", "label", "kernels"}
+        editor.find("button", has_text="Clear").click()
+        expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
+
+
+def test_u1_a_chart_stays_with_its_workflow(browser, server):
+    with Editor(browser, server) as editor:
+        open_demo(editor, "one")
+        ahead = server.queue(with_model(demo_prompt(1000), node("SlowSteps", seconds=0.5)))
+        ours = editor.queue()
+        open_demo(editor, "two", steps=2)  # with the same node ids
+        server.get("/interrupt", {"prompt_id": ahead})
+        server.history(ours)
+        editor.run()
+        expect(editor.find(".dyno-step")).to_have_count(2)
+        editor.switch_to("one")
+        expect(editor.find(".dyno-step")).to_have_count(3)
+        editor.switch_to("two")
+        expect(editor.find(".dyno-step")).to_have_count(2)
+
+
+def test_u1_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
+    with Editor(browser, server) as editor:
+        open_demo(editor, steps=2)
+        ids = editor.js(
+            """() => {
+              const graph = app.rootGraph, [sampler] = graph.findNodesByType("KSampler");
+              const { node: first } = graph.convertToSubgraph(new Set(graph.findNodesByType("DynoProfiler")));
+              const second = LiteGraph.createNode(first.type);
+              graph.add(second);
+              first.connect(0, second, 0);
+              second.connect(0, sampler, 0);
+              window.inside = () => app.canvas.openSubgraph(first.subgraph, first);
+              return [first, second].map((outer) => `${outer.id}:${first.subgraph.nodes[0].id}`);
+            }"""
+        )
+        assert set(ids) <= editor.run()["outputs"].keys()
+        editor.js("() => void inside()")
+        expect(editor.find(".dyno-series")).to_have_count(2)
+        labels = editor.find(".dyno-run input").evaluate_all("inputs => inputs.map(input => input.value)")
+        assert sorted(label.split(" · ")[1] for label in labels) == sorted(f"node {id}" for id in ids)
+
+
+def test_u4_the_html_report_stands_alone_and_shows_names_as_text(browser, server, tmp_path):
+    cache = node("DynoCache", threshold=10.0, max_skips=1)
+    workflow = saved(tmp_path / "w", with_model(demo_prompt(6, label=MARKUP), cache))
+    dyno("run", workflow, "--server", server.url, "--html", tmp_path / "r.html", "--json", tmp_path / "r.json")
+    (run,) = json.loads((tmp_path / "r.json").read_text())["runs"]
+    with browser.new_page() as page:
+        asked = []
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto((tmp_path / "r.html").as_uri())
+        expect(page.locator(".dyno-step")).to_have_count(6)
+        assert page.locator(".dyno-cached").count() == sum(step["cached"] for step in run["steps"]) > 0
+        assert page.locator("input").input_value().startswith(MARKUP) and page.evaluate("window.planted") is None
+        assert len(asked) == 1

@@ -1,0 +1,137 @@
+"""Our example workflows and ComfyUI's own templates, through the real frontend."""
+
+import itertools
+import json
+from importlib.resources import files
+
+import pytest
+from playwright.sync_api import expect
+
+from comfyui_dyno.profiling.cli.workflow import read_workflow, with_profilers
+from support.browser import EXAMPLES, Editor, example
+from support.command import dyno, saved
+from support.profiles import strict
+from support.server import node
+
+pytestmark = pytest.mark.browser
+
+TEMPLATES = """
+    image_z_image_turbo image_z_image image_flux2_klein_text_to_image image_flux2_klein_image_edit_9b_distilled
+    image_flux2 flux_schnell flux_dev_full_text_to_image flux_kontext_dev_basic image_qwen_image
+    image_qwen_image_edit_2511 image_chroma_text_to_image hidream_i1_fast sd3.5_simple_example sdxl_simple_example
+    sdxlturbo_example image_omnigen2_t2i video_wan2_2_14B_t2v video_wan2_2_5B_ti2v text_to_video_wan
+    hunyuan_video_text_to_video video_hunyuan_video_1.5_720p_t2v ltxv_text_to_video video_ltx2_t2v video_minimax_h3_t2v
+""".split()  # noqa: SIM905
+SAMPLERS = {"KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced"}
+
+
+@pytest.fixture(scope="module")
+def editor(browser, server):
+    with Editor(browser, server) as editor:
+        yield editor
+
+
+def test_the_examples_are_in_the_template_browser(server):
+    assert sorted(server.get("/api/workflow_templates")["ComfyUI-Dyno"]) == sorted(p.stem for p in EXAMPLES.glob("*.json"))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
+def test_an_example_opens_whole_with_no_overlap(editor, server, name):
+    editor.open(example(name))
+    editor.settle()
+    boxes = editor.js("app.rootGraph.nodes.map(node => [node.pos[0], node.pos[1] - 30, node.size[0], node.size[1] + 30])")
+    for a, b in itertools.combinations(boxes, 2):
+        assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)
+    known, exported = server.get("/object_info"), editor.exported()
+    for stored in (stored for stored in example(name)["nodes"] if stored["type"] != "Note"):
+        inputs = exported[str(stored["id"])]["inputs"]
+        assert known[stored["type"]]["input"].get("required", {}).keys() <= {name.split(".")[0] for name in inputs}
+        values = [value for value in inputs.values() if not isinstance(value, list)]
+        assert values == [value for value in stored.get("widgets_values", []) if value != "fixed"]  # U2
+
+
+def test_the_tuner_example_runs(editor):
+    editor.open(example("Tuner"))
+    editor.set("DynoTune", steps=2, time_budget_s=0)  # the search has tests of its own
+    editor.set("KSampler", steps=2)
+    editor.run()
+    expect(editor.page.locator(".dyno")).to_contain_text("Nothing beat the baseline")
+
+
+@pytest.mark.parametrize(
+    ("name", "type", "values", "selector", "count"),
+    [
+        ("HunyuanVideo 1.5 int8 against dense", "DynoCompare", {"repeats": 2, "cfg": 1}, ".dyno-point", 3),
+        ("H3 NVFP4 on the layer bench", "DynoLayerBench", {"repeats": 2, "block": "0"}, "section", 4),
+    ],
+)
+def test_result_views_with_the_demo_model_swapped_in(editor, name, type, values, selector, count):
+    editor.open(example(name))
+    editor.set(type, steps=2, **values)
+    editor.node(
+        type,
+        """(() => {
+          const demo = LiteGraph.createNode("DynoDemoModel");
+          app.rootGraph.add(demo);
+          node.inputs.forEach((input, i) => input.link && demo.connect(demo.outputs.findIndex(o => o.type === input.type), node, i));
+          app.rootGraph.nodes.filter(other => other !== node && other !== demo).forEach(other => app.rootGraph.remove(other));
+        })()""",
+    )
+    editor.run()
+    expect(editor.find(selector).nth(count - 1)).to_be_attached()
+    editor.page.wait_for_function("[...document.querySelectorAll('.dyno img')].every(image => image.naturalWidth)")
+
+
+def exported_template(editor, name):
+    editor.open(json.loads((files("comfyui_workflow_templates_json") / "templates" / f"{name}.json").read_bytes()))
+    return editor.exported()
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_each_sampler_of_an_official_template_gets_one_profiler(editor, server, tmp_path, name):
+    before, known = read_workflow(saved(tmp_path / "w", exported_template(editor, name))), server.get("/object_info")
+    after = with_profilers(before, known)
+    samplers = [each for each in after.values() if each["class_type"] in SAMPLERS]
+    guiders = [after[each["inputs"]["guider"][0]] if "guider" in each["inputs"] else each for each in samplers]
+    profilers = {each["inputs"]["model"][0] for each in guiders}
+    assert samplers and profilers == after.keys() - before.keys()
+    assert {after[id]["class_type"] for id in profilers} == {"DynoProfiler"} and with_profilers(after, known) == after
+    for each in guiders:  # with the Profilers taken out again, nothing has changed
+        if each["inputs"]["model"][0] in profilers:
+            each["inputs"]["model"] = after[each["inputs"]["model"][0]]["inputs"]["model"]
+    assert {id: after[id] for id in before} == before
+
+
+def with_demo_model(workflow, known):
+    """Keeps the samplers and all that steers them. The demo model stands in for whatever needs a file."""
+    swapped, outputs = {"demo": node("DynoDemoModel")}, {"MODEL": 0, "CONDITIONING": 1, "LATENT": 3}
+
+    def keep(id):
+        swapped[id] = each = workflow[id]
+        for name, value in each["inputs"].items():
+            if not isinstance(value, list):
+                continue
+            source = workflow[value[0]]["class_type"]
+            kind = known[source]["output"][value[1]]
+            if kind in outputs and source not in SAMPLERS:
+                each["inputs"][name] = ["demo", outputs[kind]]
+            else:
+                keep(value[0])
+        if "steps" in each["inputs"]:
+            each["inputs"]["steps"] = 4
+
+    for id in [id for id, each in workflow.items() if each["class_type"] in SAMPLERS]:
+        keep(id)
+        swapped[f"decode {id}"] = node("VAEDecode", samples=[id, 0], vae=["demo", 4])
+        swapped[f"show {id}"] = node("PreviewImage", images=[f"decode {id}", 0])
+    return swapped
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"), [("image_z_image_turbo", 1), ("image_flux2_klein_text_to_image", 1), ("video_wan2_2_14B_t2v", 2)]
+)
+def test_a_template_runs_headless_with_the_demo_model(editor, server, tmp_path, name, runs):
+    workflow = saved(tmp_path / "w", with_demo_model(exported_template(editor, name), server.get("/object_info")))
+    dyno("run", workflow, "--server", server.url, "--json", tmp_path / "r")
+    report = strict((tmp_path / "r").read_text())
+    assert [run["status"] for run in report["runs"] if run["steps"]] == ["success"] * runs

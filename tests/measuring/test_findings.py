@@ -1,0 +1,136 @@
+"""Each cause is planted in a real run. Those of the levers are in their own tests."""
+
+import time
+
+import comfy.sd
+import comfy_kitchen
+import pytest
+import torch
+from architectures import TINY
+
+from comfyui_dyno.nodes.levers import compiled_kind, compiling
+from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.profiling.findings import diagnose
+from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
+from support.profiles import before_each_call, delayed, findings, lever, profile
+
+ON_GPU = torch.cuda.is_available()
+LOKR = {f"diffusion_model.double_blocks.0.img_attn.qkv.lokr_w{i}": torch.ones(shape) / 64 for i, shape in ((1, (12, 4)), (2, (64, 64)))}
+
+
+def found(model, kernels=False, architecture=FLUX2):
+    """Whatever else this machine is doing must not count as the run's noise."""
+    architecture.sample(model, steps=1)
+    _, run = profile(architecture, model, kernels, steps=5)
+    steps = [step | {"ms": run["statistics"]["median_ms"]} for step in run["steps"]]
+    return findings({"findings": diagnose(run | {"steps": steps}, [])})
+
+
+def with_attention(model, attend):
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = attend
+    return model
+
+
+@pytest.fixture
+def generated(monkeypatch):
+    """Stands in for Inductor, with code that takes a known time longer."""
+    torch._dynamo.reset()
+    monkeypatch.setattr(compiling, "_kinds", {})
+
+    def use(seconds):
+        monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: lambda *a: (time.sleep(seconds), graph(*a))[1])
+
+    return use
+
+
+def test_a_healthy_run_has_no_findings():
+    model = lever(DynoAttention, with_lora(dense_model(), lora(weights_of("flux2"), 0.1)))
+    assert found(lever(DynoCache, model, threshold=10.0, max_skips=1)) == {}
+    assert found(model, kernels=True).keys() <= ({"waiting_for_python"} if ON_GPU else set())
+
+
+def test_a_stock_format_that_is_emulated(tmp_path):
+    if ON_GPU and torch.cuda.get_device_capability() >= (10, 0):
+        pytest.skip("Blackwell multiplies NVFP4 itself")
+    finding = found(comfy.sd.load_diffusion_model(str(write(tmp_path, "nvfp4")[0])), kernels=True)["emulated_format"]
+    assert "nvfp4" in finding["title"] and finding["cost_ms"] > 0 and "Dyno Load Model" in finding["remedy"]
+
+
+@pytest.mark.gpu
+def test_comfy_kitchens_cuda_back_end_is_off(tmp_path):
+    model = comfy.sd.load_diffusion_model(str(write(tmp_path, "int8_rotated")[0]))
+    assert "kitchen_cuda_off" not in found(model)
+    comfy_kitchen.disable_backend("cuda")
+    try:
+        assert "kitchen_cuda_off" in found(model)
+    finally:
+        comfy_kitchen.enable_backend("cuda")
+
+
+@pytest.mark.skipif(ON_GPU, reason="there, a tiny model's unpacking is hidden behind Python")
+def test_evenly_slower_is_told_from_erratic(tmp_path):
+    even = found(load(write(tmp_path, "gguf")[0]), kernels=True)
+    assert even["evenly_slower"]["cost_ms"] > 0 and "erratic_steps" not in even
+
+
+def test_erratic_steps_come_with_the_reason_for_compiling():
+    torch._dynamo.reset()
+    grow = torch.compile(torch.sin, backend="eager", dynamic=False)
+    _, run = profile(FLUX2, before_each_call(dense_model(), lambda call: grow(torch.ones(call + 1))), steps=5)
+    finding = findings(run)["erratic_steps"]
+    assert finding["cost_ms"] == pytest.approx(sum(step["compile_ms"] for step in run["steps"][2:]), rel=1e-4)
+    assert "size mismatch" in finding["evidence"] and not {"noisy", "evenly_slower"} & findings(run).keys()
+
+
+def test_streamed_weights_and_their_lora(offloaded):
+    both = found(with_lora(dense_model(), lora(weights_of("flux2"), 0.1)))
+    assert {"streamed_weights", "lora_reapplied"} <= both.keys()
+
+
+@pytest.mark.gpu
+def test_the_gpu_waits_for_python():
+    assert found(delayed(dense_model(), 100), kernels=True)["waiting_for_python"]["cost_ms"] >= 5 * 100
+    busy = before_each_call(dense_model(), lambda _: torch.cuda._sleep(800_000_000))
+    assert "waiting_for_python" not in found(busy, kernels=True)
+
+
+def test_a_slow_attention_back_end():
+    def wasteful(default, *args, **kwargs):
+        return [default(*args, **kwargs) for _ in range(10)][-1]
+
+    architecture = FLUX2.changed(((1, 128, 64, 64),) if ON_GPU else FLUX2.latents, FLUX2.context)
+    assert next(iter(found(with_attention(dense_model(), wasteful), True, architecture))) == "slow_attention"
+
+
+def test_a_graph_break_is_named_in_every_run(generated):
+    def broken(default, *args, **kwargs):
+        torch._dynamo.graph_break()
+        return default(*args, **kwargs)
+
+    generated(0)
+    assert "graph_breaks" not in found(lever(DynoCompile, dense_model()))
+    model = lever(DynoCompile, with_attention(dense_model(), broken))
+    profile(FLUX2, model, steps=1)
+    assert "graph_break" in found(model)["graph_breaks"]["evidence"]
+
+
+@pytest.mark.parametrize("slower", [False, True])
+def test_a_compile_that_will_not_repay_itself(generated, monkeypatch, slower):
+    generated(0.1 * slower)
+    model = dense_model()
+    for block in () if slower else model.model.diffusion_model.single_blocks:
+        block.register_forward_pre_hook(lambda *_: None if torch.compiler.is_compiling() else time.sleep(0.1))
+    assert ("compile_wont_repay" in found(lever(DynoCompile, model, cuda_graphs=False))) == slower
+
+
+def test_r3_a_lora_that_matches_nothing_and_one_that_is_merged_each_step(tmp_path):
+    model = load(write(tmp_path, "fp8")[0])
+    assert "lora_unmatched" in found(with_lora(model, lora(weights_of("wan"), 0.1)))
+    assert "1 layers" in found(with_lora(model, LOKR))["lora_reapplied"]["evidence"]
+    assert not {"lora_unmatched", "lora_reapplied"} & found(with_lora(model, lora(weights_of("flux2"), 0.1))).keys()
+
+
+def test_noise():
+    _, run = profile(TINY["flux"], delayed(dense_model("flux"), lambda call: 500 * (call % 2)), steps=6)
+    assert "noisy" in findings(run)

@@ -1,0 +1,65 @@
+import importlib.metadata
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import host
+from comfyui_dyno.profiling import environment
+from comfyui_dyno.profiling.library import profile
+from support.command import dyno
+from support.profiles import strict
+
+
+@pytest.fixture(scope="module")
+def pipeline():
+    from diffusers import DDPMPipeline
+
+    return DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+
+
+def picture(pipeline):
+    return pipeline(num_inference_steps=5, generator=torch.Generator().manual_seed(0), output_type="np").images
+
+
+@pytest.mark.download
+def test_a_diffusers_pipeline_gives_the_same_report_and_the_same_picture(pipeline, tmp_path):
+    expected = picture(pipeline)
+    with pipeline.unet.register_forward_pre_hook(lambda *_: time.sleep(0.1)):
+        with profile(pipeline, "cifar", kernels=True, path=tmp_path / "r.json"):
+            assert np.array_equal(picture(pipeline), expected)
+    (run,) = strict((tmp_path / "r.json").read_text())["runs"]
+    assert [(step["model_calls"], step["captured"]) for step in run["steps"]] == [(1, False)] * 4 + [(1, True)]
+    assert all(step["ms"] >= 100 for step in run["steps"][1:])
+    assert run["kernels"]["categories"]["matmul"] > 0 < run["kernels"]["categories"]["attention"]
+    assert "forward" not in vars(pipeline.unet) and "step" not in vars(pipeline.scheduler)
+    assert "no difference" in dyno("compare", tmp_path / "r.json", tmp_path / "r.json")
+
+
+@pytest.mark.download
+def test_a_pipeline_that_fails_leaves_a_report(pipeline):
+    with pytest.raises(RuntimeError, match="One profile holds one call"), profile(pipeline) as report:
+        picture(pipeline)
+        picture(pipeline)
+    assert (report["status"], len(report["runs"][0]["steps"])) == ("failed", 5)
+
+
+def test_the_library_never_imports_comfyui():
+    script = "import host, json, sys; host.import_pack(); import comfyui_dyno.profiling.library; print(json.dumps([*sys.modules]))"
+    modules = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=host.ROOT / "scripts"))
+    assert "torch" in modules and not {"comfy", "comfy_kitchen", "comfyui_dyno.nodes"} & set(modules)
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["namesake", "wheel for another torch"])
+def test_i1_nunchaku_is_recognised_and_never_imported(tmp_path, monkeypatch, real):
+    (tmp_path / "nunchaku" / ("models" if real else "data")).mkdir(parents=True)
+    (tmp_path / "nunchaku" / "__init__.py").write_text("raise SystemExit('undefined symbol')")
+    (tmp_path / "nunchaku-1.0.dist-info").mkdir()
+    (tmp_path / "nunchaku-1.0.dist-info" / "METADATA").write_text("Name: nunchaku\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    said = environment.describe(torch.device("cpu"))["nunchaku"]
+    assert said.startswith(importlib.metadata.version("nunchaku")) and ("unrelated" in said) != real

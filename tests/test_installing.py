@@ -1,0 +1,70 @@
+"""The main job from a clone, a wheel and a git URL, each outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import host
+from comfyui_dyno.profiling.environment import VERSION
+from support.server import Server, demo_prompt
+
+pytestmark = pytest.mark.xdist_group("installing")
+
+SHIPPED = ("__init__.py", "nodes/", "profiling/", "web/", "example_workflows/")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a fresh repository, so that what is not yet committed is tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=host.ROOT).split("\0"):
+        if (host.ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(host.ROOT / name, folder / name)
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_the_pack_and_cannot_replace_torch(repository, wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name.removeprefix("comfyui_dyno/") for name in archive.namelist() if ".dist-info/" not in name}
+        metadata = archive.read(f"comfyui_dyno-{VERSION}.dist-info/METADATA").decode()
+    assert held == {name for name in run("git", "ls-files", cwd=repository).splitlines() if name.startswith(SHIPPED)}
+    needs = [line.split()[1].split(">")[0] for line in metadata.splitlines() if line.startswith("Requires-Dist")]
+    assert needs == ["gguf", "aiohttp"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_the_installed_command_runs_the_demo(repository, wheel, tmp_path, source):
+    site, wanted = tmp_path / "site", wheel if source == "wheel" else f"git+{repository.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wanted)
+    environment = os.environ | {"PYTHONPATH": str(site), "COMFYUI_DIR": str(host.comfyui_dir()), "TRITON_INTERPRET": "0"}
+    printed = run(next((site / "bin").glob("dyno*")), "demo", cwd=tmp_path, env=environment)
+    assert "median step" in printed and str(site / "comfyui_dyno" / "example_workflows" / "Demo.json") in printed
+    assert list((tmp_path / "dyno-demo" / "output").glob("*.png"))
+
+
+def test_a_clone_in_custom_nodes_runs_the_demo(repository, tmp_path):
+    run("git", "clone", repository, tmp_path / "custom_nodes" / "ComfyUI-Dyno")
+    with Server(tmp_path) as server:
+        assert len(server.report(server.run(demo_prompt(2)))["runs"][0]["steps"]) == 2
+        assert not (tmp_path / "custom_nodes" / "ComfyUI-Dyno").is_symlink()
+        assert b"registerExtension" in server.raw("/extensions/ComfyUI-Dyno/dyno.js")
