@@ -7,12 +7,15 @@ from collections.abc import Sequence
 
 from chains import BY_BLOCK, HALF, LEVERS, LORA, PEER, dyno, stock
 from model_files import write_models
-from rig import GIB, Chain, Contender, Rig, Timed, device_bytes, highest
+from rig import GIB, Chain, Contender, Rig, Timed, device_peak, highest
 
 FORMATS = ["gguf", "nvfp4", "svdquant", "int8_rotated", "fp8"]
 FOUR_BIT = FORMATS[:3]
-PHASES = ("plain", "lora", "stock", "levers", "default", "cache", "unpacked", "offload", "int8", "findings")
+PHASES = ("plain", "lora", "stock", "int8", "levers", "cache", "unpacked", "default", "offload", "findings")
 STOCK_BY_BLOCK = "stock int8"
+# The phase whose set-up is what each finding recommends.
+REMEDIES = dict.fromkeys(("emulated_format", "evenly_slower", "streamed_weights"), "fast")
+REMEDIES |= dict.fromkeys(("graph_breaks", "waiting_for_python"), "levers")
 
 
 def levers(format: str, **more: object) -> Chain:
@@ -32,8 +35,8 @@ class Formats:
         write_models(rig.models, rig.architecture, ["bf16", *FORMATS, "lora"])
         rig.wait()
 
-    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 1) -> dict[str, Timed]:
-        timed = self.rig.race({"bf16": [stock()]} | chains, rounds)
+    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 1, steps: int | None = None) -> dict[str, Timed]:
+        timed = self.rig.race({"bf16": [stock()]} | chains, rounds, steps)
         baseline = self.ms[phase, "bf16"] = timed["bf16"].ms
         for name, result in timed.items():
             self.ms[phase, name], figures = result.ms, result.figures(baseline)
@@ -50,8 +53,8 @@ class Formats:
     def plain(self) -> None:
         self.rig.say("host memory above the file, GiB", **self.rig.together(["bf16", *FORMATS], self.load))
         for compute in ("exact", "fast"):
-            timed = self.race(compute, {name: [dyno(name, compute)] for name in FORMATS})
-            self.digests = {name: result.last.digest for name, result in timed.items()}
+            timed = self.race(compute, {name: [dyno(name, compute)] for name in FORMATS}, rounds=1 + (compute == "fast"))
+            self.digests = {name: result.warm_up.digest for name, result in timed.items()}
             if "lora" in self.phases:
                 self.race(f"{compute} + LoRA", {name: [dyno(name, compute), LORA] for name in FORMATS})
 
@@ -70,12 +73,12 @@ class Formats:
     def default(self) -> None:
         """Fresh servers with default flags, which find the compile cache on disk. Alone, for the device's memory."""
         for name in FOUR_BIT:
-            with highest(device_bytes) as rise:
+            with device_peak() as rise:
                 timed = self.rig.race({f"{name} default": levers(name)})
             for result in timed.values():
                 figures = result.figures(self.ms["levers", "bf16"]) | {"over_highvram": result.ms / self.ms["levers", name]}
                 self.rig.say(f"levers with default flags, {name}", **figures, peak_above_file_gib=(rise[0] - self.rig.size_of(name)) / GIB)
-            self.rig.contenders[f"{name} default"].server.stop()
+            self.rig.stop(f"{name} default")
 
     def cache(self) -> None:
         for method in ("first_block", "forecast"):
@@ -89,14 +92,14 @@ class Formats:
         self.race("levers + keep_unpacked", {"gguf": levers("gguf", keep_unpacked=True)})
 
     def offload(self) -> None:
-        timed = self.race("half offloaded", {name: [dyno(name, "fast"), HALF] for name in FORMATS})
-        same = {name: timed[name].last.digest == digest for name, digest in self.digests.items() if name in timed}
+        timed = self.race("half offloaded", {name: [dyno(name, "fast"), HALF] for name in FORMATS}, steps=3)
+        same = {name: timed[name].warm_up.digest == digest for name, digest in self.digests.items() if name in timed}
         self.rig.say("half offloaded, same output", **same)
 
     def int8(self) -> None:
         self.race("int8 product", {name: [dyno(name, "fast", product="int8")] for name in ("gguf", "int8_rotated")})
 
-    def capture(self, label: str, name: str, chain: Chain, remedied_ms: float | None = None) -> None:
+    def capture(self, label: str, name: str, chain: Chain, remedied: str | None = None) -> None:
         if not (outcome := self.rig.attempt(name, chain, steps=5, kernels=True)):
             return
         run, kernels = outcome.run, outcome.run["kernels"]
@@ -111,19 +114,20 @@ class Formats:
             "spent": " ".join(f"{category} {ms:.1f}" for category, ms in spent.items() if ms),
             "leading": lead.get("id"),
         }
-        if remedied_ms and lead.get("cost_ms"):
+        if (remedied_ms := self.ms.get((REMEDIES.get(lead.get("id", ""), ""), remedied or ""))) and lead["cost_ms"]:
             figures |= {"promised_ms": lead["cost_ms"] / len(run["steps"]), "gained_ms": outcome.step_ms - remedied_ms}
         self.rig.say(f"capture, {label}, {name}", **figures, run=run)
 
     def findings(self) -> None:
-        """Each planted cause, with the time of the set-up that its finding should recommend."""
-        planted: dict[str, tuple[Chain, tuple[str, str]]] = {
-            "nvfp4": ([stock("nvfp4")], ("fast", "nvfp4")),
-            STOCK_BY_BLOCK: ([stock("int8_rotated"), BY_BLOCK], ("levers", "int8_rotated")),
-            "fp8": ([dyno("fp8", "fast"), HALF], ("fast", "fp8")),
-        } | dict.fromkeys(self.peer, ([PEER], ("fast", "gguf")))  # type: ignore[operator]
+        """Each planted cause, with the format in which Dyno runs the same file."""
+        planted: dict[str, tuple[Chain, str]] = {
+            "nvfp4": ([stock("nvfp4")], "nvfp4"),
+            STOCK_BY_BLOCK: ([stock("int8_rotated"), BY_BLOCK], "int8_rotated"),
+            "fp8": ([dyno("fp8", "fast"), HALF], "fp8"),
+        }
+        planted |= dict.fromkeys(self.peer, ([PEER], "gguf"))
         for name in self.rig.together(list(planted), lambda c: c.sample(planted[c.name][0], steps=1)):
-            self.capture("planted", name, planted[name][0], self.ms.get(planted[name][1]))
+            self.capture("planted", name, *planted[name])
         if outcome := self.rig.attempt("svdquant", levers("svdquant"), steps=50, kernels=True):
             self.rig.say("report of 50 steps", kilobytes=len(json.dumps(outcome.run)) / 1e3)
 

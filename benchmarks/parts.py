@@ -7,7 +7,7 @@ from pathlib import Path
 
 from chains import LEVERS, PEER, dyno, stock
 from model_files import file_name, write_models
-from rig import GIB, Chain, Rig, device_bytes, highest
+from rig import GIB, Chain, Rig, device_peak
 
 
 def gguf(rig: Rig) -> None:
@@ -18,8 +18,8 @@ def gguf(rig: Rig) -> None:
         rig.start(name, [] if name.endswith("default") else ["--highvram"])
     write_models(rig.models, rig.architecture, ["bf16", "gguf"])
     rig.wait()
-    for name in ("gguf", "gguf default"):  # alone, since the device's figure is for all programs
-        with highest(device_bytes) as rise:
+    for name in ("gguf", "gguf default"):
+        with device_peak() as rise:
             rig.contenders[name].sample(chains[name], steps=3)
         rig.say(f"memory, {name}", peak_above_file_gib=(rise[0] - rig.size_of("gguf")) / GIB)
 

@@ -85,12 +85,22 @@ def highest(read: Callable[[], int]) -> Iterator[list[int]]:
         thread.join()
 
 
+@contextmanager
+def device_peak() -> Iterator[list[int]]:
+    """The device's figure is for all programs, and a ComfyUI gives memory back for ten seconds after a prompt."""
+    time.sleep(max(0.0, 11 - (time.monotonic() - Contender.last_prompt)) * GPU)
+    with highest(device_bytes) as rise:
+        yield rise
+
+
 def device_bytes() -> int:
     free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
     return total - free
 
 
 class Contender:
+    last_prompt = 0.0  # of any
+
     def __init__(self, rig: Rig, name: str, flags: Sequence[str]) -> None:
         self.rig, self.name, base = rig, name, rig.folder / name
         (base / "custom_nodes").mkdir(parents=True)
@@ -116,6 +126,7 @@ class Contender:
         prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
         history, reports = asyncio.run(self._send(prompt))
+        Contender.last_prompt = time.monotonic()
         if problem := failure(history):
             raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-1200:]}")
         (result,) = history["outputs"]["out"]["bench"]
@@ -175,15 +186,21 @@ class Rig:
             results = dict(zip(names, pool.map(lambda name: self._attempt(name, work), names), strict=True))
         return {name: result for name, result in results.items() if result is not None}
 
-    def race(self, chains: dict[str, Chain], rounds: int = 1) -> dict[str, Timed]:
+    def take_turns(self, chains: dict[str, Chain], rounds: int, steps: int) -> list[dict[str, Outcome | None]]:
+        return [{name: self.attempt(name, chain, steps=steps) for name, chain in chains.items()} for _ in range(rounds)]
+
+    def race(self, chains: dict[str, Chain], rounds: int = 1, steps: int | None = None) -> dict[str, Timed]:
         warm = self.together(list(chains), lambda c: c.sample(chains[c.name], steps=2))
-        turns = [{name: self.attempt(name, chains[name]) for name in warm} for _ in range(rounds)]
+        turns = self.take_turns({name: chains[name] for name in warm}, rounds, steps or max(6, self.architecture.steps))
         timed = {name: [outcome for turn in turns if (outcome := turn[name])] for name in warm}
         return {
             name: Timed(statistics.median(outcome.step_ms for outcome in outcomes), warm[name], outcomes[-1])
             for name, outcomes in timed.items()
             if len(outcomes) == rounds
         }
+
+    def stop(self, name: str) -> None:
+        self.contenders.pop(name).server.stop()
 
     def close(self) -> None:
         for contender in self.contenders.values():

@@ -52,8 +52,11 @@ def measure(arguments: argparse.Namespace) -> None:
     finally:
         rig.close()
         title = arguments.file.name if part == "checkpoint" else TITLES[name] + ", GGUF alone" * (part == "gguf")
-        content = {"title": title + " (tiny stand-in)" * arguments.tiny, "machine": rig.machine, "results": rig.results}
-        (arguments.results / f"{part}-{name}.json").write_text(json.dumps(content))
+        content = {"title": title + " (tiny stand-in)" * arguments.tiny, "machine": rig.machine}
+        path = arguments.results / f"{part}-{name}.json"
+        earlier = json.loads(path.read_text()) if arguments.phases and path.exists() else {}
+        kept = earlier["results"] if content.items() <= earlier.items() else {}  # the other phases, from this machine
+        path.write_text(json.dumps(content | {"results": kept | rig.results}))
 
 
 def main() -> None:

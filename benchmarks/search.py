@@ -1,4 +1,4 @@
-"""How far Dyno Compare and Dyno Tune can be trusted, on the demo model.
+"""How far Dyno Compare and Dyno Tune can be trusted.
 
     python benchmarks/search.py compare|tune
 """
@@ -15,6 +15,8 @@ import host  # isort: skip
 import torch
 
 host.enter([] if torch.cuda.is_available() else ["--cpu"])
+from architectures import KLEIN_9B, TINY  # noqa: E402
+
 from comfyui_dyno.nodes.demo.nodes import DynoDemoModel  # noqa: E402
 from comfyui_dyno.nodes.levers.presets import Levers  # noqa: E402
 from comfyui_dyno.nodes.measuring import tuning  # noqa: E402
@@ -26,17 +28,26 @@ from comfyui_dyno.profiling.quality import psnr  # noqa: E402
 FLOOR = 35.0
 
 
-def compare(model: Any, setup: Setup, vae: Any) -> None:
-    """The slow variant computes every tenth call twice."""
-    slow, calls = model.clone(), itertools.count()
+class _FirstChannels:
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        return latent[:, :3].movedim(1, -1).sigmoid()
 
-    def again(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        if next(calls) % 10 == 0:
-            executor(*args, **kwargs)
-        return executor(*args, **kwargs)
 
-    slow.add_wrapper("calc_cond_batch", again)
-    setup, rows = Setup(setup.positive, setup.latent_image, steps=10), []
+def compare() -> None:
+    """Ten of klein-9B's single blocks, enough to keep a GPU busy. The slow variant computes one of them twice."""
+    on_gpu = torch.cuda.is_available()
+    wide = KLEIN_9B if on_gpu else TINY["flux2"]
+    network = wide.changed(wide.latents, (1, 512, 256), context_in_dim=256, depth=0, depth_single_blocks=10)
+    weights = {name: weight.bfloat16() for name, weight in network.weights("cuda" if on_gpu else "cpu")}
+    model = network.patcher(weights, torch.bfloat16 if on_gpu else torch.float32)
+    slow, vae = model.clone(), _FirstChannels()
+
+    def twice(inputs: dict[str, Any], host: dict[str, Any]) -> Any:
+        host["original_block"](inputs | {"img": inputs["img"].clone()})
+        return host["original_block"](inputs)
+
+    slow.set_model_patch_replace(twice, "dit", "single_block", 5)
+    setup, rows = Setup(network.conditioning(), {"samples": network.latent()}, steps=2), []
     for _ in range(20):
         trials = [Trial(name, variant, setup) for name, variant in (("a", model), ("same", model), ("slow", slow))]
         run_trials(trials, vae, repeats=5)
@@ -46,7 +57,9 @@ def compare(model: Any, setup: Setup, vae: Any) -> None:
     print(f"its median size: {statistics.median(1 / slow['speedup'] - 1 for _, slow in rows):.1%}")
 
 
-def tune(model: Any, setup: Setup, vae: Any) -> None:
+def tune() -> None:
+    model, positive, _, latent, vae = DynoDemoModel.execute().result
+    setup = Setup(positive, latent)
     made: list[int] = []
     model.add_wrapper("outer_sample", lambda executor, *a, **k: (made.append(1), executor(*a, **k))[1])
     tuner = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
@@ -73,5 +86,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     with torch.inference_mode():
-        demo, positive, _, latent, patches = DynoDemoModel.execute().result
-        parts[parser.parse_args().part](demo, Setup(positive, latent), patches)
+        parts[parser.parse_args().part]()

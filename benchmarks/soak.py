@@ -89,16 +89,19 @@ def _sized(steps: int = 8, nodes: int = 20, runs: int = 2) -> dict[str, Any]:
 
 
 def scale(server: Server, _: int) -> bool:
-    def cost(**sizes: int) -> tuple[float, int]:
-        start = time.perf_counter()
-        history = server.run(_sized(**sizes))
-        return time.perf_counter() - start, len(json.dumps(server.report(history)))
+    """The work is the same prompt without the Profiler: ComfyUI's own time grows faster than a chain's length."""
 
-    (seconds, size), linear = min(cost() for _ in range(3)), True
+    def cost(**sizes: int) -> tuple[float, float, int]:
+        profiled, plain = _sized(**sizes), _sized(**sizes)
+        plain["2"] = node("Wait", value=plain["2"]["inputs"]["model"], seconds=0)
+        start, _, middle, history = time.perf_counter(), server.run(plain), time.perf_counter(), server.run(profiled)
+        return middle - start, time.perf_counter() - middle, len(json.dumps(server.report(history)))
+
+    usual, linear = [statistics.median(each) for each in zip(*(cost() for _ in range(3)), strict=True)], True
     for sizes in ({"steps": 80}, {"nodes": 200}, {"runs": 20}, {"nodes": 200, "runs": 20}):
-        more_seconds, more_size = cost(**sizes)
-        print(f"ten times the {' and '.join(sizes)}: {more_seconds / seconds:.1f} times the time, {more_size / size:.1f} times the report")
-        linear &= max(more_seconds / seconds, more_size / size) <= 10 * LEVEL
+        work, seconds, size = (now / before for now, before in zip(cost(**sizes), usual, strict=True))
+        print(f"ten times the {' and '.join(sizes)}: work x {work:.1f}, time x {seconds:.1f}, report x {size:.1f}")
+        linear &= seconds <= LEVEL * max(10, work) and size <= 10 * LEVEL
     return linear
 
 

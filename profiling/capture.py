@@ -23,7 +23,7 @@ def annotate(name: str, *details: object) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def annotating(module: torch.nn.Module, label: Callable[[tuple[Any, ...]], tuple[object, ...]]) -> Iterator[None]:
+def annotating(module: torch.nn.Module, label: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator[None]:
     """Labels each call of a module. `label` is given the call's arguments."""
     open_labels = ExitStack()
     before = module.register_forward_pre_hook(lambda _, args: open_labels.enter_context(annotate(*label(args))) and None)
@@ -129,6 +129,7 @@ class Capture:
         for product in table.get("products", ()):
             product["ceiling_tops"] = ceilings.matmul_ceiling(self.device, product["precision"])
             product["dense_ceiling_tops"] = ceilings.matmul_ceiling(self.device, dense)
+            product["fast_ceiling_tops"] = ceilings.fast_ceiling(self.device)
         for shape in table.get("attention", ()):
             best = ceilings.best_attention(self.device, dtype, shape["q"], shape["k"]) or {}
             shape |= {"best_backend": best.get("backend"), "best_ms": best["ms"] * shape["calls"] if best else None}

@@ -34,11 +34,18 @@ def matmul_ceiling(device: torch.device, precision: str) -> float | None:
         return None
 
 
+def fast_ceiling(device: torch.device) -> float | None:
+    """Of the quickest 8-bit product, on the GPUs where Dyno has one: NVIDIA's from Ampere on."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return None
+    return max(filter(None, (matmul_ceiling(device, precision) for precision in ("fp8", "int8"))), default=None)
+
+
 @functools.cache
 def best_attention(device: torch.device, dtype: torch.dtype, q: tuple[int, ...], k: tuple[int, ...]) -> dict[str, Any] | None:
     try:
-        tensors = [_random(device, dtype, *shape) for shape in (q, k, k)]
-        best = attention_backends.race(attention_backends.present(device, lossy=False), *tensors)[0]
+        queries, keys, values = (_random(device, dtype, *shape) for shape in (q, k, k))
+        best = attention_backends.race(attention_backends.present(device, lossy=False), queries, keys, values)[0]
     except RuntimeError:
         return None
     return None if best["ms"] is None else best

@@ -24,7 +24,9 @@ _OUTSIDE_SAMPLING = {
 
 
 class _Evidence:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, noted: list[Finding]) -> None:
+        self.noted = {finding.id for finding in noted}
+        self.late_compiles = [step["compile_ms"] for step in run["steps"][2:] if step["compile_ms"] > 0]
         self.run, self.settings, self.compile = run, run["settings"], run.get("compile") or {}
         kernels = run["kernels"]
         self.kernels: dict[str, Any] = kernels if kernels and kernels["status"] == "complete" else {}
@@ -54,24 +56,30 @@ class _Evidence:
 
 
 def _formats(seen: _Evidence) -> Iterator[Finding]:
-    weights = seen.settings.get("weights", {})
-    overhead = seen.spent("unpacking", "activation_quantising")
+    weights, loader = seen.settings.get("weights", {}), seen.settings.get("loader", {})
+    overhead, products = seen.spent("unpacking", "activation_quantising"), seen.kernels.get("products", ())
+    ours = loader.get("paths")
+    # A format costs its own passes, and the quicker product that it could have had.
+    slow = [p for p in products if p["ceiling_tops"] and p["ceiling_tops"] < 0.8 * (p["fast_ceiling_tops"] or 0)]
+    tried = ours and (loader["compute"] == "fast" or "fast_unavailable" in seen.noted)
+    forgone = 0.0 if tried else sum(p["ms"] * (1 - p["ceiling_tops"] / p["fast_ceiling_tops"]) for p in slow)
+    also = f" Its products would take {forgone:.1f} ms less in this GPU's quickest precision." if forgone else ""
+    cost = None if overhead is None else overhead + forgone
     if weights.get("emulated"):
         names = ", ".join(weights["emulated"])
-        evidence = f"This device has no product for {names}, so ComfyUI widens every weight again in each step."
-        yield seen.each_step("emulated_format", f"{names} is emulated", evidence, _USE_DYNO, overhead)
+        evidence = f"This device has no product for {names}, so ComfyUI widens every weight again in each step.{also}"
+        yield seen.each_step("emulated_format", f"{names} is emulated", evidence, _USE_DYNO, cost)
     elif weights.get("kitchen_cuda_off"):
         evidence = "It needs a torch built for CUDA 13, so these quantised layers run on its plain PyTorch code."
         remedy = f"Install a CUDA 13 build of torch. Or: {_USE_DYNO}"
         yield seen.each_step("kitchen_cuda_off", "comfy-kitchen's CUDA back end is off", evidence, remedy, overhead)
-    elif weights.get("quantised") and overhead is not None and (seen.spread() or 0) <= NOISY:
+    elif weights.get("quantised") and overhead is not None and not seen.late_compiles:
         # Low-precision products win some of it back.
-        won = sum(p["operations"] / p["dense_ceiling_tops"] / 1e9 - p["ms"] for p in seen.kernels["products"] if p["dense_ceiling_tops"])
-        if seen.matters(lost := overhead - max(0.0, won)):
-            ours = seen.settings.get("loader", {}).get("paths")
-            remedy = "Set compute to fast, or use the dense model if it fits." if ours else _USE_DYNO
-            evidence = "Every step is slower by the same amount: unpacking and quantising cost more than the products gain."
-            yield seen.each_step("evenly_slower", "This format saves memory, not time", evidence, remedy, lost)
+        won = sum(p["operations"] / p["dense_ceiling_tops"] / 1e9 - p["ms"] for p in products if p["dense_ceiling_tops"])
+        if (lost := overhead - max(0.0, won)) > 0 and seen.matters(lost + forgone):
+            remedy = _USE_DYNO if not ours else "Use the dense model if it fits." if tried else "Set compute to fast."
+            evidence = f"Every step is slower by the same amount: unpacking and quantising cost more than the products gain.{also}"
+            yield seen.each_step("evenly_slower", "This format saves memory, not time", evidence, remedy, lost + forgone)
 
 
 def _waiting(seen: _Evidence) -> Iterator[Finding]:
@@ -102,7 +110,7 @@ def _attention(seen: _Evidence) -> Iterator[Finding]:
 
 
 def _compiling(seen: _Evidence) -> Iterator[Finding]:
-    compile, late = seen.compile, [step["compile_ms"] for step in seen.run["steps"][2:] if step["compile_ms"] > 0]
+    compile, late = seen.compile, seen.late_compiles
     reasons = "; ".join(compile.get("recompiles", [])[:3])
     if late:
         evidence = f"{len(late)} later steps stopped to compile. {reasons}"
@@ -163,7 +171,7 @@ def _noise(seen: _Evidence) -> Iterator[Finding]:
 
 def diagnose(run: Run, noted: list[Finding]) -> list[dict[str, Any]]:
     """The findings, dearest first, with those that loaders and levers noted."""
-    seen = _Evidence(run)
+    seen = _Evidence(run, noted)
     rules = (_formats, _waiting, _attention, _compiling, _cache, _loras, _outside_sampling, _noise)
     findings = [finding for rule in rules for finding in rule(seen)]
     unpacking = seen.spent("unpacking")

@@ -82,10 +82,15 @@ def _by_label(work: Sorted, name: str) -> list[dict[str, Any]] | None:
     return [{"name": name, "ms": ms} for name, ms in totals.items()][:1000] or None
 
 
+def _linear_op(piece: Work) -> traces.Event | None:
+    """A whole layer as one operator, as comfy-kitchen's are under compile."""
+    return next((e for e in reversed(piece.stack) if re.fullmatch(r"\w+::\w+_linear", e["name"])), None)
+
+
 def _precision(piece: Work, dense: str) -> str:
     if (staged := piece.label("product")) and staged[1]:
         return staged[1][0]
-    names = f"{piece.name} {(product_op(piece) or {}).get('name')}"
+    names = f"{piece.name} {(product_op(piece) or _linear_op(piece) or {}).get('name')}"
     found = (("fp4", "e2m1|fp4"), ("fp8", "_scaled_mm|e4m3|fp8"), ("int8", "_int_mm|int8|imma|[_a-z][is]8"))
     return next((precision for precision, pattern in found if re.search(pattern, names)), dense)
 
@@ -101,6 +106,8 @@ def _products(work: Sorted, dense: str) -> list[dict[str, Any]]:
         elif operator and len(matrices) >= 2:
             a, b = matrices[-2:] if "addmm" in operator["name"] else matrices[:2]
             calls.setdefault(id(operator), (2.0 * a[0] * a[1] * b[1], []))[1].append(piece)
+        elif len(shapes := _dimensions(whole := _linear_op(piece))) >= 2 and shapes[0][-1] == shapes[1][-1]:
+            calls.setdefault(id(whole), (2.0 * math.prod(shapes[0]) * shapes[1][0], []))[1].append(piece)
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for operations, pieces in calls.values():
         total = totals[_precision(max(pieces, key=lambda piece: piece.duration), dense)]

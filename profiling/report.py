@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 SCHEMA = 1
-RUNS_WITH_NODES = 4
+RUNS_WITH_NODES = 2
 SCHEMA_FILE = Path(__file__).with_name("report.schema.json")
 
 Report = dict[str, Any]

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -95,7 +95,6 @@ class _Run:
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
-        self.graphs.start_call()
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(torch._dynamo.config, "recompile_limit") else nullcontext():
             if self.whole is None:
                 with around_blocks(self.lists, Depth.COMPILE, self._block):
@@ -171,7 +170,7 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
         model = guider.model_patcher.model
         # A block cache decides between blocks, which one graph of the whole model cannot allow.
         by_block = guider.model_options.get("dyno_block_cache") and settings.scope == "model"
-        actual = CompileSettings(**asdict(settings) | {"scope": "blocks"}) if by_block else settings
+        actual = replace(settings, scope="blocks") if by_block else settings
         graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
         graphs.start_run()
         run, journal = _Run(actual, uncompiled(model.diffusion_model), graphs), journal_of(model)

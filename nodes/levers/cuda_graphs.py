@@ -139,7 +139,7 @@ class Graphs(Module):
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
         self._parts: dict[str, list[Module]] = {}
         self._pool: Any = None
-        self._recorded = False
+        self._replaying = False
 
     def __deepcopy__(self, _: Any) -> Graphs:
         return Graphs()
@@ -152,11 +152,11 @@ class Graphs(Module):
         self.release()
         return self
 
-    def start_call(self) -> None:
-        """The memory that blocks used while they were recorded would otherwise stay beside the graphs' own."""
-        if self._recorded:
-            self._recorded = False
-            torch.cuda.empty_cache()
+    def _turn_to(self, replaying: bool, device: torch.device) -> None:
+        """Called and replayed blocks take their working memory from different pools. Only one is kept."""
+        if replaying != self._replaying:
+            self._replaying = replaying
+            give_back_memory(device)
 
     def start_run(self) -> None:
         self.in_this_run, self._parts = set(), {}
@@ -187,7 +187,6 @@ class Graphs(Module):
                 graph.capture_end()
         if problem:
             raise _Refused(problem)
-        self._recorded = True
         return graph
 
     def _prove(self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor]) -> None:
@@ -247,7 +246,9 @@ class Graphs(Module):
         if addresses is None or (shape := self._shape(stack, kind, arguments, tensors)) is None:
             return None
         shape.fill(tensors)
-        if graph := shape.graphs.get(key := (name, addresses)):
+        graph = shape.graphs.get(key := (name, addresses))
+        self._turn_to(graph is not None, tensors[0].device)
+        if graph:
             graph.replay()
             attention.used.update(shape.races)
         else:

@@ -55,7 +55,8 @@ def test_l5_every_format_runs_on_every_generation(tmp_path, gpu, capability, pro
     assert paths == [f"{product} (Triton)"]
     assert ("fast_unavailable" in findings) == (product == "exact")
     if format == "nvfp4" and capability == (12, 0):  # 4-bit activations cost a tenth, twice the bound
-        assert "fp4 (Triton) was tried on a real layer, and its result was off by 9." in findings["product_refused"].evidence
+        said = findings["product_refused"].evidence.removeprefix("fp4 (Triton) was tried on a real layer, and its result was off by ")
+        assert 8 < float(said.partition("%")[0]) < 12
     assert_stands_for(model, dense, tolerance=0.1)
 
 

@@ -10,6 +10,7 @@ from architectures import TINY
 
 from comfyui_dyno.nodes.levers import compiled_kind, compiling
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.profiling import ceilings
 from comfyui_dyno.profiling.findings import diagnose
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import before_each_call, delayed, findings, lever, profile
@@ -72,6 +73,15 @@ def test_comfy_kitchens_cuda_back_end_is_off(tmp_path):
 def test_evenly_slower_is_told_from_erratic(tmp_path):
     even = found(load(write(tmp_path, "gguf")[0]), kernels=True)
     assert even["evenly_slower"]["cost_ms"] > 0 and "erratic_steps" not in even
+
+
+def test_a_format_is_charged_for_the_quicker_product_that_it_forgoes(tmp_path, monkeypatch):
+    monkeypatch.setattr(ceilings, "matmul_ceiling", lambda *_: 100.0)
+    monkeypatch.setattr(ceilings, "fast_ceiling", lambda _: 400.0)
+    _, run = profile(FLUX2, comfy.sd.load_diffusion_model(str(write(tmp_path, "nvfp4")[0])), kernels=True)
+    spent = run["kernels"]["categories"]
+    expected = 3 * (spent["unpacking"] + spent["activation_quantising"] + 0.75 * spent["matmul"])
+    assert findings(run)["emulated_format"]["cost_ms"] == pytest.approx(expected, rel=0.01)
 
 
 def test_erratic_steps_come_with_the_reason_for_compiling():

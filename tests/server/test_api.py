@@ -97,7 +97,7 @@ def test_many_samplers_do_not_each_repeat_every_node(server):
     for i in range(5):
         prompt[f"s{i}"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": prompt["4"]["inputs"]["samples"]})
         prompt["4"]["inputs"]["samples"] = [f"s{i}", 0]
-    assert [len(run["nodes"]) for run in server.report(server.run(prompt))["runs"]] == [0, 0, 10, 10, 10, 10]
+    assert [len(run["nodes"]) for run in server.report(server.run(prompt))["runs"]] == [0, 0, 0, 0, 10, 10]
 
 
 def test_the_report_is_finished_when_a_later_node_fails(server):

@@ -138,12 +138,12 @@ def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, le
 @functools.cache
 def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
     random = _random(device, dtype)
-    inputs = random(2, TOKENS // 8, width), 3 * random(2, TOKENS // 8, width), random(2, 1, width).float(), 1e-6
-    return _objection(lambda: add_norm_op(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device)
+    inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
+    return _objection(lambda: _kernels().add_norm(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device)
 
 
 @functools.cache
 def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
     random = _random(device, dtype)
-    inputs = 3 * random(2, TOKENS // 8, width), random(2, 1, width).float() if norm else None, 1e-6
-    return _objection(lambda: norm_quantise_op(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device)
+    inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
+    return _objection(lambda: _kernels().norm_quantise(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device)

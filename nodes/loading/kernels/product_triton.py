@@ -61,8 +61,9 @@ def dyno_gemm(
 
     result = total.to(tl.float32) * tl.load(x_scale + m_in)[:, None] * tl.load(w_scale + n_in)[None, :]
     if hidden is not None:
-        for start in range(0, R, 64):
-            r = start + tl.arange(0, 64)
+        BR: tl.constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth  # more would not fit shared memory
+        for start in range(0, R, BR):
+            r = start + tl.arange(0, BR)
             left = tl.load(hidden + m_in[:, None] * R + r[None, :], mask=r[None, :] < R, other=0.0)
             right = tl.load(up + n_in[None, :] * R + r[:, None], mask=r[:, None] < R, other=0.0)
             result = tl.dot(left, right, result)
