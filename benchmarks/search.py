@@ -47,7 +47,8 @@ def compare() -> None:
         return host["original_block"](inputs)
 
     slow.set_model_patch_replace(twice, "dit", "single_block", 5)
-    setup, rows = Setup(network.conditioning(), {"samples": network.latent()}, steps=2), []
+    positive = [[context.to(model.load_device), {}] for context, _ in network.conditioning()]
+    setup, rows = Setup(positive, {"samples": network.latent()}, steps=3), []
     for _ in range(20):
         trials = [Trial(name, variant, setup) for name, variant in (("a", model), ("same", model), ("slow", slow))]
         run_trials(trials, vae, repeats=5)
