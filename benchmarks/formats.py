@@ -13,9 +13,7 @@ FORMATS = ["gguf", "nvfp4", "svdquant", "int8_rotated", "fp8"]
 FOUR_BIT = FORMATS[:3]
 PHASES = ("plain", "lora", "stock", "int8", "levers", "cache", "unpacked", "default", "offload", "findings")
 STOCK_BY_BLOCK = "stock int8"
-# The phase whose set-up is what each finding recommends.
-REMEDIES = dict.fromkeys(("emulated_format", "evenly_slower", "streamed_weights"), "fast")
-REMEDIES |= dict.fromkeys(("graph_breaks", "waiting_for_python"), "levers")
+_CURED_BY_FAST = ("emulated_format", "evenly_slower", "streamed_weights")
 
 
 def levers(format: str, **more: object) -> Chain:
@@ -114,7 +112,8 @@ class Formats:
             "spent": " ".join(f"{category} {ms:.1f}" for category, ms in spent.items() if ms),
             "leading": lead.get("id"),
         }
-        if (remedied_ms := self.ms.get((REMEDIES.get(lead.get("id", ""), ""), remedied or ""))) and lead["cost_ms"]:
+        remedy = "levers" if run["settings"]["compiled"] else "fast"  # the phase that ran what it recommends
+        if lead.get("id") in _CURED_BY_FAST and (remedied_ms := self.ms.get((remedy, remedied or ""))):
             figures |= {"promised_ms": lead["cost_ms"] / len(run["steps"]), "gained_ms": outcome.step_ms - remedied_ms}
         self.rig.say(f"capture, {label}, {name}", **figures, run=run)
 

@@ -51,14 +51,15 @@ def uncompiled(module: Any) -> Any:
 
 def repeated_blocks(network: Module, prefix: str = "") -> dict[str, ModuleList]:
     """The outermost lists of like blocks that hold linear layers."""
+
+    def is_block(module: Module) -> bool:
+        return not isinstance(module, torch.nn.Sequential) and sum(hasattr(p, "in_features") for p in module.modules()) > 1
+
     found = {}
     for name, child in uncompiled(network)._modules.items():
-        if not isinstance(child, Module):
-            continue
-        alike = isinstance(child, ModuleList) and len(child) > 0 and not isinstance(child[0], torch.nn.Sequential)
-        if alike and sum(hasattr(part, "in_features") for part in child[0].modules()) > 1:
+        if isinstance(child, ModuleList) and len(child) > 0 and is_block(child[0]):
             found[prefix + name] = child
-        else:
+        elif isinstance(child, Module):
             found |= repeated_blocks(child, f"{prefix}{name}.")
     return found
 

@@ -16,6 +16,7 @@ NOISY = 0.25  # p90 less p10, over the median
 IMAGES_TO_REPAY = 200
 _MEASURE = " Turn on kernels in the Profiler to measure what it costs."
 _USE_DYNO = "Open the same file with Dyno Load Model, with compute set to fast."
+_COMPILE_WITH_DYNO = " Compile it with Dyno Compile."
 _OUTSIDE_SAMPLING = {
     "loading": ("Loading", "This is paid once: queue again. If it is paid every time, the models do not fit together; use smaller files."),
     "text_encoding": ("Text encoding", "Keep the prompt and change the seed, so that it is cached, or use a smaller encoder on the GPU."),
@@ -58,7 +59,7 @@ class _Evidence:
 def _formats(seen: _Evidence) -> Iterator[Finding]:
     weights, loader = seen.settings.get("weights", {}), seen.settings.get("loader", {})
     overhead, products = seen.spent("unpacking", "activation_quantising"), seen.kernels.get("products", ())
-    ours = loader.get("paths")
+    ours, use_dyno = loader.get("paths"), _USE_DYNO + _COMPILE_WITH_DYNO * bool(seen.settings.get("compiled"))
     # A format costs its own passes, and the quicker product that it could have had.
     slow = [p for p in products if p["ceiling_tops"] and p["ceiling_tops"] < 0.8 * (p["fast_ceiling_tops"] or 0)]
     tried = ours and (loader["compute"] == "fast" or "fast_unavailable" in seen.noted)
@@ -68,7 +69,7 @@ def _formats(seen: _Evidence) -> Iterator[Finding]:
     if weights.get("emulated"):
         names = ", ".join(weights["emulated"])
         evidence = f"This device has no product for {names}, so ComfyUI widens every weight again in each step.{also}"
-        yield seen.each_step("emulated_format", f"{names} is emulated", evidence, _USE_DYNO, cost)
+        yield seen.each_step("emulated_format", f"{names} is emulated", evidence, use_dyno, cost)
     elif weights.get("kitchen_cuda_off"):
         evidence = "It needs a torch built for CUDA 13, so these quantised layers run on its plain PyTorch code."
         remedy = f"Install a CUDA 13 build of torch. Or: {_USE_DYNO}"
@@ -77,7 +78,7 @@ def _formats(seen: _Evidence) -> Iterator[Finding]:
         # Low-precision products win some of it back.
         won = sum(p["operations"] / p["dense_ceiling_tops"] / 1e9 - p["ms"] for p in products if p["dense_ceiling_tops"])
         if (lost := overhead - max(0.0, won)) > 0 and seen.matters(lost + forgone):
-            remedy = _USE_DYNO if not ours else "Use the dense model if it fits." if tried else "Set compute to fast."
+            remedy = use_dyno if not ours else "Use the dense model if it fits." if tried else "Set compute to fast."
             evidence = f"Every step is slower by the same amount: unpacking and quantising cost more than the products gain.{also}"
             yield seen.each_step("evenly_slower", "This format saves memory, not time", evidence, remedy, lost + forgone)
 
@@ -97,7 +98,7 @@ def _waiting(seen: _Evidence) -> Iterator[Finding]:
         evidence = "It finishes its kernels sooner than Python can queue the next ones."
         remedy = "Add Dyno Compile, or make more pictures in one batch."
         if seen.settings.get("compiled"):
-            remedy = "Make more pictures in one batch." if "compile" in seen.settings else f"{_USE_DYNO} Compile it with Dyno Compile."
+            remedy = "Make more pictures in one batch." if "compile" in seen.settings else _USE_DYNO + _COMPILE_WITH_DYNO
         yield seen.each_step("waiting_for_python", "The GPU waits for Python", evidence, remedy, waiting)
 
 
@@ -157,7 +158,9 @@ def _outside_sampling(seen: _Evidence) -> Iterator[Finding]:
     nodes, sampling = seen.run["nodes"], seen.run["timing"]["sampling_ms"]
     for kind, (name, remedy) in _OUTSIDE_SAMPLING.items():
         ms = sum(node["ms"] or 0 for node in nodes if node["kind"] == kind)
-        ms += (seen.run["timing"]["load_ms"] or 0) if kind == "loading" else 0
+        # Moving a model that does not fit belongs to that finding, whose remedy removes it.
+        if kind == "loading" and not seen.settings.get("weights", {}).get("streamed_bytes"):
+            ms += seen.run["timing"]["load_ms"] or 0
         if sampling and ms > max(sampling, 100):
             yield Finding(f"{kind}_dominates", f"{name} took longer than sampling", f"{ms / 1e3:.2f} s against {sampling / 1e3:.2f} s.", remedy, ms)
 

@@ -42,7 +42,7 @@ def _around(owner: Any, method: str, context: Callable[..., AbstractContextManag
 class _Session:
     def __init__(self, pipeline: Any, label: str, kernels: bool) -> None:
         self.pipeline = pipeline
-        self.network = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+        self.network: Any = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
         if self.network is None or not hasattr(pipeline, "scheduler"):
             raise ValueError("This pipeline has no scheduler with a transformer or a unet, so it has no steps to time.")
         self.device = torch.device(getattr(pipeline, "_execution_device", self.network.device))
@@ -91,7 +91,8 @@ class _Session:
 @contextmanager
 def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | Path | None = None) -> Iterator[Report]:
     """Gives a dictionary that holds the report once the block has ended. `path` also saves it."""
-    session, report, status = _Session(pipeline, label, kernels), {}, "failed"
+    session, status = _Session(pipeline, label, kernels), "failed"
+    report: Report = {}
     start = now_ms(session.device)
     try:
         with ExitStack() as hooks:

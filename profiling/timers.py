@@ -22,6 +22,7 @@ def now_ms(device: torch.device) -> float:
 
 
 Mark = Any
+_CYCLES_TO_QUEUE_A_CALL = 2_000_000  # about a millisecond
 
 
 class Stopwatch:
@@ -45,12 +46,16 @@ class Stopwatch:
         return start.elapsed_time(end)
 
 
-def time_calls(call: Callable[[], object], device: torch.device, calls: int = 12) -> float:
+def time_calls(call: Callable[[], object], device: torch.device, calls: int = 12, device_only: bool = False) -> float:
     """Milliseconds of the quickest of some warm calls. They run back to back, as they do in a model, and are
-    timed one by one, so that another program that takes turns on the GPU spoils only some of them."""
+    timed one by one, so that another program that takes turns on the GPU spoils only some of them.
+
+    With `device_only` the GPU is held up until all are queued, so that Python's time does not count."""
     call()
     watch = Stopwatch(device)
     synchronise(device)
+    if device_only and device.type == "cuda" and hasattr(torch.cuda, "_sleep"):
+        torch.cuda._sleep(calls * _CYCLES_TO_QUEUE_A_CALL)
     marks = [watch.mark()]
     for _ in range(calls):
         call()

@@ -26,6 +26,8 @@ _handles = itertools.count()
 class Linear(comfy.ops.manual_cast.Linear):
     """Holds no weight until one is loaded, and becomes a `PackedLinear` if that one is packed."""
 
+    weight: Any  # None, a tensor or a QuantizedTensor
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:

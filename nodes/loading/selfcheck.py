@@ -69,7 +69,9 @@ def _judge(name: str, set_up: Callable[[], tuple[PackedWeight, Path, Path]], tok
         )
         if error > bound:
             return Verdict(name, f"its result was off by {error:.1%}, and the limit is {bound:.0%}", min(error, 1e9))
-        ms, baseline_ms = (time_calls(partial(run, path, x), weight.device) for path in (candidate, baseline))
+        # Launching takes longer than a narrow layer runs, and varies. Under compile it costs nothing.
+        calls = (partial(run, path, x) for path in (candidate, baseline))
+        ms, baseline_ms = (time_calls(call, weight.device, device_only=True) for call in calls)
         return Verdict(name, None, error, ms, baseline_ms)
     except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
         return Verdict(name, reason_of(fault), lasting=not isinstance(fault, comfy.model_management.OOM_EXCEPTION))

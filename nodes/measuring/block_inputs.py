@@ -34,7 +34,8 @@ def layer_inputs(model: Any, setup: Setup, block_name: str, step: int) -> dict[s
     """Each wide layer of the block with its input at that step, counted from 1. The model is left loaded."""
     if step > setup.steps:
         raise ValueError(f"There is no step {step} in a run of {setup.steps}. Lower step, or raise steps.")
-    model, seen, sigmas = without_levers(model), {}, []
+    model, seen = without_levers(model), {}
+    sigmas: list[float] = []
     block = model.get_model_object("diffusion_model").get_submodule(block_name)
 
     def keep(name: str, layer: Any, args: tuple[Any, ...]) -> None:

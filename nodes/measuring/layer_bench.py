@@ -45,10 +45,11 @@ def _samples(call: Callable[[], Any], device: torch.device, repeats: int, staged
 
 
 def _stage_rows(layer: Any, x: Tensor, repeats: int) -> list[dict[str, Any]]:
+    call = partial(layer, x)
     if isinstance(layer, PackedLinear):
-        seen = _samples(partial(layer, x), x.device, repeats, staged=True)
+        seen = _samples(call, x.device, repeats, staged=True)
     else:  # somebody else's layer shows no stages
-        seen = {"product": _samples(partial(layer, x), x.device, repeats, staged=False)["all"]}
+        seen = {"product": _samples(call, x.device, repeats, staged=False)["all"]}
     # A stage that is fused into another, as the bias always is, or that the layer lacks, has no time of its own.
     nothing = dict.fromkeys(distribution([0.0]))
     return [{"name": name, **(distribution(seen[name]) if name in seen else nothing)} for name in dict.fromkeys((*STAGES, *seen))]
@@ -112,6 +113,7 @@ def _against_first(candidates: Candidates, device: torch.device) -> list[dict[st
 def _quantisers(x: Tensor) -> Candidates:
     """Each gives its codes and block scales as one run of bytes, so that bit-equal covers both."""
     x, sets = x.flatten(0, -2), _kernel_sets(x.device)
+    x = x.bfloat16() if x.dtype == torch.float32 else x  # comfy-kitchen's CUDA kernel takes 16 bits only
     calibrated = products.nvfp4_scale(x)
 
     def run(kernels: Any, recompute: bool) -> Tensor:

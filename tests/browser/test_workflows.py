@@ -1,5 +1,6 @@
 """Our example workflows and ComfyUI's own templates, through the real frontend."""
 
+import copy
 import itertools
 import json
 from importlib.resources import files
@@ -107,7 +108,7 @@ def with_demo_model(workflow, known):
     swapped, outputs = {"demo": node("DynoDemoModel")}, {"MODEL": 0, "CONDITIONING": 1, "LATENT": 3}
 
     def keep(id):
-        swapped[id] = each = workflow[id]
+        swapped[id] = each = copy.deepcopy(workflow[id])
         for name, value in each["inputs"].items():
             if not isinstance(value, list):
                 continue
@@ -117,8 +118,8 @@ def with_demo_model(workflow, known):
                 each["inputs"][name] = ["demo", outputs[kind]]
             else:
                 keep(value[0])
-        if "steps" in each["inputs"]:
-            each["inputs"]["steps"] = 4
+        few = {"steps": 4, "start_at_step": 2, "end_at_step": 4} if each["inputs"].get("add_noise") == "disable" else {"steps": 4, "end_at_step": 2}
+        each["inputs"] |= {name: value for name, value in few.items() if name in each["inputs"]}
 
     for id in [id for id, each in workflow.items() if each["class_type"] in SAMPLERS]:
         keep(id)

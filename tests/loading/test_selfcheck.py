@@ -1,5 +1,6 @@
 """Fast paths on GPUs that we do not have. The reference stands in for Triton, with faults planted in it."""
 
+import time
 from types import SimpleNamespace
 
 import comfy_kitchen
@@ -29,7 +30,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(planning, "_verdicts", {})
     monkeypatch.setattr(planning, "runs_triton", lambda device: True)
     monkeypatch.setattr(planning, "triton_kernels", lambda: kernels)
-    monkeypatch.setattr(selfcheck, "time_calls", lambda call, device: times[call.args[0].name])
+    monkeypatch.setattr(selfcheck, "time_calls", lambda call, device, **_: times[call.args[0].name])
 
     def be(capability):
         monkeypatch.setattr(planning, "capability", lambda device: capability)
@@ -110,6 +111,16 @@ def test_c4_without_triton_the_reference_runs_and_says_so(tmp_path, gpu, monkeyp
     model = load(path)
     assert "Install the Triton" in outcome(model)[1]["reference_path"].remedy
     assert_stands_for(model, dense)
+
+
+@pytest.mark.gpu
+def test_a_slow_launch_does_not_count_against_a_path():
+    def launch():
+        time.sleep(0.0002)
+        torch.cuda._sleep(1000)
+
+    device = torch.device("cuda")
+    assert selfcheck.time_calls(launch, device, device_only=True) < 0.5 * selfcheck.time_calls(launch, device)
 
 
 @pytest.mark.gpu

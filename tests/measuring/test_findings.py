@@ -98,6 +98,14 @@ def test_streamed_weights_and_their_lora(offloaded):
     assert {"streamed_weights", "lora_reapplied"} <= both.keys()
 
 
+def test_moving_a_model_that_does_not_fit_is_not_a_finding_of_its_own(offloaded):
+    _, run = profile(FLUX2, dense_model())
+    run["timing"]["load_ms"] = 1e6
+    assert "loading_dominates" not in findings({"findings": diagnose(run, [])})
+    run["settings"]["weights"]["streamed_bytes"] = 0
+    assert diagnose(run, [])[0]["id"] == "loading_dominates"
+
+
 @pytest.mark.gpu
 def test_the_gpu_waits_for_python():
     assert found(delayed(dense_model(), 100), kernels=True)["waiting_for_python"]["cost_ms"] >= 5 * 100

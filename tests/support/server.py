@@ -75,7 +75,9 @@ class Server(LocalServer):
         if not importlib.util.find_spec("comfyui_frontend_package"):
             flags = (*flags, "--front-end-root", str(base))
         device = [] if torch.cuda.is_available() else ["--cpu"]
-        super().__init__(base, [*device, *flags], {"TRITON_INTERPRET": "0"})
+        # On Hopper and Blackwell torch gives a process's first attention call to cuDNN, whatever ComfyUI asks for,
+        # so a server's first picture would differ a little from later ones.
+        super().__init__(base, [*device, *flags], {"TRITON_INTERPRET": "0", "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"})
 
     def raw(self, path, body=None):
         request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode())

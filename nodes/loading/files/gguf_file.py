@@ -95,7 +95,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
         key = header.text()
         checkpoint.metadata[key] = header.value(*header.numbers("I", 1))
 
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
         name = header.text()
         shape = header.numbers("Q", header.count("I", MAX_DIMENSIONS, "dimensions"))[::-1]

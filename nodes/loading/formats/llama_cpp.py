@@ -76,7 +76,7 @@ def _decoder(values: dict[str, Value], metadata: dict[str, Any]) -> dict[str, Va
         raise BadFile(f'is a text encoder of the kind "{architecture[:40]}"', SUPPORTED)
     if architecture == "llama":
         heads = metadata.get("llama.attention.head_count")
-        counts = {".attn_q.": heads, ".attn_k.": metadata.get("llama.attention.head_count_kv", heads)}
+        counts: dict[str, Any] = {".attn_q.": heads, ".attn_k.": metadata.get("llama.attention.head_count_kv", heads)}
         if not all(type(count) is int and count > 0 for count in counts.values()):
             raise BadFile("does not say how many attention heads it has", "Convert it again with llama.cpp.")
         for name, value in values.items():
