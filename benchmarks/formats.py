@@ -51,7 +51,9 @@ class Formats:
     def plain(self) -> None:
         self.rig.say("host memory above the file, GiB", **self.rig.together(["bf16", *FORMATS], self.load))
         for compute in ("exact", "fast"):
-            timed = self.race(compute, {name: [dyno(name, compute)] for name in FORMATS}, rounds=1 + (compute == "fast"))
+            timed = self.race(
+                compute, {name: [dyno(name, compute)] for name in FORMATS}, rounds=1 + (compute == "fast")
+            )
             self.digests = {name: result.warm_up.digest for name, result in timed.items()}
             if "lora" in self.phases:
                 self.race(f"{compute} + LoRA", {name: [dyno(name, compute), LORA] for name in FORMATS})
@@ -74,8 +76,14 @@ class Formats:
             with device_peak() as rise:
                 timed = self.rig.race({f"{name} default": levers(name)})
             for result in timed.values():
-                figures = result.figures(self.ms["levers", "bf16"]) | {"over_highvram": result.ms / self.ms["levers", name]}
-                self.rig.say(f"levers with default flags, {name}", **figures, peak_above_file_gib=(rise[0] - self.rig.size_of(name)) / GIB)
+                figures = result.figures(self.ms["levers", "bf16"]) | {
+                    "over_highvram": result.ms / self.ms["levers", name]
+                }
+                self.rig.say(
+                    f"levers with default flags, {name}",
+                    **figures,
+                    peak_above_file_gib=(rise[0] - self.rig.size_of(name)) / GIB,
+                )
             self.rig.stop(f"{name} default")
 
     def cache(self) -> None:

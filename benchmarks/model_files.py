@@ -15,11 +15,11 @@ import gguf
 import torch
 from architectures import Architecture, Shape, is_block_matrix
 from comfy.quant_ops import QuantizedTensor
-from support.encoders import NATIVE, marker
 from torch import Tensor
 
 from comfyui_dyno.nodes.loading.files.safetensors_file import DTYPES
 from comfyui_dyno.nodes.loading.formats import nunchaku
+from support.encoders import NATIVE, marker
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANK = 32
@@ -37,7 +37,11 @@ def _bytes(shape: Shape) -> Tensor:
 
 
 def _dense(name: str, shape: Shape) -> Tensor:
-    return _normal(shape, torch.Size(shape[1:]).numel() ** -0.5) if len(shape) > 1 else _normal(shape, 0.05, float("bias" not in name))
+    return (
+        _normal(shape, torch.Size(shape[1:]).numel() ** -0.5)
+        if len(shape) > 1
+        else _normal(shape, 0.05, float("bias" not in name))
+    )
 
 
 @functools.cache
@@ -60,10 +64,14 @@ def _svdquant(shapes: dict[str, Shape]) -> Named:
     stored |= {ours[0]: theirs for theirs, ours in nunchaku._Z_IMAGE_NAMES.items()}
     for name, shape in shapes.items():
         if not is_block_matrix(name, shape):
-            yield {"txt_in.weight": "context_embedder.weight", "img_in.weight": "x_embedder.weight"}.get(name, name), _dense(name, shape)
+            yield (
+                {"txt_in.weight": "context_embedder.weight", "img_in.weight": "x_embedder.weight"}.get(name, name),
+                _dense(name, shape),
+            )
             continue
         blocks, index, inner = name.removesuffix(".weight").split(".", 2)
-        block = f"{({'double_blocks': 'transformer_blocks', 'single_blocks': 'single_transformer_blocks'}).get(blocks, blocks)}.{index}"
+        lists = {"double_blocks": "transformer_blocks", "single_blocks": "single_transformer_blocks"}
+        block = f"{lists.get(blocks, blocks)}.{index}"
         rows, cols = shape
         if inner == "linear1":
             yield from _svdquant_layer(f"{block}.attn.qkv_proj", 3 * cols, cols)
@@ -104,7 +112,11 @@ def _fill(path: Path, pieces: list[tuple[int, Tensor]]) -> None:
 def _safetensors(path: Path, tensors: dict[str, Tensor]) -> list[tuple[int, Tensor]]:
     names, header, at = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # which keeps each aligned
-        header[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [at, at := at + tensor.nbytes]}
+        header[name] = {
+            "dtype": names[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [at, at := at + tensor.nbytes],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
@@ -115,7 +127,11 @@ def _safetensors(path: Path, tensors: dict[str, Tensor]) -> list[tuple[int, Tens
 @functools.cache
 def _ggml_blocks(shape: Shape, kind: str) -> Tensor:
     """Random codes, with scales that give weights of about the dense size."""
-    size, at, scales = {"Q4_K": (144, 0, (1 / 250, 7.5 / 250)), "Q5_K": (176, 0, (1 / 500, 15.5 / 500)), "Q6_K": (210, 208, (1 / 1400,))}[kind]
+    size, at, scales = {
+        "Q4_K": (144, 0, (1 / 250, 7.5 / 250)),
+        "Q5_K": (176, 0, (1 / 500, 15.5 / 500)),
+        "Q6_K": (210, 208, (1 / 1400,)),
+    }[kind]
     blocks = _bytes((shape[0] * shape[1] // 256, size)).clone()
     blocks[:, at : at + 2 * len(scales)] = (torch.tensor(scales) * shape[1] ** -0.5).half().view(torch.uint8)
     return blocks.view(shape[0], -1)
@@ -128,7 +144,11 @@ def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
             kind = "Q5_K" if "qkv" in name else "Q6_K" if re.search(r"w2|mlp\.2|linear2", name) else "Q4_K"
             data = _ggml_blocks(shape, kind)
         else:
-            kind, data = ("BF16", _dense(name, shape)) if len(shape) > 1 and shape[0] > 1 else ("F32", _dense(name, shape).float())
+            kind, data = (
+                ("BF16", _dense(name, shape))
+                if len(shape) > 1 and shape[0] > 1
+                else ("F32", _dense(name, shape).float())
+            )
         stored = data.view(torch.uint8).numpy()
         writer.add_tensor_info(name, stored.shape, stored.dtype, stored.nbytes, gguf.GGMLQuantizationType[kind])
         pieces.append((at, data))

@@ -12,7 +12,12 @@ from rig import GIB, Chain, Rig, device_peak
 
 def gguf(rig: Rig) -> None:
     """A Q4_K_M file against bf16, with --highvram and with default flags, and the Profiler's own cost."""
-    chains: dict[str, Chain] = {"bf16": [stock()], "gguf": [dyno("gguf")], "bf16 default": [stock()], "gguf default": [dyno("gguf")]}
+    chains: dict[str, Chain] = {
+        "bf16": [stock()],
+        "gguf": [dyno("gguf")],
+        "bf16 default": [stock()],
+        "gguf default": [dyno("gguf")],
+    }
     chains |= {"peer": [PEER]} if rig.peer else {}
     for name in chains:
         rig.start(name, [] if name.endswith("default") else ["--highvram"])
@@ -57,7 +62,11 @@ def video(rig: Rig) -> None:
 
 
 def h3(rig: Rig) -> None:
-    rows: dict[str, Chain] = {"stock, bf16": [stock()], "stock, nvfp4": [stock("nvfp4")], "fast, nvfp4": [dyno("nvfp4")]}
+    rows: dict[str, Chain] = {
+        "stock, bf16": [stock()],
+        "stock, nvfp4": [stock("nvfp4")],
+        "fast, nvfp4": [dyno("nvfp4")],
+    }
     _side_by_side(rig, rows, ["bf16", "nvfp4"])
 
 

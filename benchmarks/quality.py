@@ -1,6 +1,6 @@
 """What formats and caches do to the trained demo model's pictures.
 
-    python benchmarks/quality.py formats|cache|short
+python benchmarks/quality.py formats|cache|short
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import paths  # noqa: F401
+
 import host  # isort: skip
 import torch
 
 host.enter([] if torch.cuda.is_available() else ["--cpu", "--use-pytorch-cross-attention"])
 import architectures  # noqa: E402
 from comfy_extras.nodes_easycache import EasyCacheNode  # noqa: E402
-from support import encoders, svdquant  # noqa: E402
-from support.models import diffusers_names, load  # noqa: E402
 
 from comfyui_dyno.nodes.demo import nodes as demo  # noqa: E402
 from comfyui_dyno.nodes.demo import space  # noqa: E402
@@ -28,6 +27,8 @@ from comfyui_dyno.nodes.journal import Journal  # noqa: E402
 from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile  # noqa: E402
 from comfyui_dyno.nodes.loading.storage import is_packed  # noqa: E402
 from comfyui_dyno.profiling.quality import psnr  # noqa: E402
+from support import encoders, svdquant  # noqa: E402
+from support.models import diffusers_names, load  # noqa: E402
 
 DEMO = architectures.TINY["flux2"].changed(((1, 128, 8, 8),), (1, 512, 256), depth_single_blocks=6)
 BLOCKS = 8
@@ -48,7 +49,11 @@ def score(name: str, found: list[torch.Tensor], expected: list[torch.Tensor], re
 
 def dense_weights() -> dict[str, torch.Tensor]:
     tensors = load(demo.WEIGHTS).model.diffusion_model.state_dict()
-    return {n: (t.to(torch.float32).dequantize() if is_packed(t) else t).float().cpu() for n, t in tensors.items() if "extras" not in n}
+    return {
+        n: (t.to(torch.float32).dequantize() if is_packed(t) else t).float().cpu()
+        for n, t in tensors.items()
+        if "extras" not in n
+    }
 
 
 def formats(folder: Path) -> None:
@@ -57,12 +62,22 @@ def formats(folder: Path) -> None:
     files = {"gguf": folder / "q4.gguf"}
     encoders.write_gguf(files["gguf"], weights, encoders.blocks_as("Q4_K"))
     for format in ("nvfp4", "int8_rotated", "fp8"):
-        files[format] = encoders.save(folder / f"{format}.safetensors", encoders.with_markers(*encoders.native(weights, format)[:2]))
+        files[format] = encoders.save(
+            folder / f"{format}.safetensors", encoders.with_markers(*encoders.native(weights, format)[:2])
+        )
     tensors = svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]
     files["svdquant"] = encoders.save(folder / "svdq.safetensors", tensors)
     for name, path in files.items():
-        for compute, product in (("exact", "auto"), ("fast", "fp8"), ("fast", "int8")):  # forced: this model is too small to gain
-            score(f"{name} {compute if product == 'auto' else product}", pictures(load(path, compute, product), 20, seeds), expected)
+        for compute, product in (
+            ("exact", "auto"),
+            ("fast", "fp8"),
+            ("fast", "int8"),
+        ):  # forced: this model is too small to gain
+            score(
+                f"{name} {compute if product == 'auto' else product}",
+                pictures(load(path, compute, product), 20, seeds),
+                expected,
+            )
 
 
 def measure(name: str, model: Any, steps: int, expected: list[torch.Tensor]) -> float:
@@ -92,7 +107,9 @@ def cache(_: Path) -> None:
     measure("first_block, defaults", DynoCache.execute(model, "first_block").result[0], 30, expected)
     measure("fewer steps", model, -int(-work // 1), expected)
     for threshold in (0.005, 0.02, 0.05, 0.2):  # the last is its default
-        measure(f"EasyCache {threshold}", EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).result[0], 30, expected)
+        measure(
+            f"EasyCache {threshold}", EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).result[0], 30, expected
+        )
 
 
 def short(_: Path) -> None:
@@ -101,7 +118,12 @@ def short(_: Path) -> None:
         expected = pictures(model, 8)
         for method in ("first_block", "forecast"):
             for threshold in (0.12, 0.2):
-                measure(f"8 steps, {method} {threshold}{label}", DynoCache.execute(model, method, threshold).result[0], 8, expected)
+                measure(
+                    f"8 steps, {method} {threshold}{label}",
+                    DynoCache.execute(model, method, threshold).result[0],
+                    8,
+                    expected,
+                )
 
 
 def main() -> None:

@@ -55,16 +55,29 @@ class Timed:
 
     def figures(self, baseline_ms: float) -> dict[str, Any]:
         first, run = self.warm_up.run, self.last.run
-        memory, figures = run["memory"], {"ms": self.ms, "faster": baseline_ms / self.ms, "over_baseline": self.ms / baseline_ms}
+        memory, figures = (
+            run["memory"],
+            {"ms": self.ms, "faster": baseline_ms / self.ms, "over_baseline": self.ms / baseline_ms},
+        )
         peak = memory["peak"]["torch_bytes"]
         used = peak and (memory["weights_on_device_bytes"] + peak - memory["after_load"]["torch_bytes"]) / GIB
-        more = {"memory_gib": used, "first_step_s": first["steps"][0]["ms"] / 1e3, "findings": [f["id"] for f in run["findings"]]}
+        more = {
+            "memory_gib": used,
+            "first_step_s": first["steps"][0]["ms"] / 1e3,
+            "findings": [f["id"] for f in run["findings"]],
+        }
         if "loader" in run["settings"]:
             more["paths"] = list(run["settings"]["loader"]["paths"])
         if section := first["compile"]:
-            more |= {"compile_s": section["ms"] / 1e3, "breaks": len(section["graph_breaks"]), "fallbacks": section["fallbacks"]}
+            more |= {
+                "compile_s": section["ms"] / 1e3,
+                "breaks": len(section["graph_breaks"]),
+                "fallbacks": section["fallbacks"],
+            }
             more |= {"later_graphs": run["compile"]["graphs"], "replayed": run["compile"]["replayed_blocks"]}
-        return figures | more | {"detail": {"steps": [step["ms"] for step in run["steps"]], "findings": run["findings"]}}
+        return (
+            figures | more | {"detail": {"steps": [step["ms"] for step in run["steps"]], "findings": run["findings"]}}
+        )
 
 
 @contextmanager
@@ -120,8 +133,20 @@ class Contender:
         for i, (kind, inputs) in enumerate([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]):
             prompt[str(i)] = {"class_type": kind, "inputs": inputs | ({"model": [str(i - 1), 0]} if i else {})}
         shapes = json.dumps([self.rig.architecture.context, *self.rig.architecture.latents])
-        sampler = {"model": [str(len(prompt) - 1), 0], "positive": ["in", 0], "negative": ["in", 0], "latent_image": ["in", 1]}
-        sampler |= {"seed": 0, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}  # type: ignore[dict-item]
+        sampler = {
+            "model": [str(len(prompt) - 1), 0],
+            "positive": ["in", 0],
+            "negative": ["in", 0],
+            "latent_image": ["in", 1],
+        }
+        sampler |= {
+            "seed": 0,
+            "steps": steps,
+            "cfg": 1.0,
+            "sampler_name": "euler",
+            "scheduler": "simple",
+            "denoise": 1.0,
+        }  # type: ignore[dict-item]
         prompt["in"] = {"class_type": "BenchInputs", "inputs": {"shapes": shapes}}
         prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
@@ -149,7 +174,11 @@ class Rig:
         self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
         self.models = Path(tempfile.mkdtemp(prefix="dyno-models-", dir=scratch))
         cache = self.folder / "compiled"
-        self.environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1))}
+        self.environment = {
+            "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "TORCHINDUCTOR_COMPILE_THREADS": "4",
+            "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)),
+        }
         self.contenders: dict[str, Contender] = {}
         self.results: dict[str, Any] = {}
         self.machine = "No run finished."
@@ -167,7 +196,11 @@ class Rig:
 
     def say(self, name: str, **figures: Any) -> None:
         self.results.setdefault(name, {}).update(figures)
-        shown = ", ".join(f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items() if not isinstance(v, dict))
+        shown = ", ".join(
+            f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}"
+            for k, v in figures.items()
+            if not isinstance(v, dict)
+        )
         print(f"[{time.monotonic() - self.started:4.0f} s] {name}: {shown}", flush=True)
 
     def _attempt(self, name: str, work: Callable[[Contender], Any]) -> Any:

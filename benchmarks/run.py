@@ -22,7 +22,12 @@ from pathlib import Path
 from paths import ROOT
 from table import PSNR_FILE, table
 
-TITLES = {"z_image": "Z-Image", "klein9b": "FLUX.2 klein-9B", "video": "HunyuanVideo-1.5", "h3": "MiniMax H3, 4 of its 50 blocks"}
+TITLES = {
+    "z_image": "Z-Image",
+    "klein9b": "FLUX.2 klein-9B",
+    "video": "HunyuanVideo-1.5",
+    "h3": "MiniMax H3, 4 of its 50 blocks",
+}
 
 
 def measure(arguments: argparse.Namespace) -> None:
@@ -37,11 +42,17 @@ def measure(arguments: argparse.Namespace) -> None:
     h3 = replace(known.MINIMAX_H3, settings=known.MINIMAX_H3.settings | {"num_layers": 4})
     models = {"z_image": known.Z_IMAGE, "klein9b": known.KLEIN_9B, "video": known.HUNYUAN_VIDEO_15, "h3": h3}
     if arguments.tiny:
-        models = {name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3"}.get(name, "flux2")] for name in models}
+        models = {
+            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3"}.get(name, "flux2")] for name in models
+        }
     part, name = arguments.part, arguments.part if arguments.part in models else arguments.model
     architecture = models[name]
     latents = (tuple(arguments.latent),) if arguments.latent else architecture.latents
-    rig = Rig(replace(architecture, latents=latents, context=tuple(arguments.context or architecture.context)), arguments.peer, arguments.scratch)
+    rig = Rig(
+        replace(architecture, latents=latents, context=tuple(arguments.context or architecture.context)),
+        arguments.peer,
+        arguments.scratch,
+    )
     try:
         if part == "formats":
             formats.Formats(rig, arguments.phases or formats.PHASES).run()
@@ -66,7 +77,9 @@ def main() -> None:
     parser.add_argument("--phases", nargs="+", help="only these of the phases in formats.py")
     parser.add_argument("--file", type=Path, help="your checkpoint")
     parser.add_argument("--dense", type=Path, help="its unquantised original, as the baseline")
-    parser.add_argument("--context", type=int, nargs=3, metavar="N", help="another model's text embedding, such as 1 512 4096")
+    parser.add_argument(
+        "--context", type=int, nargs=3, metavar="N", help="another model's text embedding, such as 1 512 4096"
+    )
     parser.add_argument("--latent", type=int, nargs="+", metavar="N", help="another latent, such as 1 16 128 128")
     parser.add_argument("--peer", type=Path, help="the folder of an installed ComfyUI-GGUF")
     parser.add_argument("--scratch", type=Path, help="where to write the models, best a RAM disk")
@@ -77,7 +90,16 @@ def main() -> None:
         parser.error("checkpoint needs --file, with the path of a model file")
     arguments.results.mkdir(parents=True, exist_ok=True)
     if arguments.part == "psnr":
-        subprocess.run([sys.executable, Path(__file__).with_name("quality.py"), "formats", "--json", arguments.results / PSNR_FILE], check=True)
+        subprocess.run(
+            [
+                sys.executable,
+                Path(__file__).with_name("quality.py"),
+                "formats",
+                "--json",
+                arguments.results / PSNR_FILE,
+            ],
+            check=True,
+        )
     elif arguments.part != "table":
         measure(arguments)
     print(f"\n{table(arguments.results)}")

@@ -1,6 +1,6 @@
 """How far Dyno Compare and Dyno Tune can be trusted.
 
-    python benchmarks/search.py compare|tune
+python benchmarks/search.py compare|tune
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import statistics
 from typing import Any
 
 import paths  # noqa: F401
+
 import host  # isort: skip
 import torch
 
@@ -68,7 +69,9 @@ def tune() -> None:
 
     grid = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
     caches = [(None, 0.0), *itertools.product(tuning.cache_methods(model), tuning.THRESHOLDS)]
-    for compute, attention, compile, cache in itertools.product({None: 0, tuning.other_compute(model): 0}, (False, True), (False, True), caches):
+    for compute, attention, compile, cache in itertools.product(
+        {None: 0, tuning.other_compute(model): 0}, (False, True), (False, True), caches
+    ):
         grid.measure(Levers(compute, attention, compile, *cache))
     grid_runs = len(made) - tuner_runs
     best = next((levers for levers in grid.contenders() if grid.confirm(grid.trials[levers])), Levers())
@@ -79,7 +82,10 @@ def tune() -> None:
     print(f"the tuner's time over the grid's best, timed afresh: {finalists[1].ms / finalists[0].ms:.3f}")
     fresh = [Setup(setup.positive, setup.latent_image, seed=seed) for seed in range(100, 108)]
     scores = [psnr(*(decode(vae, each.sample(m)) for m in (finalists[1].model, model))) for each in fresh]
-    print(f"on 8 further seeds, against a floor of {FLOOR}: mean {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}")
+    print(
+        f"on 8 further seeds, against a floor of {FLOOR}: "
+        f"mean {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}"
+    )
 
 
 if __name__ == "__main__":

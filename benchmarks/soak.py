@@ -1,7 +1,7 @@
 """Whether a server stays level and right, and whether reports grow with the work. Exits 1 if not.
 
-    python benchmarks/soak.py mix [--prompts 200]
-    python benchmarks/soak.py scale
+python benchmarks/soak.py mix [--prompts 200]
+python benchmarks/soak.py scale
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import paths  # noqa: F401
+
 import host  # isort: skip
 
 host.enter(["--cpu"])
 import psutil  # noqa: E402
 from rig import device_bytes  # noqa: E402
+
 from support import encoders  # noqa: E402
 from support.models import FORMATS, lora, weights_of, write  # noqa: E402
 from support.server import Server, demo_prompt, node, with_model  # noqa: E402

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 PSNR_FILE = "psnr.json"
-_NAMES = {"gguf": "GGUF", "nvfp4": "NVFP4", "svdquant": "SVDQuant", "int8_rotated": "int8", "fp8": "FP8", "peer": "ComfyUI-GGUF"}
+_NAMES = {
+    "gguf": "GGUF",
+    "nvfp4": "NVFP4",
+    "svdquant": "SVDQuant",
+    "int8_rotated": "int8",
+    "fp8": "FP8",
+    "peer": "ComfyUI-GGUF",
+}
 
 
 def _psnr(scores: dict[str, float], phase: str, name: str) -> str:
@@ -29,7 +36,14 @@ def _rows(results: dict[str, Any], scores: dict[str, float]) -> list[str]:
         if name in ("peer", "stock int8") and phase == "levers":
             phase = "compiled by block"
         memory = "" if row["memory_gib"] is None else f"{row['memory_gib']:.1f}"
-        cells = _NAMES.get(name, name), phase, f"{row['ms']:.1f}", f"{row['faster']:.2f}", memory, f"{row['first_step_s']:.1f}"
+        cells = (
+            _NAMES.get(name, name),
+            phase,
+            f"{row['ms']:.1f}",
+            f"{row['faster']:.2f}",
+            memory,
+            f"{row['first_step_s']:.1f}",
+        )
         lines.append(f"| {' | '.join(cells)} | {_psnr(scores, phase, name)} |")
     return lines
 
@@ -39,6 +53,11 @@ def table(folder: Path) -> str:
     sections = []
     for path in sorted(set(folder.glob("*.json")) - {folder / PSNR_FILE}):
         part = json.loads(path.read_text())
-        header = "| Weights | Set-up | ms a step | Speed-up | GiB | First step, s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|"
-        sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", header, *_rows(part["results"], scores)]))
+        header = (
+            "| Weights | Set-up | ms a step | Speed-up | GiB | First step, "
+            "s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|"
+        )
+        sections.append(
+            "\n".join([f"### {part['title']}\n\n{part['machine']}\n", header, *_rows(part["results"], scores)])
+        )
     return "\n\n".join(sections)

@@ -53,7 +53,9 @@ def repeated_blocks(network: Module, prefix: str = "") -> dict[str, ModuleList]:
     """The outermost lists of like blocks that hold linear layers."""
 
     def is_block(module: Module) -> bool:
-        return not isinstance(module, torch.nn.Sequential) and sum(hasattr(p, "in_features") for p in module.modules()) > 1
+        return (
+            not isinstance(module, torch.nn.Sequential) and sum(hasattr(p, "in_features") for p in module.modules()) > 1
+        )
 
     found = {}
     for name, child in uncompiled(network)._modules.items():
@@ -93,7 +95,9 @@ def set_wrapper(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) 
     patcher.add_wrapper_with_key(kind, key, wrapper)
 
 
-def wrap_model_calls(extra_args: dict[str, Any], key: str, wrapper: Callable[..., Any], outermost: bool = False) -> None:
+def wrap_model_calls(
+    extra_args: dict[str, Any], key: str, wrapper: Callable[..., Any], outermost: bool = False
+) -> None:
     """From a SAMPLER_SAMPLE wrapper, for this run alone: these options are the run's own copy."""
     wrappers = extra_args["model_options"]["transformer_options"].setdefault("wrappers", {})
     others = wrappers.get(WrappersMP.APPLY_MODEL, {})

@@ -8,9 +8,9 @@ from .levers.nodes import DynoAttention, DynoCache, DynoCompile
 from .loading.nodes import DynoLoadModel, DynoLoadTextEncoder, DynoQuantize
 from .measuring.inspection_nodes import DynoCapture, DynoLayerBench, DynoReplay
 from .measuring.node_clock import PromptEvents
+from .measuring.profiler_nodes import DynoProfiler, DynoReport
 from .measuring.remeasure import forget_change_markers
 from .measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
-from .measuring.profiler_nodes import DynoProfiler, DynoReport
 
 NODES = [
     DynoLoadModel,
@@ -34,7 +34,9 @@ NODES = [
 class DynoExtension(ComfyExtension):
     async def on_load(self) -> None:
         await ComfyAPI().caching.register_provider(PromptEvents())
-        if instance := getattr(server.PromptServer, "instance", None):  # there is none when nodes are loaded by a script
+        if instance := getattr(
+            server.PromptServer, "instance", None
+        ):  # there is none when nodes are loaded by a script
             instance.add_on_prompt_handler(forget_change_markers)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -25,7 +25,11 @@ def new_path(label: str, suffix: str) -> Path:
 def list_saved(suffix: str) -> list[str]:
     """Ours from the output folder, newest first, and those that users have put in the input folder."""
     made = sorted((path.name for path in folder().glob(f"*{suffix}")), reverse=True)
-    return list(dict.fromkeys([*made, *sorted(path.name for path in Path(folder_paths.get_input_directory()).glob(f"*{suffix}"))]))
+    return list(
+        dict.fromkeys(
+            [*made, *sorted(path.name for path in Path(folder_paths.get_input_directory()).glob(f"*{suffix}"))]
+        )
+    )
 
 
 def find_saved(name: str) -> Path:

@@ -14,7 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .quality import relative_error
 from .timers import time_calls
 
-_TORCH = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+_TORCH = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 LOSSY = ("sage",)
 NAMES = (*_TORCH, *LOSSY)
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1

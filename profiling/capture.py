@@ -26,7 +26,9 @@ def annotate(name: str, *details: object) -> AbstractContextManager[Any]:
 def annotating(module: torch.nn.Module, label: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Iterator[None]:
     """Labels each call of a module. `label` is given the call's arguments."""
     open_labels = ExitStack()
-    before = module.register_forward_pre_hook(lambda _, args: open_labels.enter_context(annotate(*label(args))) and None)
+    before = module.register_forward_pre_hook(
+        lambda _, args: open_labels.enter_context(annotate(*label(args))) and None
+    )
     after = module.register_forward_hook(lambda *_: open_labels.close())
     with before, after, open_labels:
         yield

@@ -24,7 +24,11 @@ def matmul_ceiling(device: torch.device, precision: str) -> float | None:
     if dtype is None:
         return None
     try:
-        a, b, one = _random(device, dtype, size, size), _random(device, dtype, 2 * size, size).T, torch.ones((), device=device)
+        a, b, one = (
+            _random(device, dtype, size, size),
+            _random(device, dtype, 2 * size, size).T,
+            torch.ones((), device=device),
+        )
         product = {
             "fp8": lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
             "int8": lambda: torch._int_mm(a, b),
@@ -42,7 +46,9 @@ def fast_ceiling(device: torch.device) -> float | None:
 
 
 @functools.cache
-def best_attention(device: torch.device, dtype: torch.dtype, q: tuple[int, ...], k: tuple[int, ...]) -> dict[str, Any] | None:
+def best_attention(
+    device: torch.device, dtype: torch.dtype, q: tuple[int, ...], k: tuple[int, ...]
+) -> dict[str, Any] | None:
     try:
         queries, keys, values = (_random(device, dtype, *shape) for shape in (q, k, k))
         best = attention_backends.race(attention_backends.present(device, lossy=False), queries, keys, values)[0]

@@ -24,7 +24,11 @@ def compile_ms() -> float:
 
 def _counts() -> tuple[int, Counter[str], Counter[str], Counter[str]]:
     counters, failures = getattr(_dynamo(), "counters", {}), getattr(_dynamo(), "guard_failures", {})
-    reasons = Counter(f"{code.co_name}: {_first_line(getattr(fail, 'reason', fail))}" for code, fails in failures.items() for fail in fails)
+    reasons = Counter(
+        f"{code.co_name}: {_first_line(getattr(fail, 'reason', fail))}"
+        for code, fails in failures.items()
+        for fail in fails
+    )
     limits = Counter({why: n for why, n in counters.get("unimplemented", {}).items() if "limit" in why.lower()})
     return counters.get("stats", {}).get("unique_graphs", 0), Counter(counters.get("graph_break", {})), reasons, limits
 

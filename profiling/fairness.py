@@ -19,4 +19,6 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     before, after = dict(_flat(old)), dict(_flat(new))
-    return [f"{key}: {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)]
+    return [
+        f"{key}: {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)
+    ]

@@ -47,7 +47,9 @@ def _mark_merged_loras(work: Sorted) -> Sorted:
         layer, operator = piece.label("layer"), product_op(piece)
         return (id(layer[0]), id(operator or piece)) if layer and not piece.label("product") else None
 
-    last = dict(p for piece, category in sorted(work, key=lambda w: w[0].start) if category == "matmul" and (p := place(piece)))
+    last = dict(
+        p for piece, category in sorted(work, key=lambda w: w[0].start) if category == "matmul" and (p := place(piece))
+    )
     return [
         (piece, "lora" if category == "matmul" and (p := place(piece)) and last[p[0]] != p[1] else category)
         for piece, category in work
@@ -141,13 +143,17 @@ def summarise(trace: dict[str, Any], on_gpu: bool, dense: str, patched: bool = F
         return unavailable(f"The profiler came back empty: {cause}. Close other profilers, or reinstall torch.")
     work: Sorted = [(piece, category_of(piece)) for piece in pieces]
     work = _mark_merged_loras(work) if patched else work
-    categories = {name: sum(piece.duration for piece, category in work if category == name) / 1e3 for name in CATEGORIES}
+    categories = {
+        name: sum(piece.duration for piece, category in work if category == name) / 1e3 for name in CATEGORIES
+    }
     busy = _covered(pieces) if on_gpu else sum(categories.values())
     if on_gpu:  # a copy that runs beside a kernel costs nothing
         categories["transfer"] = busy - _covered(piece for piece, category in work if category != "transfer")
     return {
         "status": "partial" if lost else "complete",
-        "reason": f"{lost} launches have no kernel in the trace, so times are too low and idle time too high." if lost else None,
+        "reason": f"{lost} launches have no kernel in the trace, so times are too low and idle time too high."
+        if lost
+        else None,
         "unit": "kernel" if on_gpu else "operator",
         "rows": _rows(work),
         "categories": categories,

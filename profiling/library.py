@@ -59,7 +59,9 @@ class _Session:
                 labels.enter_context(annotating_layers(self.network))
                 for name, blocks in self.network.named_children():
                     for i, block in enumerate(blocks if isinstance(blocks, torch.nn.ModuleList) else ()):
-                        labels.enter_context(annotating(block, functools.partial(lambda n, _: ("block", n), f"{name}.{i}")))
+                        labels.enter_context(
+                            annotating(block, functools.partial(lambda n, _: ("block", n), f"{name}.{i}"))
+                        )
             yield
 
     def call(self, *_: Any) -> AbstractContextManager[None]:
@@ -84,7 +86,9 @@ class _Session:
     def node(self, name: str, kind: str, *_: Any) -> Iterator[None]:
         start = now_ms(self.device)
         yield
-        row = self.nodes.setdefault(name, {"id": name, "type": name, "title": name, "kind": kind, "status": "ran", "ms": 0.0})
+        row = self.nodes.setdefault(
+            name, {"id": name, "type": name, "title": name, "kind": kind, "status": "ran", "ms": 0.0}
+        )
         row["ms"] += now_ms(self.device) - start
 
 
@@ -99,9 +103,15 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
             hooks.enter_context(_around(session.network, "forward", session.call))
             hooks.enter_context(_around(pipeline.scheduler, "step", session.step))
             if hasattr(pipeline, "encode_prompt"):
-                hooks.enter_context(_around(pipeline, "encode_prompt", functools.partial(session.node, "encode_prompt", "text_encoding")))
+                hooks.enter_context(
+                    _around(
+                        pipeline, "encode_prompt", functools.partial(session.node, "encode_prompt", "text_encoding")
+                    )
+                )
             if hasattr(pipeline, "vae"):
-                hooks.enter_context(_around(pipeline.vae, "decode", functools.partial(session.node, "vae", "vae_decode")))
+                hooks.enter_context(
+                    _around(pipeline.vae, "decode", functools.partial(session.node, "vae", "vae_decode"))
+                )
             yield report
         status = "success"
     finally:
@@ -114,7 +124,11 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
         run = session.recorder.result(status, settings, dtype=session.network.dtype, trace_file=trace_file)
         run["nodes"] = list(session.nodes.values())
         # Nothing is loaded here: the time before the first step is text encoding, which has its own row.
-        run["timing"] |= {"load_ms": None, "end_to_end_ms": elapsed, "images_per_second": 1e3 * session.batch / elapsed or None}
+        run["timing"] |= {
+            "load_ms": None,
+            "end_to_end_ms": elapsed,
+            "images_per_second": 1e3 * session.batch / elapsed or None,
+        }
         run["findings"] = diagnose(run, [])
         report |= new_report(environment.describe(session.device), [run], status)
         if path is not None:

@@ -35,5 +35,11 @@ def ssim(pictures: Tensor, references: Tensor) -> float:
         a, b = picture.cpu().double(), reference.cpu().double()
         of_a, of_b = mean(a), mean(b)
         spread, together = mean(a * a + b * b) - of_a**2 - of_b**2, mean(a * b) - of_a * of_b
-        scores.append(float(((2 * of_a * of_b + 1e-4) * (2 * together + 9e-4) / ((of_a**2 + of_b**2 + 1e-4) * (spread + 9e-4))).mean()))
+        scores.append(
+            float(
+                (
+                    (2 * of_a * of_b + 1e-4) * (2 * together + 9e-4) / ((of_a**2 + of_b**2 + 1e-4) * (spread + 9e-4))
+                ).mean()
+            )
+        )
     return sum(scores) / len(scores)

@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 # Student's t for a two-sided 99% interval, by degrees of freedom. 95% would call one in twenty equal pairs different.
-_T_99 = ((1, 63.66), (2, 9.925), (3, 5.841), (4, 4.604), (5, 4.032), (6, 3.707), (8, 3.355), (10, 3.169), (15, 2.947), (30, 2.75))
+_T_99 = (
+    (1, 63.66),
+    (2, 9.925),
+    (3, 5.841),
+    (4, 4.604),
+    (5, 4.032),
+    (6, 3.707),
+    (8, 3.355),
+    (10, 3.169),
+    (15, 2.947),
+    (30, 2.75),
+)
 
 
 def percentile(values: Sequence[float], share: float) -> float | None:
@@ -22,7 +33,11 @@ def percentile(values: Sequence[float], share: float) -> float | None:
 
 def distribution(values: Sequence[float]) -> dict[str, Any]:
     shares = {"min": 0.0, "p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
-    return {"mean": statistics.fmean(values), **{name: percentile(values, s) for name, s in shares.items()}, "samples": list(values)}
+    return {
+        "mean": statistics.fmean(values),
+        **{name: percentile(values, s) for name, s in shares.items()},
+        "samples": list(values),
+    }
 
 
 def steady(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -57,7 +57,9 @@ def _with_stacks(events: list[Event]) -> list[tuple[Event, tuple[Event, ...]]]:
 
 
 def step_window(trace: dict[str, Any]) -> tuple[float, float] | None:
-    return next(((e["ts"], e["ts"] + e["dur"]) for e in _spans(trace, "user_annotation") if e["name"] == f"{LABEL}step"), None)
+    return next(
+        ((e["ts"], e["ts"] + e["dur"]) for e in _spans(trace, "user_annotation") if e["name"] == f"{LABEL}step"), None
+    )
 
 
 def device_work(trace: dict[str, Any]) -> tuple[list[Work], int]:

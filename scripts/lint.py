@@ -22,5 +22,8 @@ def _type_check() -> int:
 
 if __name__ == "__main__":
     set_up(for_tests=True)
-    ruff = [subprocess.call([str(PYTHON), "-m", "ruff", *command], cwd=ROOT) for command in (["check"], ["format", "--check"])]
+    ruff = [
+        subprocess.call([str(PYTHON), "-m", "ruff", *command], cwd=ROOT)
+        for command in (["check"], ["format", "--check"])
+    ]
     sys.exit(max(*ruff, _type_check()))

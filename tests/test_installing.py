@@ -6,9 +6,9 @@ import subprocess
 import sys
 import zipfile
 
+import host
 import pytest
 
-import host
 from comfyui_dyno.profiling.environment import VERSION
 from support.server import Server, demo_prompt
 
@@ -31,7 +31,11 @@ def repository(tmp_path_factory):
         if (host.ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(host.ROOT / name, folder / name)
-    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"]):
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"],
+    ):
         run("git", *command, cwd=folder)
     return folder
 
@@ -56,7 +60,11 @@ def test_the_wheel_holds_the_pack_and_cannot_replace_torch(repository, wheel):
 def test_the_installed_command_runs_the_demo(repository, wheel, tmp_path, source):
     site, wanted = tmp_path / "site", wheel if source == "wheel" else f"git+{repository.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wanted)
-    environment = os.environ | {"PYTHONPATH": str(site), "COMFYUI_DIR": str(host.comfyui_dir()), "TRITON_INTERPRET": "0"}
+    environment = os.environ | {
+        "PYTHONPATH": str(site),
+        "COMFYUI_DIR": str(host.comfyui_dir()),
+        "TRITON_INTERPRET": "0",
+    }
     printed = run(next((site / "bin").glob("dyno*")), "demo", cwd=tmp_path, env=environment)
     assert "median step" in printed and str(site / "comfyui_dyno" / "example_workflows" / "Demo.json") in printed
     assert list((tmp_path / "dyno-demo" / "output").glob("*.png"))

@@ -33,7 +33,9 @@ class BenchInputs:
         context, *latents = json.loads(shapes)
         parts = [torch.zeros(shape) for shape in latents]
         latent = parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
-        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {"pooled_output": None}]], {"samples": latent}
+        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {"pooled_output": None}]], {
+            "samples": latent
+        }
 
 
 @_node({"model": "MODEL", "serial": "INT"}, "MODEL")
@@ -59,7 +61,9 @@ class BenchResult:
     def run(self, latent: Any) -> Any:
         samples = latent["samples"].unbind()[0].float().cpu()
         digest = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-        return {"ui": {"bench": [{"loop_ms": _loop_ms.pop(), "finite": bool(samples.isfinite().all()), "digest": digest}]}}
+        return {
+            "ui": {"bench": [{"loop_ms": _loop_ms.pop(), "finite": bool(samples.isfinite().all()), "digest": digest}]}
+        }
 
 
 @_node({"model": "MODEL"}, "MODEL")

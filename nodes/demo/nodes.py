@@ -49,8 +49,12 @@ class DynoDemoModel(io.ComfyNode):
             category="Dyno",
             description="A 10 MB model that draws six things, with all that a KSampler needs. Nothing is downloaded.",
             inputs=[
-                io.Combo.Input("prompt", options=list(space.PROMPTS), default="house", optional=True, tooltip="What to draw."),
-                io.Int.Input("batch_size", default=1, min=1, max=1024, optional=True, tooltip="How many pictures at once."),
+                io.Combo.Input(
+                    "prompt", options=list(space.PROMPTS), default="house", optional=True, tooltip="What to draw."
+                ),
+                io.Int.Input(
+                    "batch_size", default=1, min=1, max=1024, optional=True, tooltip="How many pictures at once."
+                ),
             ],
             outputs=[
                 io.Model.Output(),

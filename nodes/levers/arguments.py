@@ -36,6 +36,8 @@ def copied(value: Any) -> Any:
     def copy(tensor: Tensor) -> Tensor:
         if 0 in tensor.stride():
             return tensor.clone()
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(
+            tensor
+        )
 
     return mapped(value, copy)

@@ -30,7 +30,12 @@ used: dict[Hashable, dict[str, Any]] = {}  # in the run that is sampling now
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, lossy: bool) -> dict[str, Any]:
     names = attention_backends.present(q.device, lossy) if backend == "auto" else [backend]
     rows = attention_backends.race(names, q, k, v, scale)
-    return {"q": list(q.shape), "k": list(k.shape), "chosen": None if rows[0]["problem"] else rows[0]["backend"], "tried": rows}
+    return {
+        "q": list(q.shape),
+        "k": list(k.shape),
+        "chosen": None if rows[0]["problem"] else rows[0]["backend"],
+        "tried": rows,
+    }
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, lossy: bool) -> Tensor:
@@ -73,7 +78,17 @@ class _Override:
     lossy: bool
     previous: Callable[..., Tensor] | None  # another pack's, which keeps the calls that we decline
 
-    def __call__(self, default: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(
+        self,
+        default: Callable[..., Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
         plain = not args and mask is None and kwargs.get("attn_precision") is None and not q.requires_grad
         if not plain or k.shape != v.shape or q.shape[-1] != k.shape[-1] or (q.ndim == 4 and q.shape[1] != k.shape[1]):
             if self.previous is not None:
@@ -92,16 +107,26 @@ def only_launches_kernels(options: dict[str, Any]) -> bool:
     """Whether a CUDA graph can hold this model's attention. SageAttention ignores the stream that it is given."""
     override = options.get(OVERRIDE, _Override("auto", False, None))
     ours = isinstance(override, _Override) and override.previous is None
-    return ours and not (override.lossy or override.backend in attention_backends.LOSSY or comfy.model_management.sage_attention_enabled())
+    return ours and not (
+        override.lossy
+        or override.backend in attention_backends.LOSSY
+        or comfy.model_management.sage_attention_enabled()
+    )
 
 
 def _findings(backend: str, races: list[dict[str, Any]]) -> list[Finding]:
     if not races:
-        evidence = "Every attention call had a mask or an unusual shape, or this model does not let attention be replaced."
+        evidence = (
+            "Every attention call had a mask or an unusual shape, or this model does not let attention be replaced."
+        )
         return [Finding("attention_unused", "Dyno Attention changed nothing", evidence, "Bypass it for this model.")]
     if failed := next((race for race in races if race["chosen"] is None), None):
-        evidence = f"For the shape {failed['q']}, {failed['tried'][0]['backend']} failed: {failed['tried'][0]['problem']}."
-        remedy = "None is needed." if backend == "auto" else "Set backend to auto, or install that back end for your torch."
+        evidence = (
+            f"For the shape {failed['q']}, {failed['tried'][0]['backend']} failed: {failed['tried'][0]['problem']}."
+        )
+        remedy = (
+            "None is needed." if backend == "auto" else "Set backend to auto, or install that back end for your torch."
+        )
         return [Finding("attention_fell_back", "Attention fell back to PyTorch's default", evidence, remedy)]
     return []
 

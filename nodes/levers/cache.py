@@ -32,7 +32,9 @@ class CacheSettings:
 class Track(Protocol):
     """One conditioning's way through the steps."""
 
-    def call(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide) -> Tensor: ...
+    def call(
+        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
+    ) -> Tensor: ...
 
 
 def relative_change(new: Tensor, old: Tensor) -> Tensor:

@@ -55,7 +55,10 @@ class CompiledKind:
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         rewrite(graph, self.refusals)
-        options = {"coordinate_descent_tuning": self.settings.coordinate_descent, "max_autotune": self.settings.max_autotune}
+        options = {
+            "coordinate_descent_tuning": self.settings.coordinate_descent,
+            "max_autotune": self.settings.max_autotune,
+        }
         return generate_code(graph, inputs, {name: True for name, on in options.items() if on})
 
     def _function(self, dynamic: bool) -> Callable[..., Any]:
@@ -66,7 +69,9 @@ class CompiledKind:
             self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
         return self.functions[dynamic]
 
-    def _time_against_eager(self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any, device: torch.device) -> None:
+    def _time_against_eager(
+        self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any, device: torch.device
+    ) -> None:
         def quickest(call: Callable[..., Any]) -> float:
             times = []
             for _ in range(3):
@@ -78,7 +83,9 @@ class CompiledKind:
 
         self.saved_ms = quickest(_call) - quickest(compiled)
 
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool) -> Any:
+    def __call__(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool
+    ) -> Any:
         if self.failure:
             return module(*args, **kwargs)
         shapes = _shapes(args, kwargs)
@@ -86,7 +93,9 @@ class CompiledKind:
         # The first size gets code of its own, which is the quickest. Every other size shares one more graph.
         dynamic = self.settings.dynamic or shapes != self.first_shapes
         if dynamic and self.functions and dynamic not in self.functions:
-            recompiles.append(f"{self.name}: its inputs changed from {self.first_shapes} to {shapes}, so it now takes any size")
+            recompiles.append(
+                f"{self.name}: its inputs changed from {self.first_shapes} to {shapes}, so it now takes any size"
+            )
         compiled, before = self._function(dynamic), compile_ms()
         # The first call is tried on copies: it may fail to compile after the block has changed its inputs.
         fresh = self.saved_ms is None and time_it
@@ -99,7 +108,11 @@ class CompiledKind:
         except comfy.model_management.OOM_EXCEPTION:
             raise
         except (torch._dynamo.exc.TorchDynamoException, OSError, ImportError) as fault:
-            lines = [line.strip() for line in str(getattr(fault, "inner_exception", None) or fault).splitlines() if line.strip()]
+            lines = [
+                line.strip()
+                for line in str(getattr(fault, "inner_exception", None) or fault).splitlines()
+                if line.strip()
+            ]
             self.failure = f"{type(getattr(fault, 'inner_exception', fault)).__name__}: {' '.join(lines[:2])[:400]}"
             return module(*args, **kwargs)
         finally:

@@ -18,8 +18,8 @@ from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, 
 from ..journal import journal_of
 from .arguments import copied, tensors_in
 from .attention import OVERRIDE, only_launches_kernels
-from .cuda_graphs import Graphs
 from .compiled_kind import CompiledKind, CompileSettings
+from .cuda_graphs import Graphs
 from .families import blocks_to_compile, family_of
 
 KEY = "dyno.compile"
@@ -32,7 +32,10 @@ _kinds: dict[str, CompiledKind] = {}
 def _remedy(failure: str) -> str:
     text = failure.lower()
     if "python.h" in text:
-        return "Install Python's headers: python3-dev on Linux, or the include and libs folders for portable ComfyUI. Then restart."
+        return (
+            "Install Python's headers: "
+            "python3-dev on Linux, or the include and libs folders for portable ComfyUI. Then restart."
+        )
     if "triton" in text:
         return "Install the Triton that matches your torch (triton-windows on Windows), and restart ComfyUI."
     if "too long" in text or "filenotfound" in text and os.name == "nt":
@@ -58,7 +61,9 @@ class _Run:
         self.replays: Counter[str] = Counter()
         self.lists = blocks_to_compile(network)
         self.kinds = {
-            f"{name}.{i}": _kind(name.rpartition(".")[2], block, settings) for name, blocks in self.lists.items() for i, block in enumerate(blocks)
+            f"{name}.{i}": _kind(name.rpartition(".")[2], block, settings)
+            for name, blocks in self.lists.items()
+            for i, block in enumerate(blocks)
         }
         self.whole = _kind("model", network, settings) if settings.scope == "model" else None
         self.calls: Counter[CompiledKind] = Counter()
@@ -71,7 +76,9 @@ class _Run:
         if (self.known or unet) and options and not patched:
             # These blocks read nothing else of it, and the rest differs from block to block and step to step.
             kwargs["transformer_options"] = {key: options[key] for key in (OVERRIDE,) if key in options}
-        if (self.known or unet) and args:  # Wan's first block alone is given a transposed view, which would be a second graph
+        if (
+            self.known or unet
+        ) and args:  # Wan's first block alone is given a transposed view, which would be a second graph
             args = (args[0].contiguous(), *args[1:])
         self.calls[kind := self.kinds[name]] += 1
 
@@ -84,24 +91,32 @@ class _Run:
             return run(args, kwargs)
         list_name, _, index = name.rpartition(".")
         stack = self.stacks[list_name]
-        if kind.keeps_its_streams:
-            if streams := self.graphs.replay(stack, name, block, kind.title, run, (args, kwargs)):
-                self.replays[list_name] += 1
-                return stack.result(copied(streams) if int(index) == len(self.lists[list_name]) - 1 else streams)
+        streams = kind.keeps_its_streams and self.graphs.replay(stack, name, block, kind.title, run, (args, kwargs))
+        if streams:
+            self.replays[list_name] += 1
+            return stack.result(copied(streams) if int(index) == len(self.lists[list_name]) - 1 else streams)
         result = run(args, kwargs)
-        before, after = ([(t.shape, t.dtype) for t in side] for side in (stack.inputs(args, kwargs), tensors_in(result)))
+        before, after = (
+            [(t.shape, t.dtype) for t in side] for side in (stack.inputs(args, kwargs), tensors_in(result))
+        )
         kind.keeps_its_streams = before == after
         return result
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
-        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(torch._dynamo.config, "recompile_limit") else nullcontext():
+        with (
+            torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
+            if hasattr(torch._dynamo.config, "recompile_limit")
+            else nullcontext()
+        ):
             if self.whole is None:
                 with around_blocks(self.lists, Depth.COMPILE, self._block):
                     return executor(*args, **kwargs)
             options = options_of(args, kwargs)
             # Other packs' wrappers and patches may count the calls that timing would add.
-            quiet = not options.get("patches") and not any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
+            quiet = not options.get("patches") and not any(
+                options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()
+            )
             network = model._modules["diffusion_model"]
             model._modules["diffusion_model"] = _WholeModel(network, lambda *a, **k: self._whole(network, a, k, quiet))
             try:

@@ -224,9 +224,15 @@ class Graphs(Module):
         key = f"{stack.name} {kind} {mapped(arguments, lambda t: (t.shape, t.stride(), t.dtype))}"
         if key not in self.shapes:
             device, idle = tensors[0].device, [other for other in self.shapes if other not in self.in_this_run]
-            if any(t.device != device or 0 in t.stride() for t in tensors) or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES:
+            if (
+                any(t.device != device or 0 in t.stride() for t in tensors)
+                or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
+            ):
                 return None
-            if len(self.shapes) - len(idle) >= MOST_SHAPES or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES:
+            if (
+                len(self.shapes) - len(idle) >= MOST_SHAPES
+                or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES
+            ):
                 return None
             if len(self.shapes) >= MOST_SHAPES:
                 del self.shapes[idle[0]]
@@ -234,7 +240,9 @@ class Graphs(Module):
         self.in_this_run.add(key)
         return self.shapes[key]
 
-    def replay(self, stack: Stack, name: str, block: Module, kind: str, run: Run, arguments: Arguments) -> list[Tensor] | None:
+    def replay(
+        self, stack: Stack, name: str, block: Module, kind: str, run: Run, arguments: Arguments
+    ) -> list[Tensor] | None:
         """The block's results, in buffers that the next block overwrites. None if it has to be called."""
         tensors = tensors_in(arguments)
         # A kernel capture has to see which layer launched what.

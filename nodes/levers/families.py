@@ -50,7 +50,12 @@ _FLUX = (Stack("double_blocks", ((0, "img"), (1, "txt"))), Stack("single_blocks"
 FAMILIES = (
     Family("FLUX.1 and FLUX.2", "comfy.ldm.flux.model.Flux", _FLUX),
     Family("HunyuanVideo", "comfy.ldm.hunyuan_video.model.HunyuanVideo", _FLUX),
-    Family("Z-Image", "comfy.ldm.lumina.model.NextDiT", (Stack("layers", _X),), also_compiled=(Stack("noise_refiner", _X), Stack("context_refiner", _X))),
+    Family(
+        "Z-Image",
+        "comfy.ldm.lumina.model.NextDiT",
+        (Stack("layers", _X),),
+        also_compiled=(Stack("noise_refiner", _X), Stack("context_refiner", _X)),
+    ),
     Family(
         "Qwen-Image",
         "comfy.ldm.qwen_image.model.QwenImageTransformer2DModel",

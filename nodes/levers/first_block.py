@@ -24,9 +24,13 @@ class FirstBlockTrack:
         # For each stack, from the start of what is skipped to its end. ControlNets' additions are in it too.
         self.residuals: dict[str, Streams] = {}
 
-    def call(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide) -> Tensor:
+    def call(
+        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
+    ) -> Tensor:
         lists = stacks_of(executor.class_obj.diffusion_model, self.family)
-        with around_blocks(lists, Depth.CACHE, _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide).block):
+        with around_blocks(
+            lists, Depth.CACHE, _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide).block
+        ):
             return executor(*args, **kwargs)
 
 
@@ -67,7 +71,9 @@ class _Pass:
         if int(index) == self.lengths[stack_name] - 1:
             starts = self.starts[stack_name]
             if self.skipping:
-                streams = [start + residual for start, residual in zip(starts, self.track.residuals[stack_name], strict=True)]
+                streams = [
+                    start + residual for start, residual in zip(starts, self.track.residuals[stack_name], strict=True)
+                ]
             else:
                 self.track.residuals[stack_name] = [end - start for end, start in zip(streams, starts, strict=True)]
         return stack.result(streams)

@@ -31,13 +31,25 @@ class ForecastTrack:
         if len(self.history) == 2:
             # Sound is a small part of an audio-video latent, so each stream is judged by itself.
             pair = self._line(sigma), direction
-            streams = zip(*(comfy.utils.unpack_latents(t, shapes) for t in pair), strict=True) if shapes and len(shapes) > 1 else [pair]
-            self.curvature = float(torch.stack([relative_change(*stream) for stream in streams]).max()) / self._reach(sigma)
+            streams = (
+                zip(*(comfy.utils.unpack_latents(t, shapes) for t in pair), strict=True)
+                if shapes and len(shapes) > 1
+                else [pair]
+            )
+            self.curvature = float(torch.stack([relative_change(*stream) for stream in streams]).max()) / self._reach(
+                sigma
+            )
         self.history = [*self.history[-1:], (sigma, direction)]
 
-    def call(self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide) -> Tensor:
+    def call(
+        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
+    ) -> Tensor:
         x = args[0]
-        if self.curvature is not None and 0 < sigma < self.history[-1][0] and decide(self.curvature * self._reach(sigma)):
+        if (
+            self.curvature is not None
+            and 0 < sigma < self.history[-1][0]
+            and decide(self.curvature * self._reach(sigma))
+        ):
             return x - sigma * self._line(sigma)
         denoised = executor(*args, **kwargs)
         if sigma > 0:

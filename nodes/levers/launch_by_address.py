@@ -29,7 +29,9 @@ def _triton() -> Any:
 def _inductor() -> Any:
     kernel = importlib.import_module("torch._inductor.runtime.static_triton_launcher").StaticallyLaunchedCudaKernel
     launch: Any = torch._C._StaticCudaLauncher._launch_kernel
-    by_address = SimpleNamespace(_launch_kernel=lambda *args: launch(*(_addresses(a) if type(a) is tuple else a for a in args)))
+    by_address = SimpleNamespace(
+        _launch_kernel=lambda *args: launch(*(_addresses(a) if type(a) is tuple else a for a in args))
+    )
     return patch.object(kernel, "C_impl", property(lambda _: by_address))
 
 

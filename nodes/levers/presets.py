@@ -61,7 +61,9 @@ def _made_for(model: Any) -> dict[str, Any]:
 
 
 def save(path: Path, levers: Levers, model: Any) -> None:
-    write_atomically(path, json.dumps({"dyno_preset": VERSION, "levers": asdict(levers), "made_for": _made_for(model)}, indent=2))
+    write_atomically(
+        path, json.dumps({"dyno_preset": VERSION, "levers": asdict(levers), "made_for": _made_for(model)}, indent=2)
+    )
 
 
 def _read(path: Path) -> tuple[Levers, dict[str, Any]]:
@@ -97,6 +99,11 @@ def apply(path: Path, model: Any) -> tuple[Any, list[str]]:
     ]
     model = levers.applied_to(model)
     if warnings:
-        finding = Finding("preset_mismatch", "The preset was tuned for something else", " ".join(warnings), "Run Dyno Tune again here.")
+        finding = Finding(
+            "preset_mismatch",
+            "The preset was tuned for something else",
+            " ".join(warnings),
+            "Run Dyno Tune again here.",
+        )
         model.add_callback(CallbacksMP.ON_PRE_RUN, lambda patcher: journal_of(patcher.model).findings.append(finding))
     return model, [f"Applied: {levers}.", *warnings]

@@ -64,7 +64,9 @@ class Adapter:
             (rows, cols), _ = _place(patch, self.shape)
             ranks = slice(at, at := at + len(its_down))
             down[ranks, cols] = its_down.flatten(1).to(device)
-            up[rows, ranks] = its_up.flatten(1).to(device).float() * patch[0] * (1 if alpha is None else alpha / len(its_down))
+            up[rows, ranks] = (
+                its_up.flatten(1).to(device).float() * patch[0] * (1 if alpha is None else alpha / len(its_down))
+            )
         return down, up
 
     def release(self) -> None:

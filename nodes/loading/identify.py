@@ -63,7 +63,10 @@ def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool
         raise BadFile(f"is incomplete: ComfyUI began to recognise it, then failed on {fault}") from fault
     if config is None:
         raise BadFile(
-            f"is not a diffusion model that this ComfyUI knows (its first tensor is {min(tensors, default='missing')[:200]})",
+            (
+                "is not a diffusion model that this ComfyUI knows (its first "
+                f"tensor is {min(tensors, default='missing')[:200]})"
+            ),
             "If it is a new model, update ComfyUI. A VAE or a ControlNet needs its own loader.",
         )
     return config
@@ -84,7 +87,9 @@ def _expected_shapes(config: Any, tensors: dict[str, Tensor]) -> tuple[dict[str,
     config.custom_operations = Operations
     config.set_inference_dtype(torch.float32, None)
     network = config.get_model(tensors, "", device=torch.device("meta")).diffusion_model
-    linear = {f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)}
+    linear = {
+        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
+    }
     return {name: tuple(p.shape) for name, p in network.named_parameters()} | linear, set(linear)
 
 
@@ -97,8 +102,14 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
         layer, _, part = name.rpartition(".")
         if name not in shapes:
             ignorable = part == "bias" and not tensor.any()
-            if f"{layer}.weight" in linear and not ignorable and (is_packed(renamed.get(f"{layer}.weight")) or "scale" in part):
-                raise BadFile(f"has {name}, which Dyno cannot apply and will not ignore", "Use another file of this model.")
+            if (
+                f"{layer}.weight" in linear
+                and not ignorable
+                and (is_packed(renamed.get(f"{layer}.weight")) or "scale" in part)
+            ):
+                raise BadFile(
+                    f"has {name}, which Dyno cannot apply and will not ignore", "Use another file of this model."
+                )
         elif id(tensor) in stored_as:
             if not _same_order(tensor.shape, shapes[name]):
                 raise BadFile(f"is damaged: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}")
@@ -112,4 +123,11 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
     if not missing:
         return []
     evidence = f"ComfyUI's network has {', '.join(missing[:5])}, and the file does not."
-    return [Finding("missing_tensors", f"The file lacks {len(missing)} tensors", evidence, "If the picture is wrong, use another file.")]
+    return [
+        Finding(
+            "missing_tensors",
+            f"The file lacks {len(missing)} tensors",
+            evidence,
+            "If the picture is wrong, use another file.",
+        )
+    ]

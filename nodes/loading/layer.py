@@ -134,7 +134,9 @@ class PackedLinear(Linear):
         dtype = dtype or x.dtype
         with stage("reshape"):
             flat = x.reshape(-1, x.shape[-1])
-        out = self._with_weight(x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, weight, bias))
+        out = self._with_weight(
+            x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, weight, bias)
+        )
         with stage("reshape"):
             return out.view(*x.shape[:-1], out.shape[-1])
 
@@ -142,9 +144,11 @@ class PackedLinear(Linear):
         """Make what outlives a call now. Newer hosts abort if a block allocates such a tensor."""
         if self.adapter and self.adapter.patches and self.adapter.is_low_rank:
             self.adapter.factors(device, dtype)
-        if self.path.product in products.EIGHT_BIT and not self.weight_function:
-            if self.scale is None or self.scale.device != device:
-                self.scale = self._with_weight(device, dtype, lambda w, _: products.weight_scale(packed(w), self.path, dtype))
+        stale = self.scale is None or self.scale.device != device
+        if stale and self.path.product in products.EIGHT_BIT and not self.weight_function:
+            self.scale = self._with_weight(
+                device, dtype, lambda weight, _: products.weight_scale(packed(weight), self.path, dtype)
+            )
 
     def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
@@ -176,7 +180,9 @@ class PackedLinear(Linear):
             self.scale = products.weight_scale(views, self.path, dtype)
         if x_scale is not None:
             return products.linear_quantised((x, x_scale), views, bias, self.path, self.scale, dtype)
-        return products.linear(x, views, bias, self.path, self.scale, adapter.factors(x.device, dtype) if adapter else None)
+        return products.linear(
+            x, views, bias, self.path, self.scale, adapter.factors(x.device, dtype) if adapter else None
+        )
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
         if not is_packed(weight):
@@ -184,7 +190,9 @@ class PackedLinear(Linear):
         kernels = self.path.kernels if weight.device.type == "cuda" else reference
         return reference.dense(packed(weight), weight.dtype, kernels.unpack_into)
 
-    def set_weight(self, weight: Tensor, return_weight: bool = False, inplace_update: bool = False, **kwargs: Any) -> Any:
+    def set_weight(
+        self, weight: Tensor, return_weight: bool = False, inplace_update: bool = False, **kwargs: Any
+    ) -> Any:
         if return_weight:
             return weight
         if not inplace_update:  # the host also uses this call to move small layers to the device
@@ -230,6 +238,8 @@ torch.library.register_fake(
 )
 # The compiler sees through this one. It is an operator only so that Dyno Compile can find it in a graph.
 _library.define("quantise(Tensor x) -> (Tensor, Tensor)")
-_library.impl("quantise", lambda x: reference.quantise_rows(x.flatten(0, -2), reference.FP8), "CompositeImplicitAutograd")
+_library.impl(
+    "quantise", lambda x: reference.quantise_rows(x.flatten(0, -2), reference.FP8), "CompositeImplicitAutograd"
+)
 quantise_op = getattr(torch.ops, NAMESPACE).quantise.default
 _linear_op = getattr(torch.ops, NAMESPACE).linear.default

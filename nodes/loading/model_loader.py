@@ -48,13 +48,17 @@ def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> A
         tensors = stored(state.values, checkpoint.release_pages, options.keep_unpacked)
 
         # What the markers said is in the tensors by now, and the host would apply the header's a second time.
-        metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and k != "_quantization_metadata"}
+        metadata = {
+            k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and k != "_quantization_metadata"
+        }
         config = identify.detect(tensors, metadata, checkpoint.container == "gguf")
         if config.quant_config is None:
             state.findings += identify.conform(config, tensors)
 
     model_options = {"custom_operations": Operations} if any(map(is_packed, tensors.values())) else {}
-    patcher = comfy.sd.load_diffusion_model_state_dict(tensors, model_options, metadata, disable_dynamic=disable_dynamic)
+    patcher = comfy.sd.load_diffusion_model_state_dict(
+        tensors, model_options, metadata, disable_dynamic=disable_dynamic
+    )
     checkpoint.release_pages()
     patcher.cached_patcher_init = (load_model, (path, options))
     export.install(patcher.model, engine.attach(patcher, path.name, options, state.findings))

@@ -36,7 +36,9 @@ def _status(patcher: Any, *first: str) -> dict[str, list[str]]:
     facts = engine.describe()
     paths = ", ".join(f"{count} layers {path}" for path, count in facts["paths"].items())
     notes = [*engine.findings, *engine.bind(patcher).findings]
-    return {"dyno_status": [*first, f"{facts['format']}: {paths or 'no packed layers'}", *(note.title for note in notes)]}
+    return {
+        "dyno_status": [*first, f"{facts['format']}: {paths or 'no packed layers'}", *(note.title for note in notes)]
+    }
 
 
 class DynoLoadModel(io.ComfyNode):
@@ -49,25 +51,34 @@ class DynoLoadModel(io.ComfyNode):
             category="Dyno",
             description="Opens a GGUF, NVFP4, SVDQuant, int8, FP8 or dense diffusion model, and runs it fast.",
             inputs=[
-                io.Combo.Input("model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."),
+                io.Combo.Input(
+                    "model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."
+                ),
                 *_compute_inputs(),
                 io.Boolean.Input(
-                    "keep_unpacked", default=False, optional=True, advanced=True,
+                    "keep_unpacked",
+                    default=False,
+                    optional=True,
+                    advanced=True,
                     tooltip="Unpacks the weights to FP8 once, as they load. It takes a byte a weight, which is twice "
                     "a 4-bit file's memory, and saves a few percent of each step. Not for compute = exact.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="Works with the stock LoRA nodes and samplers.")],
-        )  # fmt: skip
+        )
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> str:
         return version_of("diffusion_models", model_name)
 
     @classmethod
-    def execute(cls, model_name: str, compute: str = "auto", product: str = "auto", keep_unpacked: bool = False) -> io.NodeOutput:
+    def execute(
+        cls, model_name: str, compute: str = "auto", product: str = "auto", keep_unpacked: bool = False
+    ) -> io.NodeOutput:
         if keep_unpacked and compute == "exact":
-            raise ValueError("keep_unpacked rounds the weights to FP8, which is not exact. Turn it off, or set compute to fast.")
+            raise ValueError(
+                "keep_unpacked rounds the weights to FP8, which is not exact. Turn it off, or set compute to fast."
+            )
         model = load_model(find_file("diffusion_models", model_name), Options(compute, product, keep_unpacked))
         return io.NodeOutput(model, ui=_status(model))
 
@@ -85,24 +96,33 @@ class DynoLoadTextEncoder(io.ComfyNode):
             inputs=[
                 io.Combo.Input("clip_name", options=files, tooltip="A file in models/text_encoders or models/clip."),
                 io.Combo.Input(
-                    "type", options=[kind.name.lower() for kind in comfy.sd.CLIPType],
+                    "type",
+                    options=[kind.name.lower() for kind in comfy.sd.CLIPType],
                     tooltip="The model that it encodes for, as on the stock Load CLIP node.",
                 ),
                 *(
-                    io.Combo.Input(f"clip_name{n}", options=[NO_FILE, *files], default=NO_FILE, optional=True, tooltip=more)
+                    io.Combo.Input(
+                        f"clip_name{n}", options=[NO_FILE, *files], default=NO_FILE, optional=True, tooltip=more
+                    )
                     for n in (2, 3, 4)
                 ),
                 io.Combo.Input(
-                    "device", options=["default", "cpu"], default="default", optional=True, advanced=True,
+                    "device",
+                    options=["default", "cpu"],
+                    default="default",
+                    optional=True,
+                    advanced=True,
                     tooltip="cpu leaves all of the GPU's memory to the diffusion model.",
                 ),
             ],
             outputs=[io.Clip.Output()],
-        )  # fmt: skip
+        )
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        return " ".join(version_of("text_encoders", name) for key, name in inputs.items() if key.startswith("clip_name"))
+        return " ".join(
+            version_of("text_encoders", name) for key, name in inputs.items() if key.startswith("clip_name")
+        )
 
     @classmethod
     def execute(cls, clip_name: str, type: str, device: str = "default", **more: str) -> io.NodeOutput:
@@ -122,13 +142,14 @@ class DynoQuantize(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="A dense model. It is left as it is."),
                 io.Combo.Input(
-                    "format", options=["auto", *FORMATS],
+                    "format",
+                    options=["auto", *FORMATS],
                     tooltip="auto quantises only if that is quicker on this GPU, or if the dense model does not fit.",
                 ),
                 *_compute_inputs(),
             ],
             outputs=[io.Model.Output()],
-        )  # fmt: skip
+        )
 
     @classmethod
     def execute(cls, model: Any, format: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:

@@ -137,17 +137,25 @@ class _Planner:
             evidence = refused or "This device has no low-precision product that Dyno can use."
             title = f"{self.weights[names[0]].format} saves memory here, not time"
             remedy = "Nothing is wrong with the picture. If the dense model fits in memory, it is a little quicker."
-            return self._report("fast_unavailable", title, f"{evidence} The layers run as with compute = exact.", remedy)
+            return self._report(
+                "fast_unavailable", title, f"{evidence} The layers run as with compute = exact.", remedy
+            )
         verdict, path = min(passed, key=lambda pair: pair[0].ms or 0.0)
         self.plan.paths |= dict.fromkeys(names, path)
         if kernels is reference or verdict.slower:
             how = "is emulated in float32" if kernels is reference else "is slower than exact here"
-            self._report("forced_product", f"The {forced} product {how}", "It ran because it was forced.", "Set product to auto.")
+            self._report(
+                "forced_product", f"The {forced} product {how}", "It ran because it was forced.", "Set product to auto."
+            )
         elif any(v.problem for v, _ in tried):
-            self._report("product_refused", f"{path.product} ran in place of another product", refused, "None is needed.")
+            self._report(
+                "product_refused", f"{path.product} ran in place of another product", refused, "None is needed."
+            )
 
 
-def make_plan(layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str) -> Plan:
+def make_plan(
+    layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str
+) -> Plan:
     if not layers:
         return Plan()
     planner = _Planner(layers, device, dtype)

@@ -96,7 +96,9 @@ def quantise(source: Any, format: str, options: Options) -> Any:
     config = _copied(source.model.model_config)
     config.custom_operations = Operations
     sampling = source.model.model_type, source.object_patches_backup.get("model_sampling", source.model.model_sampling)
-    recipe = _Recipe(config, copy.deepcopy(sampling), tensors, (source.load_device, source.offload_device), format, options)
+    recipe = _Recipe(
+        config, copy.deepcopy(sampling), tensors, (source.load_device, source.offload_device), format, options
+    )
     fresh = _build(recipe, disable_dynamic=not source.is_dynamic())
 
     # Keep the LoRAs, wrappers and options of the input, and none of its identity.

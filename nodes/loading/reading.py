@@ -24,7 +24,10 @@ def _leave_to_core(checkpoint: Checkpoint, formats: dict[str, str], found: marke
         Finding(
             "core_loader",
             f"{', '.join(sorted(foreign))} was left to ComfyUI's own loader",
-            "Dyno has no kernel for these layers, so the model runs as it does from the stock node, and compute has no effect.",
+            (
+                "Dyno has no kernel for these layers, so the model runs as it "
+                "does from the stock node, and compute has no effect."
+            ),
             "For Dyno's fast path use an FP8, int8, NVFP4, SVDQuant or GGUF file.",
         )
     )

@@ -44,7 +44,9 @@ def reason_of(fault: Exception) -> str:
     return f"it raised {type(fault).__name__}: {last_line[:300]}"
 
 
-def _judge(name: str, set_up: Callable[[], tuple[PackedWeight, Path, Path]], tokens: int, bound: float, dtype: Any) -> Verdict:
+def _judge(
+    name: str, set_up: Callable[[], tuple[PackedWeight, Path, Path]], tokens: int, bound: float, dtype: Any
+) -> Verdict:
     try:
         weight, candidate, baseline = set_up()
         weight = replace(weight, input_scale=None)  # a calibrated scale would not suit this input

@@ -105,5 +105,3 @@ def packed(tensor: QuantizedTensor) -> PackedWeight:
     if (views := tensor.__dict__.get("_dyno_views")) is None:
         views = tensor.__dict__["_dyno_views"] = _view((tensor._qdata, tensor.params.scale), tensor.params.plan)
     return views
-
-

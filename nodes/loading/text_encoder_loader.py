@@ -34,7 +34,9 @@ def _read(path: Path, own_layers: bool) -> dict[str, Tensor]:
         elif own_layers:
             values = read_state(checkpoint).values
             if any(name.endswith(".comfy_quant") for name in values):
-                raise BadFile("is in a format that cannot run beside a GGUF file", "Use a dense, FP8 or GGUF file for it.")
+                raise BadFile(
+                    "is in a format that cannot run beside a GGUF file", "Use a dense, FP8 or GGUF file for it."
+                )
         else:
             return comfy.utils.convert_old_quants(checkpoint.tensors, "", checkpoint.metadata)[0]
         for name, value in values.items():
@@ -56,7 +58,11 @@ def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, 
         tensors = _read(path, own_layers)
         if tensors and all(name.startswith("visual.") for name in tensors):
             towers[path] = tensors
-        elif comfy.sd.detect_te_model(tensors) is None and "transformer.resblocks.0.ln_1.weight" not in tensors and len(paths) == 1:
+        elif (
+            comfy.sd.detect_te_model(tensors) is None
+            and "transformer.resblocks.0.ln_1.weight" not in tensors
+            and len(paths) == 1
+        ):
             remedy = "Open a diffusion model with Dyno Load Model. If it is a new encoder, update ComfyUI."
             raise ModelFileError(f'"{path.name}" is not a text encoder that this ComfyUI knows. {remedy}')
         else:

@@ -58,7 +58,8 @@ class PackedWeight:
     rotation: int = 0  # width of the column groups that were rotated before quantising
     down: Tensor | None = None  # [rank, cols]
     up: Tensor | None = None  # [rows, rank]
-    # Calibrated beforehand, for 4-bit activations. torch.compile compares weights' plans, and this differs in every block.
+    # Calibrated beforehand, for 4-bit activations.
+    # torch.compile compares weights' plans, and this differs in every block.
     input_scale: float | None = field(default=None, compare=False)
 
     @property

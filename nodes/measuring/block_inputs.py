@@ -21,13 +21,20 @@ class _Seen(Exception):
 def find_block(network: Any, wanted: str) -> str:
     """`wanted` is a block's name, or its number among the main blocks."""
     family, every = family_of(network), repeated_blocks(network)
-    main = [f"{name}.{i}" for name, blocks in (stacks_of(network, family) if family else every).items() for i in range(len(blocks))]
+    main = [
+        f"{name}.{i}"
+        for name, blocks in (stacks_of(network, family) if family else every).items()
+        for i in range(len(blocks))
+    ]
     wanted = wanted.strip()
     if wanted.isdecimal() and int(wanted) < len(main):
         return main[int(wanted)]
     if any(wanted == f"{name}.{i}" for name, blocks in every.items() for i in range(len(blocks))):
         return wanted
-    raise ValueError(f'This model has no block "{wanted[:100]}". Give a number from 0 to {len(main) - 1}, or a name such as {main[:1]}.')
+    raise ValueError(
+        f'This model has no block "{wanted[:100]}". '
+        f"Give a number from 0 to {len(main) - 1}, or a name such as {main[:1]}."
+    )
 
 
 def layer_inputs(model: Any, setup: Setup, block_name: str, step: int) -> dict[str, tuple[Any, Tensor]]:
@@ -61,5 +68,7 @@ def layer_inputs(model: Any, setup: Setup, block_name: str, step: int) -> dict[s
     with suppress(_Seen):
         setup.sample(model)
     if not seen:
-        raise ValueError(f"No linear layer of {block_name} ran in step {step}. Bypass other packs' caches, or choose another block.")
+        raise ValueError(
+            f"No linear layer of {block_name} ran in step {step}. Bypass other packs' caches, or choose another block."
+        )
     return seen

@@ -26,7 +26,11 @@ def _outline(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
         tensors[name] = value.detach().to("cpu", copy=True).contiguous()
         return {"tensor": name}
     if isinstance(value, dict):
-        return {"dict": {key: _outline(item, tensors, f"{name}.{key}") for key, item in value.items() if key not in _REBUILT}}
+        return {
+            "dict": {
+                key: _outline(item, tensors, f"{name}.{key}") for key, item in value.items() if key not in _REBUILT
+            }
+        }
     if isinstance(value, (list, tuple)):
         return [_outline(item, tensors, f"{name}.{i}") for i, item in enumerate(value)]
     if value is None or isinstance(value, (str, int, float)):
@@ -58,8 +62,18 @@ def load(path: Path, device: torch.device) -> dict[str, Any]:
     with naming(path):
         checkpoint = open_checkpoint(path)
         if (version := checkpoint.metadata.get("dyno_call")) != VERSION:
-            raise BadFile("is not a captured call", remedy) if version is None else BadFile("is from a newer Dyno", "Update Dyno.")
+            raise (
+                BadFile("is not a captured call", remedy)
+                if version is None
+                else BadFile("is from a newer Dyno", "Update Dyno.")
+            )
         match rebuilt(parse_json(checkpoint.metadata.get("outline"), "its outline"), 0):
-            case {"model": str(), "args": [Tensor(), Tensor(), *_], "kwargs": dict(), "options": dict(), "output": Tensor()} as call:
+            case {
+                "model": str(),
+                "args": [Tensor(), Tensor(), *_],
+                "kwargs": dict(),
+                "options": dict(),
+                "output": Tensor(),
+            } as call:
                 return call
         raise BadFile("is damaged: it lacks a part of the call", remedy)

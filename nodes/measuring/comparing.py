@@ -23,7 +23,10 @@ def can_interleave(trials: Sequence[Trial]) -> bool:
     networks = {id(model.model): model for model in models}
     if any(model.patches_uuid != networks[id(model.model)].patches_uuid for model in models):
         return False  # one network, to be patched anew each time
-    room = comfy.model_management.get_total_memory(models[0].load_device) - 2 * comfy.model_management.minimum_inference_memory()
+    room = (
+        comfy.model_management.get_total_memory(models[0].load_device)
+        - 2 * comfy.model_management.minimum_inference_memory()
+    )
     return len(networks) == 1 or sum(model.model_size() for model in networks.values()) < room
 
 
@@ -31,7 +34,9 @@ def run_trials(trials: Sequence[Trial], vae: Any, repeats: int) -> bool:
     """Gives whether the repeats were interleaved, which spreads a drifting clock over all variants alike."""
     interleaved = can_interleave(trials)
     if interleaved:  # each round starts one variant later, so that none always follows the same one
-        turns = [(trials[(i + repeat) % len(trials)], repeat) for repeat in range(repeats + 1) for i in range(len(trials))]
+        turns = [
+            (trials[(i + repeat) % len(trials)], repeat) for repeat in range(repeats + 1) for i in range(len(trials))
+        ]
     else:
         turns = [(trial, repeat) for trial in trials for repeat in range(repeats + 1)]
     progress = comfy.utils.ProgressBar(len(turns))

@@ -75,7 +75,13 @@ def _lineage(patcher: Any) -> Iterator[tuple[Any, Any]]:
 
 def _loras(patcher: Any, layers: list[Any]) -> dict[str, Any]:
     def changes(p: Any) -> tuple[Any, ...]:
-        return sum(map(len, p.patches.values())), p.weight_wrapper_patches, p.force_cast_weights, p.object_patches, p.hook_patches
+        return (
+            sum(map(len, p.patches.values())),
+            p.weight_wrapper_patches,
+            p.force_cast_weights,
+            p.object_patches,
+            p.hook_patches,
+        )
 
     def merges_each_step(layer: Any) -> bool:
         if hasattr(layer, "merges_each_step"):
@@ -87,13 +93,17 @@ def _loras(patcher: Any, layers: list[Any]) -> dict[str, Any]:
     return {
         "patched_tensors": len(patcher.patches),
         # Adding patches renews this id even when none of them fits, and the host keeps no other trace.
-        "unmatched": sum(new.patches_uuid != old.patches_uuid and changes(new) == changes(old) for new, old in _lineage(patcher)),
+        "unmatched": sum(
+            new.patches_uuid != old.patches_uuid and changes(new) == changes(old) for new, old in _lineage(patcher)
+        ),
         "merged_each_step": sum(map(merges_each_step, layers)) if patcher.patches else 0,
     }
 
 
 def describe_model(patcher: Any) -> dict[str, Any]:
-    layers = [m for m in patcher.model.modules() if hasattr(m, "in_features") and getattr(m, "weight", None) is not None]
+    layers = [
+        m for m in patcher.model.modules() if hasattr(m, "in_features") and getattr(m, "weight", None) is not None
+    ]
     source = (patcher.cached_patcher_init or (None, (None,)))[1]
     return {
         "model": type(patcher.model.model_config).__name__,

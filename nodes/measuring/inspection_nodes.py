@@ -8,14 +8,13 @@ from comfy_api.latest import io
 
 from ...profiling.report import new_report, to_json, write_atomically
 from .. import outputs
-from .remeasure import AlwaysMeasures
 from . import call_file
 from .block_inputs import find_block, layer_inputs
 from .host_facts import describe_environment
 from .layer_bench import LayerBench
+from .remeasure import AlwaysMeasures
 from .replay import capture_call, replay
 from .sampling_setup import Setup, setup_inputs
-
 
 
 class DynoLayerBench(AlwaysMeasures):
@@ -29,9 +28,15 @@ class DynoLayerBench(AlwaysMeasures):
             inputs=[
                 io.Model.Input("model", tooltip="Compile and cache levers on it are left out."),
                 *setup_inputs(),
-                io.String.Input("block", default="0", optional=True, tooltip="A block's number, or a name such as single_blocks.3."),
-                io.Int.Input("step", default=1, min=1, max=10000, optional=True, tooltip="The step whose inputs are used."),
-                io.Int.Input("repeats", default=30, min=2, max=1000, optional=True, tooltip="Timed calls of each layer."),
+                io.String.Input(
+                    "block", default="0", optional=True, tooltip="A block's number, or a name such as single_blocks.3."
+                ),
+                io.Int.Input(
+                    "step", default=1, min=1, max=10000, optional=True, tooltip="The step whose inputs are used."
+                ),
+                io.Int.Input(
+                    "repeats", default=30, min=2, max=1000, optional=True, tooltip="Timed calls of each layer."
+                ),
             ],
             outputs=[io.String.Output("json", display_name="json")],
             hidden=outputs.ORIGIN,
@@ -64,7 +69,9 @@ class DynoCapture(AlwaysMeasures):
             inputs=[
                 io.Model.Input("model", tooltip="Usually the dense model, whose answer others are judged by."),
                 io.String.Input("label", default="capture", optional=True, tooltip="Goes into the file's name."),
-                io.Int.Input("call", default=1, min=1, max=100000, optional=True, tooltip="Which model call of the run."),
+                io.Int.Input(
+                    "call", default=1, min=1, max=100000, optional=True, tooltip="Which model call of the run."
+                ),
             ],
             outputs=[io.Model.Output()],
         )
@@ -73,7 +80,9 @@ class DynoCapture(AlwaysMeasures):
     def execute(cls, model: Any, label: str = "capture", call: int = 1) -> io.NodeOutput:
         model, path = model.clone(), outputs.new_path(label, call_file.SUFFIX)
         capture_call(model, path, call)
-        return io.NodeOutput(model, ui={"dyno_capture": [outputs.entry(path)], "dyno_status": [f"Saves to {path.name}"]})
+        return io.NodeOutput(
+            model, ui={"dyno_capture": [outputs.entry(path)], "dyno_status": [f"Saves to {path.name}"]}
+        )
 
 
 class DynoReplay(AlwaysMeasures):
@@ -83,11 +92,19 @@ class DynoReplay(AlwaysMeasures):
             node_id="DynoReplay",
             display_name="Dyno Replay",
             category="Dyno",
-            description="Plays a captured call to this model, for its time and its error, with no text encoder or sampler.",
+            description=(
+                "Plays a captured call to this model, for its time and its error, with no text encoder or sampler."
+            ),
             inputs=[
                 io.Model.Input("model", tooltip="Any format of the model that the call was captured on."),
-                io.Combo.Input("capture", options=outputs.list_saved(call_file.SUFFIX), tooltip="From output/dyno or the input folder."),
-                io.Int.Input("repeats", default=5, min=1, max=1000, optional=True, tooltip="Timed calls, after one to warm up."),
+                io.Combo.Input(
+                    "capture",
+                    options=outputs.list_saved(call_file.SUFFIX),
+                    tooltip="From output/dyno or the input folder.",
+                ),
+                io.Int.Input(
+                    "repeats", default=5, min=1, max=1000, optional=True, tooltip="Timed calls, after one to warm up."
+                ),
             ],
             outputs=[io.String.Output("json", display_name="json")],
             is_output_node=True,

@@ -52,7 +52,10 @@ def _stage_rows(layer: Any, x: Tensor, repeats: int) -> list[dict[str, Any]]:
         seen = {"product": _samples(call, x.device, repeats, staged=False)["all"]}
     # A stage that is fused into another, as the bias always is, or that the layer lacks, has no time of its own.
     nothing = dict.fromkeys(distribution([0.0]))
-    return [{"name": name, **(distribution(seen[name]) if name in seen else nothing)} for name in dict.fromkeys((*STAGES, *seen))]
+    return [
+        {"name": name, **(distribution(seen[name]) if name in seen else nothing)}
+        for name in dict.fromkeys((*STAGES, *seen))
+    ]
 
 
 def _kernel_sets(device: torch.device) -> list[Any]:
@@ -95,14 +98,20 @@ def _against_first(candidates: Candidates, device: torch.device) -> list[dict[st
     rows: list[dict[str, Any]] = []
     expected = None
     for name, call in candidates.items():
-        row: dict[str, Any] = dict.fromkeys(("ms", "gain_percent", "bit_equal", "max_error", "mean_error", "relative_error", "problem"))
+        row: dict[str, Any] = dict.fromkeys(
+            ("ms", "gain_percent", "bit_equal", "max_error", "mean_error", "relative_error", "problem")
+        )
         row["name"] = name
         rows.append(row)
         try:
             out = call()
             expected = out if expected is None else expected
             gap = (out.float() - expected.float()).abs()
-            row |= {"bit_equal": torch.equal(out, expected), "max_error": float(gap.max()), "mean_error": float(gap.mean())}
+            row |= {
+                "bit_equal": torch.equal(out, expected),
+                "max_error": float(gap.max()),
+                "mean_error": float(gap.mean()),
+            }
             row |= {"relative_error": relative_error(out, expected), "ms": time_calls(call, device)}
             row["gain_percent"] = 100 * (1 - row["ms"] / rows[0]["ms"])
         except Exception as fault:  # a path that this GPU lacks is a row too
@@ -154,7 +163,10 @@ class LayerBench:
 
     def capture(self) -> None:
         own = Capture(self.x.device)
-        with own.around(), annotate("layer", self.name, *(self.result[key] for key in ("tokens", "in_features", "out_features"))):
+        with (
+            own.around(),
+            annotate("layer", self.name, *(self.result[key] for key in ("tokens", "in_features", "out_features"))),
+        ):
             self.layer(self.x)
         self.result["kernels"] = own.result(self.x.dtype)
 

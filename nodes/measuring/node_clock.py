@@ -97,7 +97,14 @@ class NodeClock(progress.ProgressHandler):
             meta = node.get("_meta")
             title = str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:200]
             rows.append(
-                {"id": node_id, "type": node["class_type"], "title": title, "kind": _kind(node), "status": status, "ms": self.times.get(node_id)}
+                {
+                    "id": node_id,
+                    "type": node["class_type"],
+                    "title": title,
+                    "kind": _kind(node),
+                    "status": status,
+                    "ms": self.times.get(node_id),
+                }
             )
         return rows
 

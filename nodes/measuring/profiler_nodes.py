@@ -6,9 +6,9 @@ from comfy_api.latest import io
 
 from ...profiling.report import to_json
 from .. import outputs
-from .remeasure import AlwaysMeasures
 from .node_clock import PROFILER
 from .recording import Recording
+from .remeasure import AlwaysMeasures
 
 Profile = io.Custom("DYNO_PROFILE")
 
@@ -23,15 +23,21 @@ class DynoProfiler(AlwaysMeasures):
             description="Put it before a sampler to see what each step and each node cost. The picture is unchanged.",
             inputs=[
                 io.Model.Input("model", tooltip="Any model, from any loader."),
-                io.String.Input("label", default="", optional=True, tooltip="Names this run in the charts and the report."),
+                io.String.Input(
+                    "label", default="", optional=True, tooltip="Names this run in the charts and the report."
+                ),
                 io.Boolean.Input(
-                    "kernels", default=False, optional=True,
-                    tooltip="Also capture the last step kernel by kernel, to see why it is slow. That step is not timed.",
+                    "kernels",
+                    default=False,
+                    optional=True,
+                    tooltip=(
+                        "Also capture the last step kernel by kernel, to see why it is slow. That step is not timed."
+                    ),
                 ),
             ],
             outputs=[io.Model.Output(), Profile.Output("profile", display_name="profile", tooltip="For Dyno Report.")],
             hidden=outputs.ORIGIN,
-        )  # fmt: skip
+        )
 
     @classmethod
     def execute(cls, model: Any, label: str = "", kernels: bool = False) -> io.NodeOutput:
@@ -47,7 +53,9 @@ class DynoReport(io.ComfyNode):
             node_id="DynoReport",
             display_name="Dyno Report",
             category="Dyno",
-            description="The Profiler's report so far as JSON text, for other nodes. The Profiler writes its file without it.",
+            description=(
+                "The Profiler's report so far as JSON text, for other nodes. The Profiler writes its file without it."
+            ),
             inputs=[
                 Profile.Input("profile", tooltip="From Dyno Profiler."),
                 io.AnyType.Input("after", tooltip="The decoded picture, or anything else that must be finished first."),
@@ -60,6 +68,8 @@ class DynoReport(io.ComfyNode):
     def execute(cls, profile: Recording, after: Any) -> io.NodeOutput:
         report = profile.report()
         if not report["runs"]:
-            raise ValueError("Nothing has been sampled yet. Connect `after` to the sampler's latent or the decoded picture.")
+            raise ValueError(
+                "Nothing has been sampled yet. Connect `after` to the sampler's latent or the decoded picture."
+            )
         text = to_json(report)
         return io.NodeOutput(text, ui={"text": [text]})

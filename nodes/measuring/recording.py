@@ -22,7 +22,9 @@ class Recording:
         self._clock, self._ended = NodeClock.current, False
         if self._clock:
             self._clock.on_end.append(self._end)
-        watch_sampling(patcher, label, kernels, lambda: self.path.with_suffix(f".trace{len(self._runs)}.json"), self._add)
+        watch_sampling(
+            patcher, label, kernels, lambda: self.path.with_suffix(f".trace{len(self._runs)}.json"), self._add
+        )
         write_atomically(self.path, to_json(self.report()))
 
     def _add(self, run: Run, noted: list[Finding]) -> None:
@@ -56,7 +58,10 @@ class Recording:
             whole = elapsed or (run["timing"]["load_ms"] or 0) + (run["timing"]["sampling_ms"] or 0)
             images = run["settings"].get("batch") if self._status() in ("success", "running") else None
             run["nodes"] = nodes
-            run["timing"] |= {"end_to_end_ms": whole or None, "images_per_second": 1e3 * images / whole if images else None}
+            run["timing"] |= {
+                "end_to_end_ms": whole or None,
+                "images_per_second": 1e3 * images / whole if images else None,
+            }
             run["findings"] = diagnose(run, noted)
         prompt_id = self._clock.prompt_id if self._clock else None
         runs = without_repeated_nodes([run for run, _ in self._runs])

@@ -35,13 +35,24 @@ def capture_call(patcher: Any, path: Path, number: int) -> None:
             output = call(*args, **kwargs)
             if next(calls) == number and not path.exists():  # a later sampler must not replace it
                 options = {key: value for key, value in options_of(args, kwargs).items() if key in _KEPT_OPTIONS}
-                call_file.save(path, {"model": _kind(call.class_obj), "args": args[:5], "kwargs": kwargs, "options": options, "output": output})
+                call_file.save(
+                    path,
+                    {
+                        "model": _kind(call.class_obj),
+                        "args": args[:5],
+                        "kwargs": kwargs,
+                        "options": options,
+                        "output": output,
+                    },
+                )
             return output
 
         wrap_model_calls(extra_args, f"dyno.capture.{path.name}", model_call)
         result = executor(guider, sigmas, extra_args, *rest, **more)
         if not path.exists():
-            raise ValueError(f"Call {number} was never computed: the run made {next(calls) - 1}. Lower Dyno Capture's call.")
+            raise ValueError(
+                f"Call {number} was never computed: the run made {next(calls) - 1}. Lower Dyno Capture's call."
+            )
         return result
 
     patcher.add_wrapper(WrappersMP.SAMPLER_SAMPLE, sample)
@@ -54,7 +65,9 @@ class _Replayer(comfy.samplers.Sampler):
         self.call, self.repeats = call, repeats
         self.times: list[float] = []
 
-    def sample(self, guider: Any, sigmas: Any, extra_args: dict[str, Any], callback: Any, noise: Any, *_: Any, **__: Any) -> Any:
+    def sample(
+        self, guider: Any, sigmas: Any, extra_args: dict[str, Any], callback: Any, noise: Any, *_: Any, **__: Any
+    ) -> Any:
         for _repeat in range(1 + self.repeats):
             comfy.model_management.throw_exception_if_processing_interrupted()
             options = extra_args["model_options"]["transformer_options"] | self.call["options"]
@@ -66,7 +79,10 @@ class _Replayer(comfy.samplers.Sampler):
 
 def replay(patcher: Any, path: Path, repeats: int) -> dict[str, Any]:
     call = call_file.load(path, patcher.load_device)
-    unlike = f'"{path.name}" was captured on another kind of model ({call["model"][:80]}). Replay it on a format of the same model.'
+    unlike = (
+        f'"{path.name}" was captured on another kind of model ({call["model"][:80]}). '
+        "Replay it on a format of the same model."
+    )
     if call["model"] != _kind(patcher.model):
         raise ValueError(unlike)
     x, replayer = call["args"][0], _Replayer(call, repeats)
@@ -82,4 +98,11 @@ def replay(patcher: Any, path: Path, repeats: int) -> dict[str, Any]:
     error = relative_error(replayer.output - x, call["output"] - x)
     first, *times = replayer.times
     gap = float((replayer.output - call["output"]).abs().max())
-    return {"capture": path.name, "ms": statistics.median(times), "samples_ms": times, "first_ms": first, "relative_error": error, "max_error": gap}
+    return {
+        "capture": path.name,
+        "ms": statistics.median(times),
+        "samples_ms": times,
+        "first_ms": first,
+        "relative_error": error,
+        "max_error": gap,
+    }

@@ -35,7 +35,11 @@ def _labelled_attention(previous: Any) -> Callable[..., Any]:
         shapes = [t.shape if t.ndim == 4 else (len(t), heads, t.shape[1], t.shape[2] // heads) for t in (q, k)]
         masked = kwargs.get("mask", args[0] if args else None) is not None  # a race without the mask would be unfair
         with annotate("attention", *([] if masked else (",".join(map(str, shape)) for shape in shapes))):
-            return previous(default, q, k, v, heads, *args, **kwargs) if previous else default(q, k, v, heads, *args, **kwargs)
+            return (
+                previous(default, q, k, v, heads, *args, **kwargs)
+                if previous
+                else default(q, k, v, heads, *args, **kwargs)
+            )
 
     return attend
 
@@ -62,7 +66,9 @@ class _Probe:
             if not whole:
                 labels.enter_context(around_blocks(repeated_blocks(network), Depth.LABEL, _labelled_block))
             if not self.compiled:  # these options are this call's own
-                options["optimized_attention_override"] = _labelled_attention(options.get("optimized_attention_override"))
+                options["optimized_attention_override"] = _labelled_attention(
+                    options.get("optimized_attention_override")
+                )
             yield
 
     def _timed_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +84,17 @@ class _Probe:
         with self._call_labels(executor.class_obj.diffusion_model, options_of(args, kwargs)):
             return executor(*args, **kwargs)
 
-    def loop(self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, noise: Any, *rest: Any, **more: Any) -> Any:
+    def loop(
+        self,
+        executor: Any,
+        guider: Any,
+        sigmas: Any,
+        extra_args: Any,
+        callback: Any,
+        noise: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
         def step_ended(step: int, denoised: Any, latent: Any, total: int, *others: Any, **named: Any) -> Any:
             with self.recorder.step_ended(total - step - 1):
                 return callback(step, denoised, latent, total, *others, **named) if callback else None
@@ -107,25 +123,43 @@ class _Probe:
         if not self.compiled and not section["graphs"]:
             return None
         if owner := ours.get("owner") or host_facts.compile_wrapper(self.patcher):
-            section["graph_breaks"] = _graph_breaks[owner] = sorted({*_graph_breaks.get(owner, ()), *section["graph_breaks"]})
+            section["graph_breaks"] = _graph_breaks[owner] = sorted(
+                {*_graph_breaks.get(owner, ()), *section["graph_breaks"]}
+            )
         section["recompiles"] += ours.get("recompiles", [])
         section["fallbacks"] += ours.get("fallbacks", [])
         saved, total = ours.get("saved_ms"), ours.get("total_ms")
         repay = math.ceil(total / saved) * self.settings.get("batch", 1) if saved and saved > 0 and total else None
         section["replayed_blocks"] = ours.get("replayed_blocks")
-        return section | {"remedy": ours.get("remedy"), "total_ms": total, "saved_ms_per_run": saved, "images_to_repay": repay}
+        return section | {
+            "remedy": ours.get("remedy"),
+            "total_ms": total,
+            "saved_ms_per_run": saved,
+            "images_to_repay": repay,
+        }
 
     def result(self, status: str, trace_file: Path | None) -> Run:
-        settings = host_facts.describe_model(self.patcher) | self.settings | self.journal.settings | {"compiled": self.compiled}
+        settings = (
+            host_facts.describe_model(self.patcher)
+            | self.settings
+            | self.journal.settings
+            | {"compiled": self.compiled}
+        )
         dtype = self.patcher.model.get_dtype_inference()
-        run = self.recorder.result(status, settings, dtype=dtype, patched=bool(self.patcher.patches), trace_file=trace_file)
+        run = self.recorder.result(
+            status, settings, dtype=dtype, patched=bool(self.patcher.patches), trace_file=trace_file
+        )
         run["compile"] = self._compile_section(run)
         run["memory"]["weights_on_device_bytes"] = self.patcher.loaded_size()
         return run
 
 
 def watch_sampling(
-    patcher: Any, label: str, kernels: bool, trace_file: Callable[[], Path | None], done: Callable[[Run, list[Finding]], None]
+    patcher: Any,
+    label: str,
+    kernels: bool,
+    trace_file: Callable[[], Path | None],
+    done: Callable[[Run, list[Finding]], None],
 ) -> None:
     """Calls `done` after each sampling run of this patcher or its clones, however the run ends."""
 
@@ -134,7 +168,9 @@ def watch_sampling(
         probe, model, status = _Probe(guider, label, kernels), guider.model_patcher.model, "failed"
         enclosing, model.dyno_journal = getattr(model, "dyno_journal", None), probe.journal
         # Innermost, so that what levers do before and after the loop is in no step.
-        guider.model_options["transformer_options"]["wrappers"].setdefault(WrappersMP.SAMPLER_SAMPLE, {})[probe.key] = [probe.loop]
+        guider.model_options["transformer_options"]["wrappers"].setdefault(WrappersMP.SAMPLER_SAMPLE, {})[probe.key] = [
+            probe.loop
+        ]
         try:
             result = executor(*args, **kwargs)
             status = "success"

@@ -67,7 +67,11 @@ def setup_inputs() -> list[Any]:
         io.Int.Input("seed", default=0, min=0, max=2**63, control_after_generate=False, optional=True, tooltip=same),
         io.Int.Input("steps", default=20, min=1, max=10000, optional=True, tooltip=same),
         io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, optional=True, tooltip=same),
-        io.Combo.Input("sampler_name", options=comfy.samplers.KSampler.SAMPLERS, default="euler", optional=True, tooltip=same),
-        io.Combo.Input("scheduler", options=comfy.samplers.KSampler.SCHEDULERS, default="simple", optional=True, tooltip=same),
+        io.Combo.Input(
+            "sampler_name", options=comfy.samplers.KSampler.SAMPLERS, default="euler", optional=True, tooltip=same
+        ),
+        io.Combo.Input(
+            "scheduler", options=comfy.samplers.KSampler.SCHEDULERS, default="simple", optional=True, tooltip=same
+        ),
         io.Float.Input("denoise", default=1.0, min=0.01, max=1.0, step=0.01, optional=True, tooltip=same),
     ]

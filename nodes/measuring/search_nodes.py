@@ -10,10 +10,10 @@ from comfy_api.latest import io
 from ...profiling.findings import diagnose
 from ...profiling.report import new_report, to_json, write_atomically
 from .. import outputs
-from .remeasure import AlwaysMeasures
 from ..levers import presets
 from . import comparing
 from .host_facts import describe_environment
+from .remeasure import AlwaysMeasures
 from .sampling_setup import Setup, setup_inputs
 from .trials import Trial
 from .tuning import Limits, Tuner
@@ -21,7 +21,9 @@ from .tuning import Limits, Tuner
 MOST_MODELS = 100
 
 
-def _publish(name: str, trials: list[Trial], rows: list[dict[str, Any]], baseline: Trial, **more: Any) -> tuple[Path, Any, str]:
+def _publish(
+    name: str, trials: list[Trial], rows: list[dict[str, Any]], baseline: Trial, **more: Any
+) -> tuple[Path, Any, str]:
     frames = [row["worst_frame"] for row in rows if row.get("worst_frame")]
     picture = comparing.sheet(trials, baseline, min(frames, key=lambda frame: frame["psnr"])["index"] if frames else 0)
     path = outputs.new_path(name, ".json")
@@ -48,24 +50,46 @@ class DynoCompare(AlwaysMeasures):
             category="Dyno",
             description="Samples several models on the same noise, and compares their speed, memory and pictures.",
             inputs=[
-                io.Autogrow.Input("models", io.Autogrow.TemplatePrefix(model, "model", min=1, max=MOST_MODELS), tooltip=model.tooltip),
+                io.Autogrow.Input(
+                    "models", io.Autogrow.TemplatePrefix(model, "model", min=1, max=MOST_MODELS), tooltip=model.tooltip
+                ),
                 _vae_input(),
                 *setup_inputs(),
-                io.String.Input("labels", default="", optional=True, tooltip="A name for each model, with commas between."),
-                io.Int.Input("repeats", default=5, min=2, max=100, optional=True, tooltip="Timed runs of each, after a warm-up."),
+                io.String.Input(
+                    "labels", default="", optional=True, tooltip="A name for each model, with commas between."
+                ),
+                io.Int.Input(
+                    "repeats", default=5, min=2, max=100, optional=True, tooltip="Timed runs of each, after a warm-up."
+                ),
                 io.Float.Input(
-                    "fewer_steps", default=0.5, min=0.0, max=1.0, step=0.05, optional=True,
+                    "fewer_steps",
+                    default=0.5,
+                    min=0.0,
+                    max=1.0,
+                    step=0.05,
+                    optional=True,
                     tooltip="Adds a row for the first model with this share of the steps. 0 leaves it out.",
                 ),
             ],
             outputs=[io.Image.Output("sheet", display_name="sheet"), io.String.Output("json", display_name="json")],
             hidden=outputs.ORIGIN,
             is_output_node=True,
-        )  # fmt: skip
+        )
 
     @classmethod
-    def execute(cls, models: dict[str, Any], vae: Any, labels: str = "", repeats: int = 5, fewer_steps: float = 0.5, **sampling: Any) -> io.NodeOutput:
-        setup, names = Setup(**sampling), itertools.chain((label.strip() for label in labels.split(",")), itertools.repeat(""))
+    def execute(
+        cls,
+        models: dict[str, Any],
+        vae: Any,
+        labels: str = "",
+        repeats: int = 5,
+        fewer_steps: float = 0.5,
+        **sampling: Any,
+    ) -> io.NodeOutput:
+        setup, names = (
+            Setup(**sampling),
+            itertools.chain((label.strip() for label in labels.split(",")), itertools.repeat("")),
+        )
         trials = [Trial(next(names) or socket, model, setup) for socket, model in models.items() if model is not None]
         if 0 < (steps := round(fewer_steps * setup.steps)) < setup.steps:
             trials.append(Trial(f"{trials[0].label}, {steps} steps", trials[0].model, replace(setup, steps=steps)))
@@ -75,11 +99,16 @@ class DynoCompare(AlwaysMeasures):
             raise ValueError(f"Every variant failed. The first: {trials[0].problem}")
         notes = {
             f"The first variant failed, so {baseline.label} is the baseline.": baseline is not trials[0],
-            "The variants ran one after another, since they cannot all stay loaded; a drift in speed would count as a difference.": not interleaved,
+            (
+                "The variants ran one after another, since they cannot all stay loaded; "
+                "a drift in speed would count as a difference."
+            ): not interleaved,
         }
         conclusion = " ".join(note for note, holds in notes.items() if holds) or None
         rows = [trial.row(baseline) for trial in trials]
-        path, picture, text = _publish("compare", trials, rows, baseline, interleaved=interleaved, conclusion=conclusion)
+        path, picture, text = _publish(
+            "compare", trials, rows, baseline, interleaved=interleaved, conclusion=conclusion
+        )
         return io.NodeOutput(picture, text, ui=outputs.report_ui(path, cls.hidden))
 
 
@@ -93,14 +122,26 @@ class DynoTune(io.ComfyNode):
             node_id="DynoTune",
             display_name="Dyno Tune",
             category="Dyno",
-            description="Finds the quickest compute mode, attention, compile and cache that keep the picture, and saves a preset.",
+            description=(
+                "Finds the quickest compute mode, attention, compile and "
+                "cache that keep the picture, and saves a preset."
+            ),
             inputs=[
                 io.Model.Input("model", tooltip="With its LoRAs, and without levers."),
                 _vae_input(),
                 *setup_inputs(),
-                limit("min_psnr", Limits.min_psnr, 100.0, "No picture may be further from the untuned one's than this, in dB."),
-                limit("max_memory_gib", Limits.max_memory_gib, 4096.0, "Weights and working memory together. 0 for any."),
-                limit("time_budget_s", Limits.time_budget_s, 86400.0, "No new setting is tried after this many seconds."),
+                limit(
+                    "min_psnr",
+                    Limits.min_psnr,
+                    100.0,
+                    "No picture may be further from the untuned one's than this, in dB.",
+                ),
+                limit(
+                    "max_memory_gib", Limits.max_memory_gib, 4096.0, "Weights and working memory together. 0 for any."
+                ),
+                limit(
+                    "time_budget_s", Limits.time_budget_s, 86400.0, "No new setting is tried after this many seconds."
+                ),
             ],
             outputs=[io.Model.Output(), io.String.Output("json", display_name="json")],
             hidden=outputs.ORIGIN,
@@ -115,7 +156,9 @@ class DynoTune(io.ComfyNode):
         presets.save(preset := outputs.new_path("tuned", presets.SUFFIX), winner, model)
         rows = [trial.row(tuner.baseline) | {"problem": tuner.objection(trial)} for trial in trials]
         conclusion = f"{tuner.conclusion(winner)} The preset is {preset.name}."
-        path, _, text = _publish("tune", trials, rows, tuner.baseline, conclusion=conclusion, winner=str(winner), preset=preset.name)
+        path, _, text = _publish(
+            "tune", trials, rows, tuner.baseline, conclusion=conclusion, winner=str(winner), preset=preset.name
+        )
         ui = outputs.report_ui(path, cls.hidden) | {"dyno_preset": [outputs.entry(preset)]}
         return io.NodeOutput(tuner.trials[winner].model, text, ui=ui)
 
@@ -130,7 +173,11 @@ class DynoPreset(io.ComfyNode):
             description="Applies what Dyno Tune found, and warns if the GPU or the model is another.",
             inputs=[
                 io.Model.Input("model", tooltip="The model that was tuned, without levers."),
-                io.Combo.Input("preset", options=outputs.list_saved(presets.SUFFIX), tooltip="From output/dyno or the input folder."),
+                io.Combo.Input(
+                    "preset",
+                    options=outputs.list_saved(presets.SUFFIX),
+                    tooltip="From output/dyno or the input folder.",
+                ),
             ],
             outputs=[io.Model.Output()],
         )

@@ -19,6 +19,7 @@ from .sampling_setup import Setup, decode
 
 # Two copies of one model can differ by this much for good, through where their weights lie in memory.
 SMALLEST_DIFFERENCE = 0.01
+_FIGURES = ("ms", "spread_ms", "speedup", "speedup_interval", "verdict", "first_run_ms", "peak_bytes", "psnr", "ssim")
 
 
 @dataclass
@@ -46,7 +47,9 @@ class Trial:
                 raise ValueError("its pictures are not finite")
         except Exception as fault:
             out_of_memory = isinstance(fault, comfy.model_management.OOM_EXCEPTION)
-            self.problem = "It ran out of memory." if out_of_memory else f"{type(fault).__name__}: {str(fault).strip()[:400]}"
+            self.problem = (
+                "It ran out of memory." if out_of_memory else f"{type(fault).__name__}: {str(fault).strip()[:400]}"
+            )
             comfy.model_management.unload_all_models()
             return
         if timed:
@@ -81,14 +84,24 @@ class Trial:
         ours, theirs = (torch.cat([trial.pictures[seed] for seed in self.pictures]) for trial in (self, baseline))
         if ours.shape != theirs.shape:
             return {"problem": "Its pictures have another size than the first's, so they cannot be compared."}
-        frames = [psnr(*pair) for pair in zip(self.pictures[self.setup.seed], baseline.pictures[self.setup.seed], strict=True)]
-        worst = {"index": frames.index(min(frames)), "psnr": min(frames)} if len(frames) > 1 and min(frames) < math.inf else None
+        frames = [
+            psnr(*pair) for pair in zip(self.pictures[self.setup.seed], baseline.pictures[self.setup.seed], strict=True)
+        ]
+        worst = (
+            {"index": frames.index(min(frames)), "psnr": min(frames)}
+            if len(frames) > 1 and min(frames) < math.inf
+            else None
+        )
         lowest = self.worst_psnr(baseline)
         return {"psnr": lowest, "identical": lowest == math.inf, "ssim": ssim(ours, theirs), "worst_frame": worst}
 
     def _unfair(self, baseline: Trial) -> list[str]:
         ours, theirs = self.runs[-1]["settings"], baseline.runs[-1]["settings"]
-        doubts = [f"its {key.replace('_', ' ')} is {ours[key]} and the first's is {theirs[key]}" for key in ("memory_mode", "dtype", "model") if ours[key] != theirs[key]]
+        doubts = [
+            f"its {key.replace('_', ' ')} is {ours[key]} and the first's is {theirs[key]}"
+            for key in ("memory_mode", "dtype", "model")
+            if ours[key] != theirs[key]
+        ]
         if bool(ours["weights"]["streamed_bytes"]) != bool(theirs["weights"]["streamed_bytes"]):
             doubts.append("only one of the two streams its weights")
         if any(step["compile_ms"] for run in self.runs for step in run["steps"]):
@@ -98,12 +111,12 @@ class Trial:
         return doubts
 
     def row(self, baseline: Trial) -> dict[str, Any]:
-        unmeasured = ("ms", "spread_ms", "speedup", "speedup_interval", "verdict", "first_run_ms", "peak_bytes", "psnr", "ssim")
-        row = {"label": self.label, "status": "failed", "problem": self.problem, **dict.fromkeys(unmeasured)}
+        row = {"label": self.label, "status": "failed", "problem": self.problem, **dict.fromkeys(_FIGURES)}
         if self.problem or self.warm_up is None:
             return row
         speedup, low, high = ratio_interval(self.times, baseline.times)
         clear = low is not None and high is not None and not low <= 1 <= high and abs(speedup - 1) > SMALLEST_DIFFERENCE
+        verdict = "no difference" if not clear else "faster" if speedup > 1 else "slower"
         return row | self._quality(baseline) | {
             "status": "success",
             "ms": self.ms,
@@ -111,7 +124,7 @@ class Trial:
             "samples_ms": self.times,
             "speedup": speedup,
             "speedup_interval": None if low is None or self is baseline else [low, high],
-            "verdict": "baseline" if self is baseline else "no difference" if not clear else "faster" if speedup > 1 else "slower",
+            "verdict": "baseline" if self is baseline else verdict,
             "first_run_ms": self.warm_up["timing"]["load_ms"] + self.warm_up["timing"]["sampling_ms"],
             "peak_bytes": self.peak_bytes,
             "unfair": self._unfair(baseline),

@@ -81,14 +81,20 @@ class Tuner:
 
     def _search(self) -> None:
         best, compute = Levers(), other_compute(self.model)
-        changes: list[dict[str, Any]] = [{"attention": True}, *([{"compute": compute}] if compute else []), {"compile": True}]
+        changes: list[dict[str, Any]] = [
+            {"attention": True},
+            *([{"compute": compute}] if compute else []),
+            {"compile": True},
+        ]
         for change in changes:
             trial = self._try(replace(best, **change))
             if trial and not self.objection(trial) and trial.ms < WORTH_KEEPING * self.trials[best].ms:
                 best = replace(best, **change)
         for method in cache_methods(self.model):
             low, high = 0, len(THRESHOLDS) - 1
-            while low <= high and (trial := self._try(replace(best, cache=method, threshold=THRESHOLDS[middle := (low + high) // 2]))):
+            while low <= high and (
+                trial := self._try(replace(best, cache=method, threshold=THRESHOLDS[middle := (low + high) // 2]))
+            ):
                 low, high = (low, middle - 1) if self.objection(trial) else (middle + 1, high)
 
     def confirm(self, trial: Trial) -> bool:
@@ -122,5 +128,12 @@ class Tuner:
             over = f" {objection}" if (objection := self.objection(self.baseline)) else ""
             return f"Nothing beat the baseline within the limits, so the model is unchanged.{over}{late}"
         trial = self.trials[winner]
-        quality = "the same pictures" if (worst := trial.worst_psnr(self.baseline)) == math.inf else f"{worst:.1f} dB at worst"
-        return f"Best: {winner}, {self.baseline.ms / trial.ms:.2f} times as fast, with {quality}, confirmed on {CONFIRMING_SEEDS} new seeds.{late}"
+        quality = (
+            "the same pictures"
+            if (worst := trial.worst_psnr(self.baseline)) == math.inf
+            else f"{worst:.1f} dB at worst"
+        )
+        return (
+            f"Best: {winner}, {self.baseline.ms / trial.ms:.2f} times as fast, with "
+            f"{quality}, confirmed on {CONFIRMING_SEEDS} new seeds.{late}"
+        )

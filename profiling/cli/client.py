@@ -31,7 +31,11 @@ def _rejection(answer: dict[str, Any]) -> str:
     ]
     error = answer.get("error")
     text = faults[0] if faults else str(error.get("message") if isinstance(error, dict) else error)
-    remedy = " If that is a model, put it in the server's models folder, or choose another with --set." if "not in" in text else ""
+    remedy = (
+        " If that is a model, put it in the server's models folder, or choose another with --set."
+        if "not in" in text
+        else ""
+    )
     return f"The server refused the workflow: {text.rstrip('.')}.{remedy}"
 
 
@@ -50,11 +54,15 @@ class Client:
 
     def _lost(self, fault: BaseException) -> ServerLost:
         reason = str(getattr(fault, "strerror", None) or fault) or type(fault).__name__
-        return ServerLost(f"No ComfyUI server answers at {self.url} ({reason}). Start it, or name another with --server.")
+        return ServerLost(
+            f"No ComfyUI server answers at {self.url} ({reason}). Start it, or name another with --server."
+        )
 
     async def request(self, path: str, body: Any = None, **query: str) -> Any:
         try:
-            async with self._session.request("GET" if body is None else "POST", self.url + path, json=body, params=query) as reply:
+            async with self._session.request(
+                "GET" if body is None else "POST", self.url + path, json=body, params=query
+            ) as reply:
                 text = await reply.text(errors="replace")
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as fault:
             raise self._lost(fault) from None
@@ -63,13 +71,19 @@ class Client:
                 return json.loads(text or "null")
         except ValueError:
             pass
-        raise ServerLost(f"{self.url}{path} gave an answer that is not ComfyUI's (HTTP {reply.status}). Check --server.")
+        raise ServerLost(
+            f"{self.url}{path} gave an answer that is not ComfyUI's (HTTP {reply.status}). Check --server."
+        )
 
     async def node_types(self, workflow: Workflow) -> dict[str, Any]:
         known = await self.request("/object_info")
-        if missing := sorted({node["class_type"] for node in workflow.values()} - known.keys() | {PROFILER} - known.keys()):
+        if missing := sorted(
+            {node["class_type"] for node in workflow.values()} - known.keys() | {PROFILER} - known.keys()
+        ):
             pack = "ComfyUI-Dyno" if all(name.startswith("Dyno") for name in missing) else "the pack that has it"
-            raise UserError(f"The server at {self.url} has no node {', '.join(missing)}. Install {pack}, and restart it.")
+            raise UserError(
+                f"The server at {self.url} has no node {', '.join(missing)}. Install {pack}, and restart it."
+            )
         return known
 
     async def cancel(self, prompt_id: str) -> None:
@@ -78,7 +92,9 @@ class Client:
             await self.request("/queue", {"delete": [prompt_id]})
             await self.request("/interrupt", {"prompt_id": prompt_id})
 
-    async def _wait(self, socket: aiohttp.ClientWebSocketResponse, prompt_id: str, progress: Progress) -> dict[str, Any]:
+    async def _wait(
+        self, socket: aiohttp.ClientWebSocketResponse, prompt_id: str, progress: Progress
+    ) -> dict[str, Any]:
         while True:
             try:
                 message = await socket.receive(timeout=_POLL_SECONDS)
@@ -104,8 +120,12 @@ class Client:
         """Queues the workflow, and gives its entry in the history."""
         prompt_id = str(uuid.uuid4())
         try:
-            async with self._session.ws_connect(f"{self.url}/ws", params={"clientId": prompt_id}, max_msg_size=0) as socket:
-                answer = await self.request("/prompt", {"prompt": workflow, "client_id": prompt_id, "prompt_id": prompt_id})
+            async with self._session.ws_connect(
+                f"{self.url}/ws", params={"clientId": prompt_id}, max_msg_size=0
+            ) as socket:
+                answer = await self.request(
+                    "/prompt", {"prompt": workflow, "client_id": prompt_id, "prompt_id": prompt_id}
+                )
                 if answer.get("error") or answer.get("node_errors"):
                     await self.cancel(prompt_id)  # the server runs whichever outputs are valid
                     raise UserError(_rejection(answer))
@@ -118,7 +138,10 @@ class Client:
 
     async def reports(self, history: dict[str, Any]) -> list[Report]:
         files = [file for output in history["outputs"].values() for file in output.get("dyno_report", ())]
-        return [await self.request("/view", **{key: file[key] for key in ("filename", "subfolder", "type")}) for file in files]
+        return [
+            await self.request("/view", **{key: file[key] for key in ("filename", "subfolder", "type")})
+            for file in files
+        ]
 
 
 def new_session() -> aiohttp.ClientSession:

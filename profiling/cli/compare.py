@@ -45,7 +45,9 @@ def _groups(report: Report, side: str) -> dict[Key, list[Run]]:
         if run.get("status", "success") == "success" and _steady_ms(run):
             groups[str(run.get("label", "")), str(run.get("machine")) if several else ""].append(run)
     if not groups:
-        raise UserError(f"The {side} report has no finished run with two steps or more, so there is nothing to compare.")
+        raise UserError(
+            f"The {side} report has no finished run with two steps or more, so there is nothing to compare."
+        )
     return groups
 
 
@@ -56,7 +58,9 @@ def _samples(runs: list[Run], by_run: bool) -> list[float]:
     if any(step.get("cached") for run in runs for step in run["steps"]):
         # Cached and computed steps differ by design, so only the computed ones show the noise.
         every = [ms for run in runs for ms in _steady_ms(run)]
-        computed = [ms for run in runs for ms in _steady_ms({"steps": [s for s in run["steps"] if not s.get("cached")]})] or every
+        computed = [
+            ms for run in runs for ms in _steady_ms({"steps": [s for s in run["steps"] if not s.get("cached")]})
+        ] or every
         return [ms * statistics.fmean(every) / statistics.fmean(computed) for ms in computed]
     return [ms for run in runs for ms in _steady_ms(run)]
 
@@ -65,7 +69,13 @@ def _row(key: Key, old: list[Run], new: list[Run]) -> Row:
     before, after = (_samples(runs, by_run=min(len(old), len(new)) >= 3) for runs in (old, new))
     changes = differences(old[-1].get("settings") or {}, new[-1].get("settings") or {})
     name = " on ".join(filter(None, key)) or "run"
-    return Row(name, statistics.geometric_mean(before), statistics.geometric_mean(after), *ratio_interval(before, after), changes)
+    return Row(
+        name,
+        statistics.geometric_mean(before),
+        statistics.geometric_mean(after),
+        *ratio_interval(before, after),
+        changes,
+    )
 
 
 def compare(old: Report, new: Report) -> tuple[list[Row], list[str]]:
@@ -84,7 +94,9 @@ def describe(old: Report, new: Report, rows: list[Row], alone: list[str]) -> str
         return "" if row.low is None or row.high is None else f"{row.low - 1:+.1%} to {row.high - 1:+.1%}"
 
     lines: list[Any] = [("", "old step", "new step", "change", "99% interval", "")]
-    lines += [(r.name, duration(r.old_ms), duration(r.new_ms), f"{r.ratio - 1:+.1%}", interval(r), r.verdict) for r in rows]
+    lines += [
+        (r.name, duration(r.old_ms), duration(r.new_ms), f"{r.ratio - 1:+.1%}", interval(r), r.verdict) for r in rows
+    ]
     notes = [("Environment:", change) for change in differences(old["environment"], new["environment"])]
     notes += [(f"{row.name}:", change) for row in rows for change in row.changes]
     notes += [("In one report only:", name) for name in alone]

@@ -38,7 +38,9 @@ def read_json(path: Path) -> Any:
         if data.startswith(_PNG):
             texts = _png_texts(data)
             if not (data := texts.get(b"prompt") or texts.get(b"workflow") or b""):
-                raise UserError(f"{path} holds no workflow. Use a PNG as ComfyUI saved it: editors and chat apps strip it.")
+                raise UserError(
+                    f"{path} holds no workflow. Use a PNG as ComfyUI saved it: editors and chat apps strip it."
+                )
         if not data.strip():
             raise UserError(f"{path} is empty. Save it again.")
         try:

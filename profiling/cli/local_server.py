@@ -33,7 +33,10 @@ def find_comfyui() -> Path:
 
 def device_flags() -> list[str]:
     """ComfyUI fails without a GPU unless it is told. Asked in a child, so that this process stays free of torch."""
-    question = "import sys, torch; sys.exit(not (torch.cuda.is_available() or torch.mps.is_available() or torch.xpu.is_available()))"
+    question = (
+        "import sys, torch; "
+        "sys.exit(not (torch.cuda.is_available() or torch.mps.is_available() or torch.xpu.is_available()))"
+    )
     return ["--cpu"] if subprocess.run([sys.executable, "-c", question], capture_output=True).returncode else []
 
 
@@ -63,7 +66,9 @@ class LocalServer:
         command = [sys.executable, str(comfyui / "main.py"), "--port", str(port), "--base-directory", str(base), *flags]
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, cwd=base, stdout=log, stderr=log, env=os.environ | (environment or {}))
+            self.process = subprocess.Popen(
+                command, cwd=base, stdout=log, stderr=log, env=os.environ | (environment or {})
+            )
 
     def wait(self, seconds: float = 300) -> LocalServer:
         deadline, direct = time.monotonic() + seconds, urllib.request.build_opener(urllib.request.ProxyHandler({}))

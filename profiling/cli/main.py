@@ -50,7 +50,13 @@ def _profile(job: runner.Job, json_file: Path | None, html_file: Path | None) ->
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    job = runner.Job(read_workflow(arguments.workflow), arguments.server or [DEFAULT_SERVER], arguments.set, arguments.runs, arguments.kernels)
+    job = runner.Job(
+        read_workflow(arguments.workflow),
+        arguments.server or [DEFAULT_SERVER],
+        arguments.set,
+        arguments.runs,
+        arguments.kernels,
+    )
     return _profile(job, arguments.json, arguments.html)
 
 
@@ -68,7 +74,9 @@ def _demo(arguments: argparse.Namespace) -> int:
         if arguments.serve or arguments.server:
             print(f"Open {url} in a browser, drop {workflow} on the page, and press Run.", flush=True)
         else:
-            print(f"To see the charts in a browser, run this command again with --serve, and drop {workflow} on the page.")
+            print(
+                f"To see the charts in a browser, run this command again with --serve, and drop {workflow} on the page."
+            )
         if arguments.serve and arguments.server is None:
             print("Ctrl-C stops the server.", flush=True)
             with suppress(KeyboardInterrupt):
@@ -83,10 +91,15 @@ def _compare(arguments: argparse.Namespace) -> int:
     if arguments.fail_slower is None:
         return 0
     if slower := [row for row in rows if row.slower_than(arguments.fail_slower)]:
-        print(f"\nSlower by more than {arguments.fail_slower * 100:g}%: {text.printable(', '.join(row.name for row in slower))}")
+        print(
+            f"\nSlower by more than {arguments.fail_slower * 100:g}%: "
+            f"{text.printable(', '.join(row.name for row in slower))}"
+        )
         return 1
     if alone or any(row.low is None for row in rows) or new.get("status", "success") != "success":
-        raise UserError("The gate cannot pass: some runs are missing, unfinished or too short. Repeat them with --runs 3.")
+        raise UserError(
+            "The gate cannot pass: some runs are missing, unfinished or too short. Repeat them with --runs 3."
+        )
     return 0
 
 
@@ -114,18 +127,24 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="profile a workflow")
     run.add_argument("workflow", type=Path, help="saved with Export (API), or a PNG that ComfyUI wrote")
-    run.add_argument("--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to share a sweep")
+    run.add_argument(
+        "--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to share a sweep"
+    )
     run.add_argument("--json", type=Path, metavar="FILE", help="write the report")
     run.add_argument("--html", type=Path, metavar="FILE", help="write one page with the charts")
     run.add_argument("--runs", type=_count, metavar="N", help="one warm-up, then N measured runs")
-    run.add_argument("--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="repeat an input to sweep it")
+    run.add_argument(
+        "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="repeat an input to sweep it"
+    )
     run.add_argument("--kernels", action="store_true", help="capture kernels in the last run")
     run.set_defaults(command=_run)
 
     pair = commands.add_parser("compare", help="compare two reports")
     pair.add_argument("old", type=Path)
     pair.add_argument("new", type=Path)
-    pair.add_argument("--fail-slower", type=_percentage, metavar="5%", help="exit 1 for a slow-down over this and outside the noise")
+    pair.add_argument(
+        "--fail-slower", type=_percentage, metavar="5%", help="exit 1 for a slow-down over this and outside the noise"
+    )
     pair.set_defaults(command=_compare)
     return parser
 

@@ -57,7 +57,10 @@ async def _run_variant(job: Job, client: Client, name: str, workflow: Workflow, 
         if problem := failure(history):
             raise UserError(problem)
         if not runs:
-            raise UserError("Nothing was sampled, so there is nothing to profile. The workflow needs a sampler that leads to an output node.")
+            raise UserError(
+                "Nothing was sampled, so there is nothing to profile. "
+                "The workflow needs a sampler that leads to an output node."
+            )
 
 
 async def run(job: Job) -> None:

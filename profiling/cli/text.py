@@ -25,27 +25,58 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
 
 
 def _memory(reading: dict[str, Any] | None) -> str:
-    parts = [f"{value / 2**30:.2f} GiB ({name.removesuffix('_bytes')})" for name, value in (reading or {}).items() if value is not None]
+    parts = [
+        f"{value / 2**30:.2f} GiB ({name.removesuffix('_bytes')})"
+        for name, value in (reading or {}).items()
+        if value is not None
+    ]
     return ", ".join(parts) or "not measured"
 
 
 def _run(run: Run, several_machines: bool) -> str:
     statistics, timing, settings = run["statistics"], run["timing"], run["settings"]
-    rows = [("steps", f"{len(run['steps'])}, {sum(step['cached'] for step in run['steps'])} cached; the first took {duration(statistics['first_ms'])}")]
+    rows = [
+        (
+            "steps",
+            (
+                f"{len(run['steps'])}, {sum(step['cached'] for step in run['steps'])} cached; "
+                f"the first took {duration(statistics['first_ms'])}"
+            ),
+        )
+    ]
     if statistics["count"]:
-        spread = f"p10 {duration(statistics['p10_ms'])}, p90 {duration(statistics['p90_ms'])}, {statistics['slow_steps']} over twice the median"
-        rows.append(("median step", f"{duration(statistics['median_ms'])} ({spread}); {timing['steps_per_second']:.2f} steps/s"))
+        spread = (
+            f"p10 {duration(statistics['p10_ms'])}, p90 {duration(statistics['p90_ms'])}, "
+            f"{statistics['slow_steps']} over twice the median"
+        )
+        rows.append(
+            ("median step", f"{duration(statistics['median_ms'])} ({spread}); {timing['steps_per_second']:.2f} steps/s")
+        )
     rate = f"; {timing['images_per_second']:.3g} images/s" if timing["images_per_second"] else ""
     rows += [("end to end", duration(timing["end_to_end_ms"]) + rate), ("peak memory", _memory(run["memory"]["peak"]))]
     slowest = sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]
     rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
     if kernels := run["kernels"]:
         spent = sorted(kernels.get("categories", {}).items(), key=lambda item: -item[1])
-        rows.append(("kernels", " ".join(filter(None, (", ".join(f"{name} {duration(ms)}" for name, ms in spent if ms), kernels["reason"])))))
+        rows.append(
+            (
+                "kernels",
+                " ".join(
+                    filter(None, (", ".join(f"{name} {duration(ms)}" for name, ms in spent if ms), kernels["reason"]))
+                ),
+            )
+        )
     heading = f"{run['label'] or 'Run'}: {settings.get('model')}, {settings.get('sampler')}"
-    heading += (f", on {run['machine']}" if several_machines else "") + ("" if run["status"] == "success" else f" ({run['status']})")
+    heading += (f", on {run['machine']}" if several_machines else "") + (
+        "" if run["status"] == "success" else f" ({run['status']})"
+    )
     notes = [
-        textwrap.fill(printable(f"{f['title']}. {f['evidence']} {f['remedy']}"), 110, initial_indent="  ! ", subsequent_indent="    ")
+        textwrap.fill(
+            printable(f"{f['title']}. {f['evidence']} {f['remedy']}"),
+            110,
+            initial_indent="  ! ",
+            subsequent_indent="    ",
+        )
         for f in run["findings"]
     ]
     return "\n".join([printable(heading), table(rows, "  "), *notes])
@@ -53,5 +84,8 @@ def _run(run: Run, several_machines: bool) -> str:
 
 def summary(report: Report) -> str:
     machines = report.get("machines") or {"": report["environment"]}
-    lines = [printable(f"{e['device_name']} ({e['device']}), torch {e['torch']}  {url}").rstrip() for url, e in machines.items()]
+    lines = [
+        printable(f"{e['device_name']} ({e['device']}), torch {e['torch']}  {url}").rstrip()
+        for url, e in machines.items()
+    ]
     return "\n\n".join(["\n".join(lines), *(_run(run, len(machines) > 1) for run in report["runs"])])

@@ -36,7 +36,10 @@ def read_workflow(path: Path) -> Workflow:
         raise UserError(f"{path} is not a ComfyUI workflow. Save one with File > Export (API).")
     for node_id, node in content.items():
         if not isinstance(node.get("class_type"), str):
-            raise UserError(f"Node {node_id} of {path} has no type: its pack was missing when it was exported. Install it, and export again.")
+            raise UserError(
+                f"Node {node_id} of {path} has no type: its pack was missing when it was exported. "
+                "Install it, and export again."
+            )
         node.setdefault("inputs", {})
         node.pop("is_changed", None)  # left by an earlier run, it would have the server skip nodes
     return content

@@ -24,7 +24,8 @@ CONTRAST = """panel => {
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
   const paper = light(getComputedStyle(panel).backgroundColor);
-  const inks = [...panel.querySelectorAll("b, p, h4, button:not([aria-pressed=true])")].map((e) => light(getComputedStyle(e).color));
+  const texts = panel.querySelectorAll("b, p, h4, button:not([aria-pressed=true])");
+  const inks = [...texts].map((e) => light(getComputedStyle(e).color));
   return Math.min(...inks.map((ink) => Math.max(ink / paper, paper / ink)));
 }"""
 

@@ -33,14 +33,18 @@ def editor(browser, server):
 
 
 def test_the_examples_are_in_the_template_browser(server):
-    assert sorted(server.get("/api/workflow_templates")["ComfyUI-Dyno"]) == sorted(p.stem for p in EXAMPLES.glob("*.json"))
+    assert sorted(server.get("/api/workflow_templates")["ComfyUI-Dyno"]) == sorted(
+        p.stem for p in EXAMPLES.glob("*.json")
+    )
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
 def test_an_example_opens_whole_with_no_overlap(editor, server, name):
     editor.open(example(name))
     editor.settle()
-    boxes = editor.js("app.rootGraph.nodes.map(node => [node.pos[0], node.pos[1] - 30, node.size[0], node.size[1] + 30])")
+    boxes = editor.js(
+        "app.rootGraph.nodes.map(node => [node.pos[0], node.pos[1] - 30, node.size[0], node.size[1] + 30])"
+    )
     for a, b in itertools.combinations(boxes, 2):
         assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)
     known, exported = server.get("/object_info"), editor.exported()
@@ -74,8 +78,10 @@ def test_result_views_with_the_demo_model_swapped_in(editor, name, type, values,
         """(() => {
           const demo = LiteGraph.createNode("DynoDemoModel");
           app.rootGraph.add(demo);
-          node.inputs.forEach((input, i) => input.link && demo.connect(demo.outputs.findIndex(o => o.type === input.type), node, i));
-          app.rootGraph.nodes.filter(other => other !== node && other !== demo).forEach(other => app.rootGraph.remove(other));
+          const outputFor = (input) => demo.outputs.findIndex(output => output.type === input.type);
+          node.inputs.forEach((input, i) => input.link && demo.connect(outputFor(input), node, i));
+          const others = app.rootGraph.nodes.filter(other => other !== node && other !== demo);
+          others.forEach(other => app.rootGraph.remove(other));
         })()""",
     )
     editor.run()
@@ -118,7 +124,11 @@ def with_demo_model(workflow, known):
                 each["inputs"][name] = ["demo", outputs[kind]]
             else:
                 keep(value[0])
-        few = {"steps": 4, "start_at_step": 2, "end_at_step": 4} if each["inputs"].get("add_noise") == "disable" else {"steps": 4, "end_at_step": 2}
+        few = (
+            {"steps": 4, "start_at_step": 2, "end_at_step": 4}
+            if each["inputs"].get("add_noise") == "disable"
+            else {"steps": 4, "end_at_step": 2}
+        )
         each["inputs"] |= {name: value for name, value in few.items() if name in each["inputs"]}
 
     for id in [id for id, each in workflow.items() if each["class_type"] in SAMPLERS]:

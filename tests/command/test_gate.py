@@ -11,7 +11,9 @@ def report(ms, noise=0.01, seed=0, runs=3, label="a", **environment):
 
     def run():
         luck = chance.lognormvariate(0, noise)
-        steps = [{"ms": ms * luck * chance.lognormvariate(0, noise) + 5000 * (i == 0), "first": i == 0} for i in range(8)]
+        steps = [
+            {"ms": ms * luck * chance.lognormvariate(0, noise) + 5000 * (i == 0), "first": i == 0} for i in range(8)
+        ]
         return {"label": label, "steps": steps, "settings": {}}
 
     return {"schema": 1, "environment": {"torch": "2.11"} | environment, "runs": [run() for _ in range(runs)]}

@@ -76,12 +76,16 @@ def test_a_sweep_is_every_combination_and_text_stays_text():
     types = {"Text": {"input": {"required": {"text": ["STRING", {}]}}}}
     texts = ["KSampler.steps=4", "3.steps=8", "3.cfg=1.5", "v1.5.text=12", "7:2.text=a=b"]
     variants = dict(sweep(workflow, [parse_setting(text, workflow, types) for text in texts]))
-    found = [(v["3"]["inputs"]["steps"], v["3"]["inputs"]["cfg"], v["7:2"]["inputs"]["text"]) for v in variants.values()]
+    found = [
+        (v["3"]["inputs"]["steps"], v["3"]["inputs"]["cfg"], v["7:2"]["inputs"]["text"]) for v in variants.values()
+    ]
     assert found == [(4, 1.5, "12"), (4, 1.5, "a=b"), (8, 1.5, "12"), (8, 1.5, "a=b")]
     assert next(iter(variants)) == "3.steps=4, 7:2.text=12"
 
 
-@pytest.mark.parametrize(("text", "said"), [("steps=3", "NODE.INPUT"), ("9.steps=3", "no node 9"), ("3.step=3", "no input step")])
+@pytest.mark.parametrize(
+    ("text", "said"), [("steps=3", "NODE.INPUT"), ("9.steps=3", "no node 9"), ("3.step=3", "no input step")]
+)
 def test_a_bad_setting(text, said):
     with pytest.raises(UserError, match=said):
         parse_setting(text, demo_prompt(), {})

@@ -43,7 +43,9 @@ def test_every_family_gives_the_same_picture_and_other_models_are_left_alone(fam
     assert torch.equal(architecture.sample(model), baseline)
 
 
-@pytest.mark.parametrize(("inputs", "chosen"), [({}, False), ({"allow_lossy": True}, True), ({"backend": "sage"}, True)])
+@pytest.mark.parametrize(
+    ("inputs", "chosen"), [({}, False), ({"allow_lossy": True}, True), ({"backend": "sage"}, True)]
+)
 def test_a_lossy_back_end_runs_only_when_asked(sage, inputs, chosen):
     _, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), **inputs))
     assert (run["settings"]["attention"]["chosen"] == ["sage"]) == chosen
@@ -68,4 +70,6 @@ def test_masks_and_options_are_honoured(extra):
     options = lever(DynoAttention, dense_model("flux")).model_options["transformer_options"]
     q, k, v = torch.randn(2, 5, 64), torch.randn(2, 7, 64), torch.randn(2, 7, 64)
     expected = attention_basic(q, k, v, 2, **extra)
-    torch.testing.assert_close(attention_basic(q, k, v, 2, transformer_options=options, **extra), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        attention_basic(q, k, v, 2, transformer_options=options, **extra), expected, atol=1e-5, rtol=1e-4
+    )

@@ -55,7 +55,9 @@ def test_a_skipped_call_gives_the_computed_answer_when_nothing_has_changed(famil
     architecture, latent = TINY[family], TINY[family].latent()
     model, conditioning = cached(dense_model(family), "first_block"), architecture.conditioning()
     noise, sigmas = comfy.sample.prepare_noise(latent, 0), torch.tensor([0.9, 0.0])
-    comfy.sample.sample_custom(model, noise, 1.0, comfy.samplers.KSAMPLER(twice), sigmas, conditioning, conditioning, latent, seed=0)
+    comfy.sample.sample_custom(
+        model, noise, 1.0, comfy.samplers.KSAMPLER(twice), sigmas, conditioning, conditioning, latent, seed=0
+    )
     assert 0 < relative_error(answers[1], answers[0]) < 1e-4
 
 
@@ -70,11 +72,15 @@ def test_a_unet_takes_the_forecast_and_is_refused_the_block_cache():
 def test_first_block_decides_as_diffusers_does(threshold):
     from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel
 
-    weights = {name: weight * (0.05 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()}
+    weights = {
+        name: weight * (0.05 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()
+    }
     model, steps = dense_model("flux", weights), 20
     picture, run = profile(FLUX, cached(model, "first_block", threshold), steps=steps)
 
-    theirs = FluxTransformer2DModel(num_layers=2, num_single_layers=2, num_attention_heads=2, joint_attention_dim=256, guidance_embeds=True)
+    theirs = FluxTransformer2DModel(
+        num_layers=2, num_single_layers=2, num_attention_heads=2, joint_attention_dim=256, guidance_embeds=True
+    )
     theirs.load_state_dict(diffusers_names("flux", weights))
     theirs.enable_cache(FirstBlockCacheConfig(threshold=threshold))
     computed, decisions = [], []
@@ -86,7 +92,9 @@ def test_first_block_decides_as_diffusers_does(threshold):
     for sigma, following in zip(sigmas, sigmas[1:], strict=False):
         computed.clear()
         with theirs.cache_context("cond"):
-            velocity = theirs(x, context, extras["pooled_output"], sigma[None], positions, torch.zeros(12, 3), torch.tensor([3.5])).sample
+            velocity = theirs(
+                x, context, extras["pooled_output"], sigma[None], positions, torch.zeros(12, 3), torch.tensor([3.5])
+            ).sample
         x = x + (following - sigma) * velocity
         decisions.append(not computed)
 
@@ -134,9 +142,13 @@ def test_k2_prompts_in_separate_calls_are_kept_apart(method):
     assert relative_error(picture, together) < 1e-3
 
     first, second = ({"end_percent": 0.5}, {"start_percent": 0.5})
-    switch = node_helpers.conditioning_set_values(FLUX.conditioning(), first) + node_helpers.conditioning_set_values(short, second)
+    switch = node_helpers.conditioning_set_values(FLUX.conditioning(), first) + node_helpers.conditioning_set_values(
+        short, second
+    )
     _, run = profile(FLUX, model, steps=12, positive=switch)
-    assert skips(run)[5] and not skips(run)[6] and None in [d["distance"] for d in run["steps"][6]["cache"]]  # it starts afresh
+    assert (
+        skips(run)[5] and not skips(run)[6] and None in [d["distance"] for d in run["steps"][6]["cache"]]
+    )  # it starts afresh
 
 
 def _with_no_room(model):

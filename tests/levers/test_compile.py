@@ -28,9 +28,17 @@ def fresh(monkeypatch):
 @pytest.fixture
 def traced(monkeypatch):
     real = torch.compile
-    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, inputs, _: lookup_backend("aot_eager")(graph, inputs))
+    monkeypatch.setattr(
+        compiled_kind, "generate_code", lambda graph, inputs, _: lookup_backend("aot_eager")(graph, inputs)
+    )
     # The stock node.
-    monkeypatch.setattr(torch, "compile", lambda model, backend, dynamic=None, **_: real(model, dynamic=dynamic, backend="aot_eager" if backend == "inductor" else backend))
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda model, backend, dynamic=None, **_: real(
+            model, dynamic=dynamic, backend="aot_eager" if backend == "inductor" else backend
+        ),
+    )
 
 
 def assert_clean(run, graphs):
@@ -40,12 +48,18 @@ def assert_clean(run, graphs):
 
 @pytest.mark.parametrize("family", TINY)
 def test_each_kind_of_block_compiles_once_with_no_break(traced, family):
-    model = dense_model(family) if family == "sdxl" else lever(DynoQuantize, dense_model(family), format="int8", compute="exact")
+    model = (
+        dense_model(family)
+        if family == "sdxl"
+        else lever(DynoQuantize, dense_model(family), format="int8", compute="exact")
+    )
     picture, run = profile(TINY[family], lever(DynoCompile, lever(DynoAttention, model)))
     # H3 has one timestep in its first step and two from then on, which takes a second graph.
     assert_clean(run, {"flux": 2, "flux2": 2, "z_image": 3, "minimax_h3": 2}.get(family, 1))
     assert relative_error(picture, TINY[family].sample(model)) < 1e-3
-    assert run["steps"][0]["compile_ms"] > 0 and not any(step["compile_ms"] for step in run["steps"][1 + (family == "minimax_h3") :])
+    assert run["steps"][0]["compile_ms"] > 0 and not any(
+        step["compile_ms"] for step in run["steps"][1 + (family == "minimax_h3") :]
+    )
 
 
 def test_every_format_and_its_loras_share_the_same_graphs(traced, tmp_path):
@@ -117,7 +131,9 @@ def test_the_whole_model_with_a_cache(traced, method):
 def test_c1_the_stock_compile_node(traced, tmp_path, lora_first):
     base = load(write(tmp_path, "svdquant", "flux")[0])
     stock = lambda model: lever(TorchCompileModel, model, backend="inductor")  # noqa: E731
-    picture, run = profile(FLUX, stock(with_lora(base, LORA)) if lora_first else with_lora(stock(base), LORA), kernels=True)
+    picture, run = profile(
+        FLUX, stock(with_lora(base, LORA)) if lora_first else with_lora(stock(base), LORA), kernels=True
+    )
     assert_clean(run, 1)
     assert run["kernels"]["status"] == "complete" and run["kernels"]["by_layer"]
     assert relative_error(picture, FLUX.sample(with_lora(base, LORA))) < 1e-3

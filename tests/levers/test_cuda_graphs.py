@@ -24,7 +24,9 @@ def traced(monkeypatch):
 def replayed(model, architecture=FLUX2, **sampling):
     """The run, after checking its picture."""
     picture, run = profile(architecture, lever(DynoCompile, model), **{"steps": 4} | sampling)
-    assert torch.equal(picture, architecture.sample(lever(DynoCompile, model, cuda_graphs=False), **{"steps": 4} | sampling))
+    assert torch.equal(
+        picture, architecture.sample(lever(DynoCompile, model, cuda_graphs=False), **{"steps": 4} | sampling)
+    )
     return run
 
 

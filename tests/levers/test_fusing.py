@@ -26,7 +26,12 @@ HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 @pytest.mark.parametrize("seed", range(8))
 def test_rotary_embedding_against_float64(seed):
     draw, _ = random.Random(seed), torch.manual_seed(seed)
-    batch, tokens, heads, width = draw.randint(1, 2), draw.randint(2, 9), draw.choice([2, 16, 30]), draw.choice([64, 128])
+    batch, tokens, heads, width = (
+        draw.randint(1, 2),
+        draw.randint(2, 9),
+        draw.choice([2, 16, 30]),
+        draw.choice([64, 128]),
+    )
     x = torch.randn(batch, tokens, 3, heads, width, device=DEVICE).to(HALF)[:, :, 1]
     angles = torch.randn(draw.choice([1, batch]), tokens, 1, width // 2, 2, 2, device=DEVICE)
     weight = torch.randn(width, device=DEVICE).to(HALF) if seed % 2 else None
@@ -94,11 +99,17 @@ def graphs(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 0), ("qwen_image", 2, 0), ("wan", 2, 0)])
+@pytest.mark.parametrize(
+    ("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 0), ("qwen_image", 2, 0), ("wan", 2, 0)]
+)
 def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates):
     model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="fast", product="fp8"))
     picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)
-    assert (graphs["norm_rope"], graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"], graphs["repeat"]) == (ropes, 0, 0)
+    assert (
+        graphs["norm_rope"],
+        graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"],
+        graphs["repeat"],
+    ) == (ropes, 0, 0)
     assert graphs["gate_quantise"] >= gates
     if family == "z_image":  # two of its three kinds of block are modulated
         assert (graphs["add_norm"], graphs["norm_quantise"]) == (4, 7)

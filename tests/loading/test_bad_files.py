@@ -63,7 +63,9 @@ def test_l1_a_lora_is_named(tmp_path):
     assert "is a LoRA" in refusal(encoders.save(tmp_path / "style.safetensors", lora(weights_of("flux2"), 0.1)))
 
 
-@pytest.mark.parametrize("name", ["blk.0.attn_q.weight", "encoder.block.0.layer.0.layer_norm.weight", "model.embed_tokens.weight"])
+@pytest.mark.parametrize(
+    "name", ["blk.0.attn_q.weight", "encoder.block.0.layer.0.layer_norm.weight", "model.embed_tokens.weight"]
+)
 def test_l1_a_text_encoder_is_named(tmp_path, name):
     encoders.write_gguf(tmp_path / "t5.gguf", {name: torch.ones(4)}, lambda *_: "F32")
     assert "is a text encoder" in refusal(tmp_path / "t5.gguf")
@@ -87,14 +89,18 @@ def test_a_transposed_layer_is_refused(tmp_path):
 def test_a_nunchaku_layer_that_lacks_a_part_is_refused(tmp_path, part):
     tensors = dict(nunchaku_tensors("flux2", False)[0])
     del tensors[f"transformer_blocks.1.ff.linear_in.{part}"]
-    assert f"lacks transformer_blocks.1.ff.linear_in.{part}" in refusal(encoders.save(tmp_path / "n.safetensors", tensors))
+    assert f"lacks transformer_blocks.1.ff.linear_in.{part}" in refusal(
+        encoders.save(tmp_path / "n.safetensors", tensors)
+    )
 
 
 @pytest.mark.parametrize("container", ["gguf", "safetensors"])
 def test_any_damage_to_a_header_is_read_or_refused(tmp_path, container):
     path, tensors = tmp_path / "whole", {"a.weight": torch.ones(2, 32), "a.bias": torch.ones(2)}
     if container == "gguf":
-        encoders.write_gguf(path, tensors, lambda n, w: "Q8_0" if w.ndim == 2 else "F32", extra=lambda w: w.add_array("k", ["x"]))
+        encoders.write_gguf(
+            path, tensors, lambda n, w: "Q8_0" if w.ndim == 2 else "F32", extra=lambda w: w.add_array("k", ["x"])
+        )
     else:
         encoders.save(path, tensors, {"k": "v"})
     whole, chance, refused = path.read_bytes(), random.Random(0), 0

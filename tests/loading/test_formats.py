@@ -7,10 +7,10 @@ from architectures import TINY, is_block_matrix
 from comfy.quant_ops import QuantizedTensor
 
 from comfyui_dyno.nodes.loading.engine import Options, engine_of
+from comfyui_dyno.nodes.loading.files.errors import ModelFileError
 from comfyui_dyno.nodes.loading.kernels import reference
 from comfyui_dyno.nodes.loading.model_loader import load_model
 from comfyui_dyno.nodes.loading.storage import packed
-from comfyui_dyno.nodes.loading.files.errors import ModelFileError
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
 from support.encoders import as_modelopt, native, save, with_markers
@@ -63,8 +63,14 @@ DIALECTS = {
     "prefix on keys only": lambda t, m: (prefixed(t), header(m)),
     "prefix in header only": lambda t, m: (t, header(prefixed(m))),
     "short prefix on both": lambda t, m: (prefixed(t, "diffusion_model."), header(prefixed(m, "diffusion_model."))),
-    "markers without a format": lambda t, m: (with_markers(t, {k: dict(list(v.items())[1:]) for k, v in m.items()}), None),
-    "nested options": lambda t, m: (with_markers(t, {k: {"format": v["format"], "params": v} for k, v in m.items()}), None),
+    "markers without a format": lambda t, m: (
+        with_markers(t, {k: dict(list(v.items())[1:]) for k, v in m.items()}),
+        None,
+    ),
+    "nested options": lambda t, m: (
+        with_markers(t, {k: {"format": v["format"], "params": v} for k, v in m.items()}),
+        None,
+    ),
 }
 
 

@@ -50,7 +50,9 @@ def test_l2_a_token_stored_without_its_first_axis(tmp_path, detect_as, token_typ
     weights = weights_of("z_image")
     stored = {name: weight[0] if name.endswith("pad_token") else weight for name, weight in weights.items()}
     rest = encoders.blocks_as("Q5_K")
-    dense = encoders.write_gguf(tmp_path / "z.gguf", stored, lambda n, w: token_type if "pad_token" in n else rest(n, w))
+    dense = encoders.write_gguf(
+        tmp_path / "z.gguf", stored, lambda n, w: token_type if "pad_token" in n else rest(n, w)
+    )
     assert_stands_for(load(tmp_path / "z.gguf"), {n: w.view(weights[n].shape) for n, w in dense.items()}, "z_image")
 
 
@@ -73,7 +75,9 @@ def test_l2_a_unet_flattened_to_256_columns(tmp_path, detect_as):
             writer.add_array(f"comfy.gguf.orig_shape.{name}", list(weights[name].shape))
 
     stored = {name: weight.view(-1, 256) if name in flat else weight for name, weight in weights.items()}
-    dense = encoders.write_gguf(tmp_path / "u.gguf", stored, lambda n, w: "Q4_K" if n in flat else "F32", extra=true_shapes)
+    dense = encoders.write_gguf(
+        tmp_path / "u.gguf", stored, lambda n, w: "Q4_K" if n in flat else "F32", extra=true_shapes
+    )
     assert_stands_for(load(tmp_path / "u.gguf"), {n: w.view(weights[n].shape) for n, w in dense.items()}, "sdxl")
 
 

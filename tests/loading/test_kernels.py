@@ -65,10 +65,19 @@ def test_reference_matches_the_gguf_package(kind):
 def test_unpacking_matches_the_reference_and_stays_in_its_place(codec):
     chance = random.Random(codec)
     for rank in (0, 0, 48):
-        rows, cols, top, left = chance.randint(1, 80), 256 * chance.randint(1, 3), chance.randint(0, 3), 16 * chance.randint(0, 2)
+        rows, cols, top, left = (
+            chance.randint(1, 80),
+            256 * chance.randint(1, 3),
+            chance.randint(0, 3),
+            16 * chance.randint(0, 2),
+        )
         segment = replace(random_segment(codec, rows, cols), top=top, left=left).to(DEVICE)
         out, expected = (torch.full((top + rows + 1, left + cols + 16), torch.nan, device=DEVICE) for _ in range(2))
-        factors = (torch.randn(rank, out.shape[1], device=DEVICE), torch.randn(len(out), rank, device=DEVICE)) if rank else None
+        factors = (
+            (torch.randn(rank, out.shape[1], device=DEVICE), torch.randn(len(out), rank, device=DEVICE))
+            if rank
+            else None
+        )
         triton_kernels().unpack_into(out, segment, None, factors)
         reference.unpack_into(expected, segment, None, factors)
         assert torch.equal(out.isnan(), expected.isnan())
@@ -112,9 +121,13 @@ def test_quantised_rows_stand_for_their_input(cols, rotation, dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, reference.FP8])
 @pytest.mark.parametrize(("rows", "cols", "depth", "rank"), [(9, 48, 80, 0), (130, 272, 256, 48), (1100, 144, 128, 16)])
 def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
-    (x, x_scale), (w, w_scale) = (reference.quantise_rows(torch.randn(n, depth, device=DEVICE), dtype) for n in (rows, cols))
+    (x, x_scale), (w, w_scale) = (
+        reference.quantise_rows(torch.randn(n, depth, device=DEVICE), dtype) for n in (rows, cols)
+    )
     bias, hidden, up = (torch.randn(s, device=DEVICE).to(HALF) for s in ((cols,), (rows, rank), (cols, rank)))
-    expected = (x.double() * x_scale[:, None]) @ (w.double() * w_scale[:, None]).T + hidden.double() @ up.double().T + bias
+    expected = (
+        (x.double() * x_scale[:, None]) @ (w.double() * w_scale[:, None]).T + hidden.double() @ up.double().T + bias
+    )
     for kernels in (reference, triton_kernels()):
         out = kernels.scaled_product(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF)
         assert relative_error(out, expected) < 3e-3
@@ -133,13 +146,17 @@ def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize(("product", "bound"), [("exact", 6e-3), ("int8", 0.03), pytest.param("fp8", 0.05, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("product", "bound"), [("exact", 6e-3), ("int8", 0.03), pytest.param("fp8", 0.05, marks=pytest.mark.gpu)]
+)
 def test_a_layer_of_two_segments_with_factors_and_a_lora(dim, product, bound):
     def half(*shape):
         return (torch.randn(shape, device=DEVICE) / 4).to(HALF)
 
     halves = [
-        PackedWeight("svdquant", (random_segment("int4", 64, 256).to(DEVICE),), down=half(16, 256), up=half(64, 16) * 40)
+        PackedWeight(
+            "svdquant", (random_segment("int4", 64, 256).to(DEVICE),), down=half(16, 256), up=half(64, 16) * 40
+        )
         for _ in range(2)
     ]
     weight = join(halves, dim)

@@ -60,7 +60,11 @@ def test_stacked_loras_and_slices_of_a_fused_layer(pair):
     on_k = lora({"transformer_blocks.1.attn.to_k.weight": torch.ones(256, 256) / 16}, 0.5, seed=2, rank=3)
     on_k = {name.replace("diffusion_model.", "transformer."): tensor for name, tensor in on_k.items()}
     assert_same_change(*pair, lambda model: with_lora(model, on_k), 0.01)
-    assert_same_change(*pair, lambda m: with_lora(with_lora(with_lora(m, lora(WEIGHTS, 0.1)), on_k, -1), lora(WEIGHTS, 0.1, 1), 0.5), 0.01)
+    assert_same_change(
+        *pair,
+        lambda m: with_lora(with_lora(with_lora(m, lora(WEIGHTS, 0.1)), on_k, -1), lora(WEIGHTS, 0.1, 1), 0.5),
+        0.01,
+    )
 
 
 def test_r2_nothing_sticks_and_nothing_is_lost(tmp_path):
@@ -81,7 +85,11 @@ def test_r2_nothing_sticks_and_nothing_is_lost(tmp_path):
 def _adapters():
     torch.manual_seed(0)
     plain = lora(WEIGHTS, 0.1, only=lambda name: name in f"{QKV}.weight")
-    loha = {f"hada_w{i}_{side}": torch.randn(shape) / 8 for i in (1, 2) for side, shape in (("a", (768, 4)), ("b", (4, 256)))}
+    loha = {
+        f"hada_w{i}_{side}": torch.randn(shape) / 8
+        for i in (1, 2)
+        for side, shape in (("a", (768, 4)), ("b", (4, 256)))
+    }
     return {
         "lokr": {f"{QKV}.lokr_w1": torch.randn(12, 4) / 8, f"{QKV}.lokr_w2": torch.randn(64, 64) / 8},
         "loha": {f"{QKV}.{name}": tensor for name, tensor in loha.items()},
@@ -109,7 +117,9 @@ def test_a_lora_hooked_to_one_prompt(pair):
 
     def hooked(model):
         hooks = comfy.hooks.create_hook_lora(tensors, 1.0, 0.0)
-        return FLUX2.sample(model, steps=2, cfg=2.0, positive=comfy.hooks.set_hooks_for_conditioning(FLUX2.conditioning(), hooks))
+        return FLUX2.sample(
+            model, steps=2, cfg=2.0, positive=comfy.hooks.set_hooks_for_conditioning(FLUX2.conditioning(), hooks)
+        )
 
     model, dense = pair
     before = FLUX2.sample(model, steps=2, cfg=2.0)

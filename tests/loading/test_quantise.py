@@ -82,7 +82,9 @@ def test_model_save_writes_a_small_file_that_both_loaders_open(tmp_path, format)
     assert torch.equal(sample(load(path)), sample(model))
     stock = comfy.sd.load_diffusion_model(str(path))
     for name, layer in engine_of(model).layers.items():
-        ours, theirs = (w.to(torch.float32).dequantize().cpu() for w in (layer.weight, stock.model.get_submodule(name).weight))
+        ours, theirs = (
+            w.to(torch.float32).dequantize().cpu() for w in (layer.weight, stock.model.get_submodule(name).weight)
+        )
         assert relative_error(theirs, ours) < 1e-5
 
 

@@ -33,7 +33,9 @@ def layers():
 
 def pack(weight, format):
     if format == "gguf":
-        return PackedWeight("gguf", (Segment("Q4_K", torch.tensor(encoders.ggml_blocks(weight, "Q4_K")[0]), weight.shape[1]),))
+        return PackedWeight(
+            "gguf", (Segment("Q4_K", torch.tensor(encoders.ggml_blocks(weight, "Q4_K")[0]), weight.shape[1]),)
+        )
     if format == "svdquant":
         stored = svdquant.svdquant_layer(weight, None, fp4=False)[0]
         parts = {svdquant.NEW_NAMES.get(name, name): tensor for name, tensor in stored.items() if name != "smooth_orig"}

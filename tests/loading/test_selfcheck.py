@@ -56,7 +56,9 @@ def test_l5_every_format_runs_on_every_generation(tmp_path, gpu, capability, pro
     assert paths == [f"{product} (Triton)"]
     assert ("fast_unavailable" in findings) == (product == "exact")
     if format == "nvfp4" and capability == (12, 0):  # 4-bit activations cost a tenth, twice the bound
-        said = findings["product_refused"].evidence.removeprefix("fp4 (Triton) was tried on a real layer, and its result was off by ")
+        said = findings["product_refused"].evidence.removeprefix(
+            "fp4 (Triton) was tried on a real layer, and its result was off by "
+        )
         assert 8 < float(said.partition("%")[0]) < 12
     assert_stands_for(model, dense, tolerance=0.1)
 
@@ -90,7 +92,12 @@ def raises(*_):
     [
         ("unpack_into", raises, "exact (PyTorch)", "no kernel image"),
         ("unpack_into", lambda out, *_: out.fill_(torch.nan), "exact (PyTorch)", "off by"),
-        ("unpack_into", lambda out, segment, scale, _: reference.unpack_into(out, segment, scale), "exact (PyTorch)", "off by"),
+        (
+            "unpack_into",
+            lambda out, segment, scale, _: reference.unpack_into(out, segment, scale),
+            "exact (PyTorch)",
+            "off by",
+        ),
         ("scaled_product", raises, "exact (Triton)", "no kernel image"),
         ("scaled_product", lambda *a: reference.scaled_product(*a) * 1.05, "exact (Triton)", "off by"),
     ],

@@ -62,7 +62,13 @@ def llama_cpp_names(weights, architecture, blocks):
 def tiny_decoder(monkeypatch):
     def use(label):
         detected, kind, config, _ = DECODERS[label]
-        small = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1}
+        small = {
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        }
         monkeypatch.setattr(llama, config, functools.partial(getattr(llama, config), **small))
         tower = comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer
 
@@ -128,23 +134,36 @@ def trained_tokenizer():
 
 @pytest.mark.parametrize("kind", ["mochi", "wan"], ids=["T5", "UMT5"])
 def test_t5(tmp_path, monkeypatch, kind):
-    small, build = {"d_model": 256, "d_ff": 256, "num_heads": 4, "num_layers": 2, "vocab_size": 32128}, comfy.text_encoders.t5.T5.__init__
+    small, build = (
+        {"d_model": 256, "d_ff": 256, "num_heads": 4, "num_layers": 2, "vocab_size": 32128},
+        comfy.text_encoders.t5.T5.__init__,
+    )
     monkeypatch.setattr(comfy.text_encoders.t5.T5, "__init__", lambda self, config, *a: build(self, config | small, *a))
     monkeypatch.setattr(comfy.sd, "detect_te_model", lambda tensors: TE.T5_XXL)
     proto = trained_tokenizer()
-    pieces, extra = sentencepiece.SentencePieceProcessor(model_proto=proto), {"spiece_model": torch.tensor(list(proto), dtype=torch.uint8)}
+    pieces, extra = (
+        sentencepiece.SentencePieceProcessor(model_proto=proto),
+        {"spiece_model": torch.tensor(list(proto), dtype=torch.uint8)},
+    )
 
     def vocabulary(writer):
         ids = range(len(pieces))
         writer.add_token_list([pieces.id_to_piece(i) for i in ids])
         writer.add_token_scores([pieces.get_score(i) for i in ids])
-        writer.add_token_types([2 if pieces.is_unknown(i) else 3 if pieces.is_control(i) else 6 if pieces.is_byte(i) else 1 for i in ids])
+        writer.add_token_types(
+            [2 if pieces.is_unknown(i) else 3 if pieces.is_control(i) else 6 if pieces.is_byte(i) else 1 for i in ids]
+        )
         writer.add_eos_token_id(1)
 
     weights = random_weights(kind, extra)
     names = llama_cpp_names(weights, ARCH.T5ENCODER, 2)
-    theirs = encoders.write_gguf(tmp_path / "t5.gguf", {names[n]: w for n, w in weights.items()}, q8, "t5encoder", vocabulary)
-    clip, expected = load_text_encoder((tmp_path / "t5.gguf",), kind), stock({n: theirs[t] for n, t in names.items()} | extra, kind)
+    theirs = encoders.write_gguf(
+        tmp_path / "t5.gguf", {names[n]: w for n, w in weights.items()}, q8, "t5encoder", vocabulary
+    )
+    clip, expected = (
+        load_text_encoder((tmp_path / "t5.gguf",), kind),
+        stock({n: theirs[t] for n, t in names.items()} | extra, kind),
+    )
     assert clip.tokenize(PROMPT) == expected.tokenize(PROMPT)
     assert relative_error(encode(clip), encode(expected)) < 5e-3
 

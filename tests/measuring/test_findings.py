@@ -16,7 +16,10 @@ from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora
 from support.profiles import before_each_call, delayed, findings, lever, profile
 
 ON_GPU = torch.cuda.is_available()
-LOKR = {f"diffusion_model.double_blocks.0.img_attn.qkv.lokr_w{i}": torch.ones(shape) / 64 for i, shape in ((1, (12, 4)), (2, (64, 64)))}
+LOKR = {
+    f"diffusion_model.double_blocks.0.img_attn.qkv.lokr_w{i}": torch.ones(shape) / 64
+    for i, shape in ((1, (12, 4)), (2, (64, 64)))
+}
 
 
 def found(model, kernels=False, architecture=FLUX2):
@@ -40,7 +43,9 @@ def generated(monkeypatch):
     monkeypatch.setattr(compiling, "_kinds", {})
 
     def use(seconds):
-        monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: lambda *a: (time.sleep(seconds), graph(*a))[1])
+        monkeypatch.setattr(
+            compiled_kind, "generate_code", lambda graph, *_: lambda *a: (time.sleep(seconds), graph(*a))[1]
+        )
 
     return use
 

@@ -28,27 +28,40 @@ def bench(model, family, **inputs):
 
 def test_the_inputs_are_those_of_the_chosen_block_and_step():
     model, seen = dense_model("flux"), []
-    with model.model.diffusion_model.single_blocks[1].linear2.register_forward_pre_hook(lambda _, args: seen.append(args[0].clone())):
+    with model.model.diffusion_model.single_blocks[1].linear2.register_forward_pre_hook(
+        lambda _, args: seen.append(args[0].clone())
+    ):
         FLUX.sample(model)
     cached = lever(DynoCache, model, method="first_block", threshold=10.0)
     assert torch.equal(layer_inputs(cached, Setup(**setup_of("flux")), "single_blocks.1", 2)["linear2"][1], seen[1])
 
 
 def test_h3_in_nvfp4_on_the_layer_bench(tmp_path):
-    model = with_lora(load(write(tmp_path, "nvfp4", "minimax_h3")[0], "fast", "fp8"), lora(weights_of("minimax_h3"), 0.1))
+    model = with_lora(
+        load(write(tmp_path, "nvfp4", "minimax_h3")[0], "fast", "fp8"), lora(weights_of("minimax_h3"), 0.1)
+    )
     result = bench(model, "minimax_h3", block="1", step=2)
     assert result["block"] == "blocks.1"
     assert [layer["name"] for layer in result["layers"]] == ["attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"]
     for layer in result["layers"]:
         timed = {stage["name"]: stage for stage in layer["stages"] if stage["mean"] is not None}
         assert timed.keys() == {"reshape", "activation quantise", "unpack", "product", "low rank"}
-        assert all(0 < s["min"] <= s["p50"] <= s["p90"] <= s["p95"] <= s["p99"] <= s["max"] for s in [timed["product"], layer["total"]])
+        assert all(
+            0 < s["min"] <= s["p50"] <= s["p90"] <= s["p95"] <= s["p99"] <= s["max"]
+            for s in [timed["product"], layer["total"]]
+        )
         reference, *_, fp8, int8 = layer["paths"]
-        assert reference["bit_equal"] and not fp8["bit_equal"] and 0 < int8["relative_error"] < fp8["relative_error"] < 0.05
+        assert (
+            reference["bit_equal"]
+            and not fp8["bit_equal"]
+            and 0 < int8["relative_error"] < fp8["relative_error"] < 0.05
+        )
         assert fp8["proof"] and layer["kernels"]["rows"]
         assert all(row["bit_equal"] for row in layer["quantisers"])
         if torch.cuda.is_available():
-            assert "dyno_gemm" in int8["proof"] and "dyno_gemm" not in reference["proof"] and len(layer["quantisers"]) == 4
+            assert (
+                "dyno_gemm" in int8["proof"] and "dyno_gemm" not in reference["proof"] and len(layer["quantisers"]) == 4
+            )
 
 
 def test_a_stock_layer_on_the_bench():
@@ -56,7 +69,10 @@ def test_a_stock_layer_on_the_bench():
     assert first["name"] == "attention.qkv" and first["paths"][1]["relative_error"] < 1e-5
 
 
-@pytest.mark.parametrize(("inputs", "said"), [({"block": "99"}, "from 0 to 3"), ({"block": "txt_in"}, "no block"), ({"step": 4}, "no step 4")])
+@pytest.mark.parametrize(
+    ("inputs", "said"),
+    [({"block": "99"}, "from 0 to 3"), ({"block": "txt_in"}, "no block"), ({"step": 4}, "no step 4")],
+)
 def test_a_block_or_step_that_is_not_there(inputs, said):
     with pytest.raises(ValueError, match=said):
         bench(dense_model("flux"), "flux", **inputs)
@@ -83,7 +99,9 @@ def test_replaying_on_svdquant_gives_the_error_that_sampling_shows(tmp_path):
     # One Euler step from sigma 1 to 0 gives the first call's answer.
     noise = torch.randn(FLUX.latents[0], generator=torch.manual_seed(0))
     theirs, ours = (model.model.process_latent_in(FLUX.sample(model, steps=1)) - noise for model in (dense, quantised))
-    assert replay(quantised, capture(dense, "flux", 1))["relative_error"] == pytest.approx(relative_error(ours, theirs), rel=1e-3)
+    assert replay(quantised, capture(dense, "flux", 1))["relative_error"] == pytest.approx(
+        relative_error(ours, theirs), rel=1e-3
+    )
 
 
 def test_bad_captures_are_refused():
@@ -93,7 +111,11 @@ def test_bad_captures_are_refused():
             replay(dense_model(family), name)
     with pytest.raises(ValueError, match="Call 9 was never computed"):
         capture(dense_model("flux"), "flux", 9)
-    for metadata, said in (({}, "not a captured call"), ({"dyno_call": "2"}, "newer Dyno"), ({"dyno_call": "1", "outline": '{"dict": {}}'}, "lacks a part")):
+    for metadata, said in (
+        ({}, "not a captured call"),
+        ({"dyno_call": "2"}, "newer Dyno"),
+        ({"dyno_call": "1", "outline": '{"dict": {}}'}, "lacks a part"),
+    ):
         encoders.save(outputs.folder() / "x.call.safetensors", {"a": torch.ones(1)}, metadata)
         with pytest.raises(ModelFileError, match=said):
             replay(dense_model("flux"), "x.call.safetensors")

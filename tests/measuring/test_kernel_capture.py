@@ -15,7 +15,15 @@ FLUX = TINY["flux"]
 
 
 def span(cat, name, ts, dur, **args):
-    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "tid": int(cat in ("kernel", "gpu_memcpy")), "args": args}
+    return {
+        "ph": "X",
+        "cat": cat,
+        "name": name,
+        "ts": ts,
+        "dur": dur,
+        "tid": int(cat in ("kernel", "gpu_memcpy")),
+        "args": args,
+    }
 
 
 def gpu_trace(*kernels, lost=0):
@@ -23,9 +31,16 @@ def gpu_trace(*kernels, lost=0):
     events = [span("user_annotation", "dyno|step", 0, 10_000)]
     for i, (name, start, duration, *under) in enumerate(kernels):
         at = 1 + i * 0.5
-        events += [span("user_annotation" if u.startswith("dyno|") else "cpu_op", u, at + n / 100, 0.4 - n / 50) for n, u in enumerate(under)]
+        events += [
+            span("user_annotation" if u.startswith("dyno|") else "cpu_op", u, at + n / 100, 0.4 - n / 50)
+            for n, u in enumerate(under)
+        ]
         events.append(span("cuda_runtime", "cudaLaunchKernel", at + 0.1, 0.1, correlation=i))
-        events += [] if i < lost else [span("gpu_memcpy" if "Memcpy" in name else "kernel", name, start, duration, correlation=i)]
+        events += (
+            []
+            if i < lost
+            else [span("gpu_memcpy" if "Memcpy" in name else "kernel", name, start, duration, correlation=i)]
+        )
     return {"traceEvents": events}
 
 
@@ -44,7 +59,14 @@ def test_a_known_trace_adds_up():
         dense="bfloat16",
     )
     spent = {name: ms for name, ms in table["categories"].items() if ms}
-    assert spent == {"unpacking": 1.0, "matmul": 2.0, "transfer": 0.5, "attention": 3.0, "elementwise": 0.25, "other": 0.25}
+    assert spent == {
+        "unpacking": 1.0,
+        "matmul": 2.0,
+        "transfer": 0.5,
+        "attention": 3.0,
+        "elementwise": 0.25,
+        "other": 0.25,
+    }
     assert table["idle_ms"] == 3.0
     assert table["by_block"] == [{"name": "layers.0", "ms": 3.0}, {"name": "layers.1", "ms": 3.0}]
     assert table["products"] == [{"precision": "bfloat16", "operations": 1e9, "ms": 2.0, "tops": 0.5}]
@@ -82,9 +104,17 @@ def test_u4_ten_thousand_long_names_stay_small():
 def test_a_real_capture_names_blocks_layers_and_stages(tmp_path):
     model = with_lora(load(write(tmp_path, "nvfp4", "flux")[0], "fast", "int8"), lora(weights_of("flux"), 0.1))
     kernels = profile(FLUX, model, kernels=True)[1]["kernels"]
-    assert all(kernels["categories"][name] > 0 for name in ("matmul", "attention", "unpacking", "activation_quantising", "lora"))
+    assert all(
+        kernels["categories"][name] > 0
+        for name in ("matmul", "attention", "unpacking", "activation_quantising", "lora")
+    )
     assert sum(kernels["categories"].values()) + kernels["idle_ms"] == pytest.approx(kernels["step_ms"], rel=0.15)
-    assert [row["name"] for row in kernels["by_block"]] == ["double_blocks.0", "double_blocks.1", "single_blocks.0", "single_blocks.1"]
+    assert [row["name"] for row in kernels["by_block"]] == [
+        "double_blocks.0",
+        "double_blocks.1",
+        "single_blocks.0",
+        "single_blocks.1",
+    ]
     assert {"img_attn.qkv", "linear2"} <= {row["name"] for row in kernels["by_layer"]}
     assert kernels["attention"][0]["calls"] == 4
     assert json.loads((outputs.folder() / kernels["trace_file"]).read_text())["traceEvents"]
@@ -96,6 +126,8 @@ def test_the_operations_of_a_stock_model_match_torchs_own_count():
     model = dense_model("flux")
     with FlopCounterMode(display=False) as counter:
         FLUX.sample(model, steps=1)
-    linear = sum(count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm"))
+    linear = sum(
+        count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm")
+    )
     (products,) = profile(FLUX, model, kernels=True)[1]["kernels"]["products"]
     assert products["operations"] == pytest.approx(linear, rel=0.01) and products["ceiling_tops"] > 0

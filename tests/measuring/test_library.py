@@ -4,11 +4,11 @@ import subprocess
 import sys
 import time
 
+import host
 import numpy as np
 import pytest
 import torch
 
-import host
 from comfyui_dyno.profiling import environment
 from comfyui_dyno.profiling.library import profile
 from support.command import dyno
@@ -29,9 +29,9 @@ def picture(pipeline):
 @pytest.mark.download
 def test_a_diffusers_pipeline_gives_the_same_report_and_the_same_picture(pipeline, tmp_path):
     expected = picture(pipeline)
-    with pipeline.unet.register_forward_pre_hook(lambda *_: time.sleep(0.1)):
-        with profile(pipeline, "cifar", kernels=True, path=tmp_path / "r.json"):
-            assert np.array_equal(picture(pipeline), expected)
+    delay = pipeline.unet.register_forward_pre_hook(lambda *_: time.sleep(0.1))
+    with delay, profile(pipeline, "cifar", kernels=True, path=tmp_path / "r.json"):
+        assert np.array_equal(picture(pipeline), expected)
     (run,) = strict((tmp_path / "r.json").read_text())["runs"]
     assert [(step["model_calls"], step["captured"]) for step in run["steps"]] == [(1, False)] * 4 + [(1, True)]
     assert all(step["ms"] >= 100 for step in run["steps"][1:])
@@ -49,7 +49,10 @@ def test_a_pipeline_that_fails_leaves_a_report(pipeline):
 
 
 def test_the_library_never_imports_comfyui():
-    script = "import host, json, sys; host.import_pack(); import comfyui_dyno.profiling.library; print(json.dumps([*sys.modules]))"
+    script = (
+        "import host, json, sys; host.import_pack(); import comfyui_dyno.profiling.library; "
+        "print(json.dumps([*sys.modules]))"
+    )
     modules = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=host.ROOT / "scripts"))
     assert "torch" in modules and not {"comfy", "comfy_kitchen", "comfyui_dyno.nodes"} & set(modules)
 

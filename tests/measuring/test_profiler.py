@@ -105,7 +105,9 @@ def test_t4_two_profilers(model):
 
 def test_i2_unknown_keywords_reach_the_network(model):
     seen = []
-    model.set_model_unet_function_wrapper(lambda apply, call: apply(call["input"], call["timestep"], novel=7, **call["c"]))
+    model.set_model_unet_function_wrapper(
+        lambda apply, call: apply(call["input"], call["timestep"], novel=7, **call["c"])
+    )
     model.add_wrapper("diffusion_model", lambda executor, *a, **k: (seen.append(k["novel"]), executor(*a, **k))[1])
     profile(FLUX, model, kernels=True)
     assert seen == [7, 7, 7]
@@ -120,13 +122,18 @@ def test_the_report_says_what_the_loader_did(tmp_path):
 
 
 def test_u4_what_json_lacks_becomes_null():
-    assert to_json({"a": [float("nan"), float("-inf"), 1.5, True, 2**40]}) == '{"a": [null, null, 1.5, true, 1099511627776]}'
+    assert (
+        to_json({"a": [float("nan"), float("-inf"), 1.5, True, 2**40]})
+        == '{"a": [null, null, 1.5, true, 1099511627776]}'
+    )
 
 
 @pytest.mark.parametrize("label", ["../../x", "C:\\evil", "a/b\0<c>", "é" * 5000, "CON"])
 def test_a_label_cannot_steer_a_file_name(label):
     stem = file_stem(label)
-    assert len(stem) < 70 and all(character.isascii() and (character.isalnum() or character in "-_") for character in stem)
+    assert len(stem) < 70 and all(
+        character.isascii() and (character.isalnum() or character in "-_") for character in stem
+    )
 
 
 def test_the_interval_is_no_narrower_than_scipys():

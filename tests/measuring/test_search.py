@@ -23,11 +23,18 @@ class ThreeChannels:
 
 
 def setup_of(family="flux", steps=4):
-    return {"positive": TINY[family].conditioning(), "latent_image": {"samples": TINY[family].latent()}, "steps": steps, "vae": ThreeChannels()}
+    return {
+        "positive": TINY[family].conditioning(),
+        "latent_image": {"samples": TINY[family].latent()},
+        "steps": steps,
+        "vae": ThreeChannels(),
+    }
 
 
 def compare(models, family="flux", **inputs):
-    sheet, text = DynoCompare.execute({f"model{i}": m for i, m in enumerate(models)}, **setup_of(family), **{"repeats": 3} | inputs).result
+    sheet, text = DynoCompare.execute(
+        {f"model{i}": m for i, m in enumerate(models)}, **setup_of(family), **{"repeats": 3} | inputs
+    ).result
     return sheet, strict(text)["comparison"]
 
 
@@ -37,8 +44,13 @@ def clock(monkeypatch):
     costs = {}
 
     def times(trial):
-        each = 100.0 * torch.tensor([cost for word, cost in costs.items() if word in trial.label] or [1.0]).prod().item()
-        return [each * sum(not step["cached"] for step in run["steps"]) * (1 + (i % 3 - 1) / 100) for i, run in enumerate(trial.runs)]
+        each = (
+            100.0 * torch.tensor([cost for word, cost in costs.items() if word in trial.label] or [1.0]).prod().item()
+        )
+        return [
+            each * sum(not step["cached"] for step in run["steps"]) * (1 + (i % 3 - 1) / 100)
+            for i, run in enumerate(trial.runs)
+        ]
 
     monkeypatch.setattr(trials.Trial, "times", property(times))
     return costs
@@ -62,7 +74,13 @@ def test_variants_share_their_noise_and_keep_their_levers_to_themselves(clock):
     cached = lever(DynoCache, base, method="first_block", threshold=10.0)
     sheet, result = compare([base, cached, base, base], labels="plain, cached, , slow")
     rows = {row["label"]: row for row in result["rows"]}
-    verdicts = {"plain": "baseline", "cached": "faster", "model2": "no difference", "slow": "slower", "plain, 2 steps": "faster"}
+    verdicts = {
+        "plain": "baseline",
+        "cached": "faster",
+        "model2": "no difference",
+        "slow": "slower",
+        "plain, 2 steps": "faster",
+    }
     assert {label: row["verdict"] for label, row in rows.items()} == verdicts
     assert rows["model2"]["identical"] and rows["model2"]["psnr"] is None and result["interleaved"]
     expected = psnr(*(ThreeChannels().decode(TINY["flux"].sample(model, steps=4)) for model in (cached, base)))
@@ -85,11 +103,18 @@ def test_a_failing_variant_is_a_row_and_a_cancel_is_not():
     def raising(fault):
         return before_each_call(dense_model("flux"), lambda _: (_ for _ in ()).throw(fault))
 
-    _, result = compare([raising(torch.OutOfMemoryError()), dense_model("flux"), raising(KeyError("odd"))], fewer_steps=0)
+    _, result = compare(
+        [raising(torch.OutOfMemoryError()), dense_model("flux"), raising(KeyError("odd"))], fewer_steps=0
+    )
     assert [row["problem"] for row in result["rows"]] == ["It ran out of memory.", None, "KeyError: 'odd'"]
     assert result["rows"][0]["ms"] is None and "model1 is the baseline" in result["conclusion"]
     with pytest.raises(comfy.model_management.InterruptProcessingException):
-        compare([dense_model("flux"), before_each_call(dense_model("flux"), lambda _: comfy.model_management.interrupt_current_processing())])
+        compare(
+            [
+                dense_model("flux"),
+                before_each_call(dense_model("flux"), lambda _: comfy.model_management.interrupt_current_processing()),
+            ]
+        )
 
 
 def test_video_names_its_worst_frame():
@@ -109,7 +134,9 @@ def test_t5_unfair_comparisons_are_flagged():
     narrow, restless = dense_model("flux"), dense_model("flux")
     narrow.set_model_compute_dtype(torch.float16)
     noise = torch.Generator().manual_seed(0)
-    restless.add_wrapper("diffusion_model", lambda call, *a, **k: call(*a, **k) * (1 + float(torch.rand((), generator=noise)) / 100))
+    restless.add_wrapper(
+        "diffusion_model", lambda call, *a, **k: call(*a, **k) * (1 + float(torch.rand((), generator=noise)) / 100)
+    )
     _, result = compare([dense_model("flux"), dense_model("flux"), narrow, restless], fewer_steps=0)
     _, fair, first, second = (" ".join(row["unfair"]) for row in result["rows"])
     assert not fair and "dtype is float16" in first and "differs from itself" in second
@@ -119,7 +146,10 @@ def test_t5_unfair_comparisons_are_flagged():
 def smooth(monkeypatch):
     """A model whose answers change slowly, as a trained one's do. Compiling it is left to other tests."""
     monkeypatch.setattr(presets.DynoCompile, "execute", lambda model: presets.DynoAttention.execute(model))
-    return dense_model("flux", {name: weight * (0.02 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()})
+    return dense_model(
+        "flux",
+        {name: weight * (0.02 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()},
+    )
 
 
 def tune(model, **inputs):
@@ -152,18 +182,30 @@ def test_a_winner_that_fails_on_new_seeds_is_dropped(clock, smooth):
     assert tune(smooth, min_psnr=30.0)[1]["winner"] == "baseline"
 
 
-@pytest.mark.parametrize(("limit", "said"), [({"time_budget_s": 0.0}, "time budget ran out"), ({"max_memory_gib": 1e-4}, "over the memory limit")])
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [({"time_budget_s": 0.0}, "time budget ran out"), ({"max_memory_gib": 1e-4}, "over the memory limit")],
+)
 def test_when_nothing_beats_the_baseline_it_says_so(clock, smooth, limit, said):
     result = tune(smooth, **limit)[1]
     assert "Nothing beat the baseline" in result["conclusion"] and said in result["conclusion"]
 
 
-GOOD = {"dyno_preset": 1, "made_for": {}, "levers": {"compute": None, "attention": True, "compile": False, "cache": None, "threshold": 0}}
+GOOD = {
+    "dyno_preset": 1,
+    "made_for": {},
+    "levers": {"compute": None, "attention": True, "compile": False, "cache": None, "threshold": 0},
+}
 
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [("", "damaged"), ("[" * 100000, "damaged"), (json.dumps(GOOD | {"dyno_preset": 2}), "newer Dyno"), (json.dumps(GOOD).replace('"cache": null', '"cache": "x"'), "damaged")],
+    [
+        ("", "damaged"),
+        ("[" * 100000, "damaged"),
+        (json.dumps(GOOD | {"dyno_preset": 2}), "newer Dyno"),
+        (json.dumps(GOOD).replace('"cache": null', '"cache": "x"'), "damaged"),
+    ],
     ids=["empty", "deep", "newer", "unknown cache"],
 )
 def test_a_bad_preset_is_named(content, said):

@@ -28,10 +28,16 @@ def loading(name, *more, **inputs):
 def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required(server):
     ours = {name: info for name, info in server.get("/object_info").items() if name.startswith("Dyno")}
     fixed = {
-        "DynoLoadModel": ["model_name"], "DynoLoadTextEncoder": ["clip_name", "type"], "DynoQuantize": ["model", "format"],
-        "DynoCompile": ["model"], "DynoAttention": ["model"], "DynoCache": ["model"], "DynoProfiler": ["model"],
-        "DynoReport": ["profile", "after"], "DynoDemoModel": [],
-    }  # fmt: skip
+        "DynoLoadModel": ["model_name"],
+        "DynoLoadTextEncoder": ["clip_name", "type"],
+        "DynoQuantize": ["model", "format"],
+        "DynoCompile": ["model"],
+        "DynoAttention": ["model"],
+        "DynoCache": ["model"],
+        "DynoProfiler": ["model"],
+        "DynoReport": ["profile", "after"],
+        "DynoDemoModel": [],
+    }
     assert {name: list(ours[name]["input"].get("required", {})) for name in fixed} == fixed
     for name, info in ours.items():
         for input, (_, options) in (info["input"].get("required", {}) | info["input"].get("optional", {})).items():
@@ -63,14 +69,23 @@ def test_the_main_job(server):
 
 @pytest.mark.parametrize(
     ("kind", "more", "place", "finding"),
-    [("SlowLoader", "file", ("2", "model"), "loading"), ("SlowEncode", "clip", ("3", "positive"), "text_encoding"), ("SlowDecode", "vae", ("5", "images"), "vae_decode")],
-)  # fmt: skip
+    [
+        ("SlowLoader", "file", ("2", "model"), "loading"),
+        ("SlowEncode", "clip", ("3", "positive"), "text_encoding"),
+        ("SlowDecode", "vae", ("5", "images"), "vae_decode"),
+    ],
+)
 def test_a_node_that_outweighs_sampling_leads_the_findings(server, kind, more, place, finding):
     prompt = demo_prompt(1)
-    healthy = [server.report(server.run(with_model(demo_prompt(1), node("SlowSteps", seconds=0.5))))["runs"][0] for _ in "ab"][1]
+    healthy = [
+        server.report(server.run(with_model(demo_prompt(1), node("SlowSteps", seconds=0.5))))["runs"][0] for _ in "ab"
+    ][1]
     assert not [id for id in findings(healthy) if id.endswith("_dominates")]
     seconds, inputs = 3 * healthy["timing"]["sampling_ms"] / 1e3, prompt[place[0]]["inputs"]
-    prompt["slow"], inputs[place[1]] = node(kind, value=inputs[place[1]], seconds=seconds, **{more: ["1", 4]}), ["slow", 0]
+    prompt["slow"], inputs[place[1]] = (
+        node(kind, value=inputs[place[1]], seconds=seconds, **{more: ["1", 4]}),
+        ["slow", 0],
+    )
     leading = server.report(server.run(prompt))["runs"][0]["findings"][0]
     assert leading["id"] == f"{finding}_dominates" and leading["cost_ms"] >= 1e3 * seconds
 
@@ -158,12 +173,17 @@ def test_the_node_clock_sees_the_first_node_without_a_cache(tmp_path):
 MEMORY_MODES = [["--highvram"], ["--lowvram"], ["--novram"], ["--disable-dynamic-vram"]]
 
 
-@pytest.mark.parametrize("flags", [[], *(pytest.param(flags, marks=pytest.mark.gpu) for flags in MEMORY_MODES)], ids=str)
+@pytest.mark.parametrize(
+    "flags", [[], *(pytest.param(flags, marks=pytest.mark.gpu) for flags in MEMORY_MODES)], ids=str
+)
 def test_l7_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
     with Server(tmp_path / "base", *flags) if flags else nullcontext(server) as server:
         install(server, "models/unet", "a.gguf")
         install(server, "models/unet", "b.safetensors", write(tmp_path, "svdquant")[0])
-        shapes = {name: torch.ones(t.shape) / 16 for name, t in DynoDemoModel.execute().result[0].model.diffusion_model.state_dict().items()}
+        shapes = {
+            name: torch.ones(t.shape) / 16
+            for name, t in DynoDemoModel.execute().result[0].model.diffusion_model.state_dict().items()
+        }
         install(server, "models/loras", "l.safetensors", encoders.save(tmp_path / "l", lora(shapes, 0.1)))
         add = node("LoraLoaderModelOnly", lora_name="l.safetensors", strength_model=1.0)
         prompts = [loading("a.gguf"), loading("b.safetensors"), loading("a.gguf", add)]
@@ -174,7 +194,9 @@ def test_l7_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compile", [node("TorchCompileModel", backend="inductor"), node("DynoCompile")], ids=["stock", "dyno"])
+@pytest.mark.parametrize(
+    "compile", [node("TorchCompileModel", backend="inductor"), node("DynoCompile")], ids=["stock", "dyno"]
+)
 def test_c1_compile_under_dynamic_vram_keeps_a_lora_on_either_side(server, tmp_path, compile):
     install(server, "models/unet", "tiny.gguf", write(tmp_path, "gguf")[0])
     install(server, "models/loras", "tiny.safetensors", encoders.save(tmp_path / "l", lora(weights_of("flux2"), 0.5)))

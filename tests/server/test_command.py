@@ -28,7 +28,9 @@ def test_a_sweep_of_a_workflow_with_no_profiler_and_its_gate(server, tmp_path):
     sweep = ["--set", "KSampler.steps=2", "--set", "3.steps=3", "--runs", 2, "--json", tmp_path / "r.json"]
     assert dyno("run", workflow, "--server", server.url, *sweep).count("median step") == 4
     runs = strict((tmp_path / "r.json").read_text())["runs"]
-    assert [(run["label"], len(run["steps"])) for run in runs] == [(f"KSampler 3, 3.steps={n}", n) for n in (2, 2, 3, 3)]
+    assert [(run["label"], len(run["steps"])) for run in runs] == [
+        (f"KSampler 3, 3.steps={n}", n) for n in (2, 2, 3, 3)
+    ]
     assert len(server.get("/history")) - before == 6  # with the warm-ups
 
 
@@ -89,7 +91,9 @@ def test_two_servers_share_a_sweep_and_finished_runs_outlive_one(server, tmp_pat
     seeds = [word for seed in range(8) for word in ("--set", f"3.seed={seed}")]
     with Server(tmp_path / "second") as second:
         second.run(demo_prompt(1))
-        process = start("run", workflow, "--server", server.url, "--server", second.url, *seeds, "--json", tmp_path / "r")
+        process = start(
+            "run", workflow, "--server", server.url, "--server", second.url, *seeds, "--json", tmp_path / "r"
+        )
         second.until(lambda: len(second.get("/history")) > 1 and is_running(second))
     assert f"answers at {second.url}" in finish(process, code=2)
     report = strict((tmp_path / "r").read_text())

@@ -4,9 +4,8 @@ import json
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import expect, sync_playwright
-
 import host
+from playwright.sync_api import expect, sync_playwright
 
 EXAMPLES = host.ROOT / "example_workflows"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
@@ -41,10 +40,14 @@ class Editor:
         self.until_ready()
 
     def until_ready(self):
-        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner")
+        self.page.wait_for_function(
+            "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner"
+        )
 
     def open(self, workflow, name="test"):
-        self.js("([workflow, name]) => app.loadGraphData(workflow, true, true, name).then(() => null)", [workflow, name])
+        self.js(
+            "([workflow, name]) => app.loadGraphData(workflow, true, true, name).then(() => null)", [workflow, name]
+        )
 
     def switch_to(self, name):
         self.page.locator(".workflow-tab", has_text=name).click()
@@ -55,14 +58,19 @@ class Editor:
         return self.js(f"type => {{ const node = app.canvas.graph.findNodesByType(type)[0]; return {script}; }}", type)
 
     def set(self, type, **values):
-        self.node(type, f"Object.entries({json.dumps(values)}).forEach(([k, v]) => node.widgets.find(w => w.name === k).value = v)")
+        self.node(
+            type,
+            f"Object.entries({json.dumps(values)}).forEach(([k, v]) => node.widgets.find(w => w.name === k).value = v)",
+        )
 
     def exported(self):
         """What File > Export (API) writes."""
         return self.js("async () => (await app.graphToPrompt()).output")
 
     def queue(self):
-        with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.method == "POST") as reply:
+        with self.page.expect_response(
+            lambda reply: reply.url.endswith("/prompt") and reply.request.method == "POST"
+        ) as reply:
             self.js("() => app.queuePrompt(0)")
         assert reply.value.ok, reply.value.text()
         return reply.value.json()["prompt_id"]

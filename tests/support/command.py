@@ -7,7 +7,9 @@ import sys
 import host
 
 _START = f"import sys; sys.path[0] = {str(host.ROOT / 'scripts')!r}; import host; host.import_pack(); "
-_START += "from comfyui_dyno.profiling.cli.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
+_START += (
+    "from comfyui_dyno.profiling.cli.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
+)
 
 
 def start(*arguments):

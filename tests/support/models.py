@@ -53,9 +53,13 @@ def _flux1_by_the_hosts_map(weights):
     """diffusers' converter has FLUX.1's true width built in."""
     weights = {name.replace("_norm.scale", "_norm.weight"): weight for name, weight in weights.items()}
     converted = {}
-    for theirs, ours in comfy.utils.flux_to_diffusers({"depth": 2, "depth_single_blocks": 2, "hidden_size": 256}).items():
+    for theirs, ours in comfy.utils.flux_to_diffusers(
+        {"depth": 2, "depth_single_blocks": 2, "hidden_size": 256}
+    ).items():
         name, place, *change = (ours, None) if isinstance(ours, str) else ours
-        if name in weights and not any(flux2 in theirs for flux2 in ("linear_in", "linear_out", "qkv_mlp", "to_out.weight")):
+        if name in weights and not any(
+            flux2 in theirs for flux2 in ("linear_in", "linear_out", "qkv_mlp", "to_out.weight")
+        ):
             weight = weights[name].narrow(*place) if place else weights[name]
             converted[theirs] = change[0](weight) if change else weight
     return converted
@@ -91,7 +95,9 @@ def lora(weights, size, seed=0, rank=4, only=lambda name: "blocks." in name or "
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for name, weight in weights.items():
         if weight.ndim == 2 and name.endswith(".weight") and only(name):
-            up, down = (torch.randn(shape, generator=generator) for shape in ((len(weight), rank), (rank, weight.shape[1])))
+            up, down = (
+                torch.randn(shape, generator=generator) for shape in ((len(weight), rank), (rank, weight.shape[1]))
+            )
             layer = f"diffusion_model.{name.removesuffix('.weight')}"
             tensors[f"{layer}.lora_up.weight"] = up * (2 * size * weight.norm() / (up @ down).norm())
             tensors[f"{layer}.lora_down.weight"] = down

@@ -39,9 +39,12 @@ class SlowSteps(Wait):
 
 NODE_CLASS_MAPPINGS = {"Wait": Wait, "Fail": Fail, "SlowSteps": SlowSteps}
 
-for name, gives, more in (("SlowLoader", "MODEL", "file"), ("SlowEncode", "CONDITIONING", "clip"), ("SlowDecode", "IMAGE", "vae")):
+for name, gives, more in (
+    ("SlowLoader", "MODEL", "file"), ("SlowEncode", "CONDITIONING", "clip"), ("SlowDecode", "IMAGE", "vae")
+):
     inputs = {"required": Wait.INPUT_TYPES()["required"] | {more: ("*",)}}
-    NODE_CLASS_MAPPINGS[name] = type(name, (Wait,), {"RETURN_TYPES": (gives,), "INPUT_TYPES": staticmethod(inputs.copy)})
+    members = {"RETURN_TYPES": (gives,), "INPUT_TYPES": staticmethod(inputs.copy)}
+    NODE_CLASS_MAPPINGS[name] = type(name, (Wait,), members)
 """
 
 
@@ -62,7 +65,9 @@ def with_model(prompt, *chain):
     source = ["1", 0]
     for i, link in enumerate(chain):
         key = "value" if link["class_type"] in ("Wait", "Fail", "SlowSteps") else "model"
-        prompt[f"m{i}"] = node(link["class_type"], **link["inputs"], **({} if "model_name" in link["inputs"] else {key: source}))
+        prompt[f"m{i}"] = node(
+            link["class_type"], **link["inputs"], **({} if "model_name" in link["inputs"] else {key: source})
+        )
         source = [f"m{i}", 0]
     prompt["2"]["inputs"]["model"] = source
     return prompt

@@ -7,7 +7,12 @@ from deepcompressor.backend.nunchaku import convert
 
 SHIFT = 0.171875
 E2M1 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
-NEW_NAMES = {"smooth": "smooth_factor", "smooth_orig": "smooth_factor_orig", "lora_down": "proj_down", "lora_up": "proj_up"}
+NEW_NAMES = {
+    "smooth": "smooth_factor",
+    "smooth_orig": "smooth_factor_orig",
+    "lora_down": "proj_down",
+    "lora_up": "proj_up",
+}
 
 
 def _half(tensor):
@@ -97,9 +102,11 @@ def _layers(family, weights):
     if family == "z_image":  # with skip_refiners
         blocks = "layers"
         fused = {
-            "attention.to_qkv": ["attention.qkv"], "attention.to_out.0": ["attention.out"],
-            "feed_forward.net.0.proj": ["feed_forward.w3", "feed_forward.w1"], "feed_forward.net.2": ["feed_forward.w2"],
-        }  # fmt: skip
+            "attention.to_qkv": ["attention.qkv"],
+            "attention.to_out.0": ["attention.out"],
+            "feed_forward.net.0.proj": ["feed_forward.w3", "feed_forward.w1"],
+            "feed_forward.net.2": ["feed_forward.w2"],
+        }
     else:
         blocks = "transformer_blocks"
         plain = "attn.to_out.0 attn.to_add_out img_mlp.net.0.proj img_mlp.net.2 txt_mlp.net.0.proj txt_mlp.net.2"

@@ -84,7 +84,9 @@ def _operator(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) 
 
 
 norm_rope_op = _operator(
-    "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor", norm_rope, lambda x, *_: torch.empty_like(x)
+    "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor",
+    norm_rope,
+    lambda x, *_: torch.empty_like(x),
 )
 gate_quantise_op = _operator(
     "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
@@ -139,11 +141,15 @@ def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, le
 def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
     random = _random(device, dtype)
     inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
-    return _objection(lambda: _kernels().add_norm(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device)
+    return _objection(
+        lambda: _kernels().add_norm(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device
+    )
 
 
 @functools.cache
 def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
     random = _random(device, dtype)
     inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
-    return _objection(lambda: _kernels().norm_quantise(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device)
+    return _objection(
+        lambda: _kernels().norm_quantise(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device
+    )

@@ -16,7 +16,10 @@ from ...loading.storage import NAMESPACE
 from . import operations
 
 _KITCHEN = "comfy_kitchen."
-_IN_PLACE = {"setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or"))}
+_IN_PLACE = {
+    "setitem",
+    *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or")),
+}
 
 
 def _name(node: Any) -> str:
@@ -125,7 +128,9 @@ class _Rewriter:
         if not isinstance(other, torch.Tensor) or (like.shape, like.dtype) != (other.shape, other.dtype):
             return
         widths = int(like.shape[-1]), 0 if lead is None else int(_value(lead).shape[-1])
-        if sum(widths) <= operations.WIDEST_ROW and self._proven("SwiGLU", operations.check_gate_quantise, like, *widths):
+        if sum(widths) <= operations.WIDEST_ROW and self._proven(
+            "SwiGLU", operations.check_gate_quantise, like, *widths
+        ):
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(operations.gate_quantise_op, (gate, up, lead)))
 
@@ -177,7 +182,10 @@ class _Rewriter:
     def idle_repeat(self, node: Node) -> None:
         """Z-Image copies its keys and values in order to repeat them once."""
         source: Any = node.args[0]
-        once = all(type(count) is int and count == 1 for count in node.args[1:]) and len(node.args) - 1 == _value(source).ndim
+        once = (
+            all(type(count) is int and count == 1 for count in node.args[1:])
+            and len(node.args) - 1 == _value(source).ndim
+        )
         if once and all(_name(user) == "flatten" for user in node.users) and _undisturbed(node):
             node.replace_all_uses_with(source)
             self.graph.erase_node(node)

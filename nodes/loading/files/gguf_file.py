@@ -88,7 +88,9 @@ def read(memory: mmap.mmap) -> Checkpoint:
     header = _Header(memory)
     (version,) = header.numbers("I", 1)
     if version not in (2, 3):
-        raise BadFile(f"is GGUF version {version}; Dyno reads 2 and 3, little-endian", "Use another file of this model.")
+        raise BadFile(
+            f"is GGUF version {version}; Dyno reads 2 and 3, little-endian", "Use another file of this model."
+        )
     tensor_count = header.count("Q", MAX_TENSORS, "tensors")
     checkpoint = Checkpoint(memory, "gguf")
     for _ in range(header.count("Q", MAX_TENSORS, "metadata entries")):

@@ -50,7 +50,9 @@ def read(memory: mmap.mmap) -> Checkpoint:
             case _:
                 raise absurd(f"a tensor {name[:200]} without a type, a shape and a place")
         if kind not in DTYPES:
-            raise BadFile(f"stores {name[:200]} as {kind[:40]}, which Dyno cannot read", "Use another file of this model.")
+            raise BadFile(
+                f"stores {name[:200]} as {kind[:40]}, which Dyno cannot read", "Use another file of this model."
+            )
         if end - start != count * DTYPES[kind].itemsize:
             raise absurd(f"{end - start:,} bytes for {name[:200]}, whose shape is {shape}")
         checkpoint.tensors[name] = checkpoint.view(name, 8 + length + start, end - start, DTYPES[kind]).view(shape)

@@ -85,7 +85,9 @@ def read_layer(
     if codec in ("e4m3", "e5m2") and weight.is_floating_point():
         codec = CODECS[_BY_DTYPE[weight.dtype]]
     if weight.dtype not in (torch.uint8, BYTE_TYPES.get(codec, torch.int8)) or not weight.numel():
-        raise BadFile(f"can be read in two ways: {layer} is marked {format} but stored as {weight.dtype}", _ANOTHER_FILE)
+        raise BadFile(
+            f"can be read in two ways: {layer} is marked {format} but stored as {weight.dtype}", _ANOTHER_FILE
+        )
     codes = weight.view(torch.uint8)
     if codec == "nvfp4":
         segment = nvfp4.segment(layer, codes, take("weight_scale"), layout)
@@ -97,7 +99,9 @@ def read_layer(
         rotation = _rotation(layer, marker, scale, segment.cols) if codec == "int8" else 0
     col_scale = optional("pre_quant_scale", segment.cols)
     if rotation and col_scale is not None:
-        raise BadFile(f"can be read in two ways: {layer} may scale its input before or after rotating it", _ANOTHER_FILE)
+        raise BadFile(
+            f"can be read in two ways: {layer} may scale its input before or after rotating it", _ANOTHER_FILE
+        )
     input_scale = optional("input_scale", 1)
 
     activations: Activations = "intended"
@@ -122,7 +126,9 @@ def read(
     after_layer: Callable[[], None],
 ) -> State:
     layout: nvfp4.Layout = "comfy"
-    if four_bit := [name for name, format in formats.items() if format == "nvfp4" and f"{name}.weight_scale" in tensors]:
+    if four_bit := [
+        name for name, format in formats.items() if format == "nvfp4" and f"{name}.weight_scale" in tensors
+    ]:
         layout = nvfp4.choose_layout(
             ((tensors[f"{name}.weight"].view(torch.uint8), tensors[f"{name}.weight_scale"]) for name in four_bit),
             marked=any(name in markers for name in four_bit),

@@ -105,7 +105,9 @@ def read_awq(name: str, parts: dict[str, Tensor]) -> Layer:
     _require(name, parts, {"qweight": (rows // 4, cols // 2), "wscales": padded, "wzeros": padded, "bias": (rows,)}, ())
 
     # A stored byte holds columns k and k + 8; we want k and k + 1.
-    stored = _reorder(parts["qweight"].view(torch.uint8), "N K n4 k2 k4 k_2 k__2", "k_2 N n4 K k2 k__2 k4", N=rows // 4, K=groups)
+    stored = _reorder(
+        parts["qweight"].view(torch.uint8), "N K n4 k2 k4 k_2 k__2", "k_2 N n4 K k2 k__2 k4", N=rows // 4, K=groups
+    )
     even, odd = stored
     codes = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-2).view(rows, cols // 2)
     segment = Segment("uint4", codes, cols, scales=parts["wscales"][:groups].T, zeros=parts["wzeros"][:groups].T)

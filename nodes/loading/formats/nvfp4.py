@@ -77,7 +77,9 @@ def choose_layout(layers: Iterable[tuple[Tensor, Tensor]], marked: bool, header_
     claimed: Layout | None = "comfy" if marked else "modelopt" if header_says_modelopt else None
     remedy = "Use the file as its quantiser wrote it, or quantise the dense model with Dyno Quantize."
     if marked and seen == "modelopt":
-        raise BadFile("can be read in two ways: its markers say ComfyUI's NVFP4, but its scales lie like ModelOpt's", remedy)
+        raise BadFile(
+            "can be read in two ways: its markers say ComfyUI's NVFP4, but its scales lie like ModelOpt's", remedy
+        )
     if chosen := seen or claimed:
         return chosen
     raise BadFile("can be read in two ways: nothing in it tells ComfyUI's NVFP4 layout from ModelOpt's", remedy)

@@ -17,7 +17,9 @@ TILE = (64, 64)  # rows and columns for one program, when it has factors to mult
 
 
 @triton.jit
-def _values(codes, scales, zeros, unit, CODEC: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr):
+def _values(
+    codes, scales, zeros, unit, CODEC: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr
+):
     if BLOCK == 256:
         values = decode_super_block(codes, unit, CODEC, SIZE)
     elif BLOCK == 32:
