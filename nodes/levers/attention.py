@@ -17,6 +17,7 @@ from ...profiling.finding import Finding
 from ..blocks import set_wrapper
 from ..journal import journal_of
 from ..loading.storage import NAMESPACE
+from .chunked_attention import host_attention
 
 KEY = "dyno.attention"
 OVERRIDE = "optimized_attention_override"
@@ -93,7 +94,7 @@ class _Override:
         if not plain or k.shape != v.shape or q.shape[-1] != k.shape[-1] or (q.ndim == 4 and q.shape[1] != k.shape[1]):
             if self.previous is not None:
                 return self.previous(default, q, k, v, heads, mask, *args, **kwargs)
-            return default(q, k, v, heads, mask, *args, **kwargs)
+            return host_attention(default, q, k, v, heads, mask, *args, **kwargs)
         if not kwargs.get("skip_reshape"):
             q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
         lossy_allowed = kwargs.get("low_precision_attention", True)

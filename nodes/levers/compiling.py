@@ -16,6 +16,7 @@ from comfy.patcher_extension import WrappersMP
 from ...profiling.finding import Finding
 from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
 from ..journal import journal_of
+from . import chunked_attention
 from .arguments import copied, tensors_in
 from .attention import OVERRIDE, only_launches_kernels
 from .compiled_kind import CompiledKind, CompileSettings
@@ -76,9 +77,8 @@ class _Run:
         if (self.known or unet) and options and not patched:
             # These blocks read nothing else of it, and the rest differs from block to block and step to step.
             kwargs["transformer_options"] = {key: options[key] for key in (OVERRIDE,) if key in options}
-        if (
-            self.known or unet
-        ) and args:  # Wan's first block alone is given a transposed view, which would be a second graph
+        if (self.known or unet) and args:
+            # Wan's first block alone is given a transposed view, which would be a second graph.
             args = (args[0].contiguous(), *args[1:])
         self.calls[kind := self.kinds[name]] += 1
 
@@ -104,11 +104,8 @@ class _Run:
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
-        with (
-            torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
-            if hasattr(torch._dynamo.config, "recompile_limit")
-            else nullcontext()
-        ):
+        config = torch._dynamo.config
+        with config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(config, "recompile_limit") else nullcontext():
             if self.whole is None:
                 with around_blocks(self.lists, Depth.COMPILE, self._block):
                     return executor(*args, **kwargs)
@@ -190,6 +187,8 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
         graphs.start_run()
         run, journal = _Run(actual, uncompiled(model.diffusion_model), graphs), journal_of(model)
         journal.settings["compile"] = asdict(actual)
+        if chunked_attention.is_the_default():
+            extra_args["model_options"]["transformer_options"].setdefault(OVERRIDE, chunked_attention.host_attention)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
             return executor(guider, sigmas, extra_args, *rest, **more)

@@ -1,10 +1,12 @@
 """Most of these trace with Dynamo and skip Inductor's code generation, which takes half a minute a model."""
 
 import itertools
+import sys
 
 import pytest
 import torch
 from architectures import TINY
+from comfy.ldm.modules import attention as host_attention
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from torch._dynamo import lookup_backend
 
@@ -60,6 +62,33 @@ def test_each_kind_of_block_compiles_once_with_no_break(traced, family):
     assert run["steps"][0]["compile_ms"] > 0 and not any(
         step["compile_ms"] for step in run["steps"][1 + (family == "minimax_h3") :]
     )
+
+
+@pytest.fixture(params=["attention_sub_quad", "attention_split"])
+def chunked(request, monkeypatch):
+    """As in a server that was started with --cpu. Each model's module holds the function under its own name."""
+    usual, instead = host_attention.optimized_attention, getattr(host_attention, request.param)
+    for module in [module for name, module in sys.modules.items() if name.startswith("comfy.ldm.")]:
+        for name in ("optimized_attention", "optimized_attention_masked"):
+            if vars(module).get(name) is usual:
+                monkeypatch.setattr(module, name, instead)
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("flux", 2), ("z_image", 3), ("qwen_image", 1), ("sdxl", 1)])
+def test_c3_attention_that_sizes_itself_by_free_memory_compiles_once(traced, chunked, family, graphs):
+    model = dense_model(family)
+    picture, run = profile(TINY[family], lever(DynoCompile, model))
+    assert_clean(run, graphs)
+    assert relative_error(picture, TINY[family].sample(model)) < 1e-3
+
+
+def test_c3_a_masked_call_that_dyno_attention_declines_compiles_once(traced, chunked):
+    model = dense_model("qwen_image")
+    positive = [[torch.randn(1, 12, 256), {"attention_mask": torch.tensor([[1] * 9 + [0] * 3])}]]
+    picture, run = profile(TINY["qwen_image"], lever(DynoCompile, lever(DynoAttention, model)), positive=positive)
+    assert_clean(run, 1)
+    assert "attention_unused" in findings(run)
+    assert relative_error(picture, TINY["qwen_image"].sample(model, positive=positive)) < 1e-3
 
 
 def test_every_format_and_its_loras_share_the_same_graphs(traced, tmp_path):
