@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import math
 import statistics
 from typing import Any
 
@@ -67,21 +68,22 @@ def tune() -> None:
     tuner = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
     winner, tuner_runs = tuner.run(), len(made)
 
-    grid = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR))
+    grid = tuning.Tuner(model, setup, vae, tuning.Limits(FLOOR, time_budget_s=math.inf))
+    computes, switch = dict.fromkeys((None, tuning.other_compute(model))), (False, True)
     caches = [(None, 0.0), *itertools.product(tuning.cache_methods(model), tuning.THRESHOLDS)]
-    for compute, attention, compile, cache in itertools.product(
-        {None: 0, tuning.other_compute(model): 0}, (False, True), (False, True), caches
-    ):
-        grid.measure(Levers(compute, attention, compile, *cache))
+    # All in turns, so that a drifting clock favours none.
+    grid.measure(*(Levers(*rest, *cache) for *rest, cache in itertools.product(computes, switch, switch, caches)))
     grid_runs = len(made) - tuner_runs
-    best = next((levers for levers in grid.contenders() if grid.confirm(grid.trials[levers])), Levers())
-    print(f"tuner: {winner} in {tuner_runs} runs; grid: {best} in {grid_runs} runs ({tuner_runs / grid_runs:.0%})")
+    print(f"tuner: {winner}, in {tuner_runs} runs, {tuner_runs / grid_runs:.0%} of the grid's {grid_runs}")
+    passed = sorted((cell for cell in grid.trials.items() if not grid.objection(cell[1])), key=lambda cell: cell[1].ms)
+    quickest = itertools.islice((levers for levers, trial in passed if grid.confirm(trial)), 3)
 
-    finalists = [Trial(str(levers), levers.applied_to(model), setup) for levers in (best, winner)]
+    finalists = [Trial(str(levers), levers.applied_to(model), setup) for levers in dict.fromkeys((winner, *quickest))]
     run_trials(finalists, vae, repeats=10)
-    print(f"the tuner's time over the grid's best, timed afresh: {finalists[1].ms / finalists[0].ms:.3f}")
+    best = min(finalists, key=lambda trial: trial.ms)
+    print(f"timed afresh beside the grid's three best, it takes {finalists[0].ms / best.ms:.3f} of {best.label}")
     fresh = [Setup(setup.positive, setup.latent_image, seed=seed) for seed in range(100, 108)]
-    scores = [psnr(*(decode(vae, each.sample(m)) for m in (finalists[1].model, model))) for each in fresh]
+    scores = [psnr(*(decode(vae, each.sample(m)) for m in (finalists[0].model, model))) for each in fresh]
     print(
         f"on 8 further seeds, against a floor of {FLOOR}: "
         f"mean {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from io import BytesIO
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.model_management
 import comfy.utils
@@ -12,17 +12,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..loading.engine import COMPUTE_OPTION
 from .trials import Trial
 
 WIDEST_TILE = 512
+Item = TypeVar("Item")
+
+
+def _set_up_for(model: Any) -> tuple[Any, Any]:
+    return model.patches_uuid, model.model_options.get(COMPUTE_OPTION)
 
 
 def can_interleave(trials: Sequence[Trial]) -> bool:
     """Whether going from one variant to the next loads nothing."""
     models = [trial.model for trial in trials]
     networks = {id(model.model): model for model in models}
-    if any(model.patches_uuid != networks[id(model.model)].patches_uuid for model in models):
-        return False  # one network, to be patched anew each time
+    if any(_set_up_for(model) != _set_up_for(networks[id(model.model)]) for model in models):
+        return False  # one network, to be set up anew each time
     room = (
         comfy.model_management.get_total_memory(models[0].load_device)
         - 2 * comfy.model_management.minimum_inference_memory()
@@ -30,15 +36,18 @@ def can_interleave(trials: Sequence[Trial]) -> bool:
     return len(networks) == 1 or sum(model.model_size() for model in networks.values()) < room
 
 
+def in_turns(items: Sequence[Item], rounds: int, interleaved: bool) -> list[tuple[Item, int]]:
+    """Each item with each round's number. Interleaving spreads a drifting clock over all items alike."""
+    if not interleaved:
+        return [(item, number) for item in items for number in range(rounds)]
+    # Each round starts one item later, so that none always follows the same one.
+    return [(items[(i + number) % len(items)], number) for number in range(rounds) for i in range(len(items))]
+
+
 def run_trials(trials: Sequence[Trial], vae: Any, repeats: int) -> bool:
-    """Gives whether the repeats were interleaved, which spreads a drifting clock over all variants alike."""
+    """Gives whether the repeats were interleaved."""
     interleaved = can_interleave(trials)
-    if interleaved:  # each round starts one variant later, so that none always follows the same one
-        turns = [
-            (trials[(i + repeat) % len(trials)], repeat) for repeat in range(repeats + 1) for i in range(len(trials))
-        ]
-    else:
-        turns = [(trial, repeat) for trial in trials for repeat in range(repeats + 1)]
+    turns = in_turns(trials, repeats + 1, interleaved)
     progress = comfy.utils.ProgressBar(len(turns))
     for trial, repeat in turns:
         # Decoding can push a model out of memory, so it is done after the warm-up and the last run only.

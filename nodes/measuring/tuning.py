@@ -1,9 +1,13 @@
-"""Searches for the quickest levers that keep the picture. Lossless levers are tried one after another, since
-their gains multiply; a cache's threshold is bisected, since quality falls as it rises."""
+"""Searches for the quickest levers that keep the picture. Lossless levers are added one after another, since
+their gains multiply; a cache's threshold is bisected, since quality falls as it rises.
+
+A machine's speed drifts while it searches. So settings are ranked by their share of the baseline's time,
+worked out from runs that took turns, or from steps of one run."""
 
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,15 +15,17 @@ from typing import Any
 
 import comfy.utils
 
+from ...profiling.report import Run
 from ..levers.families import family_of
 from ..levers.presets import Levers
+from .comparing import can_interleave, in_turns
 from .sampling_setup import Setup
 from .trials import Trial
 
 THRESHOLDS = (0.02, 0.04, 0.08, 0.16, 0.32)
-SEARCH_SEEDS, CONFIRMING_SEEDS = 3, 3
+SEEDS = 3  # to search on, and as many again to confirm on
 WORTH_KEEPING = 0.97  # a lever must bring the time down to this share
-_MOST_TRIALS = 11
+_USUAL_TRIALS = 10
 
 
 @dataclass(frozen=True)
@@ -42,29 +48,53 @@ def cache_methods(model: Any) -> list[str]:
     return ["forecast", *(["first_block"] if family_of(model.get_model_object("diffusion_model")) else [])]
 
 
+def _share(trial: Trial, other: Trial) -> float:
+    """Of the other's time, over the seeds that both ran last."""
+    pairs = zip(trial.times[-SEEDS:], other.times[-SEEDS:], strict=True)
+    return statistics.median(ours / theirs for ours, theirs in pairs)
+
+
+def _share_left_by_cache(run: Run) -> float:
+    whole = [step["ms"] for step in run["steps"] if not any(decision["skipped"] for decision in step["cache"])]
+    if not whole or not (each := statistics.median(whole)):
+        return 1.0
+    return (len(whole) + (sum(step["ms"] for step in run["steps"]) - sum(whole)) / each) / len(run["steps"])
+
+
 class Tuner:
     def __init__(self, model: Any, setup: Setup, vae: Any, limits: Limits) -> None:
         self.model, self.setup, self.vae, self.limits = model, setup, vae, limits
         self.trials: dict[Levers, Trial] = {}
+        self.shares = {Levers(): 1.0}  # of the baseline's time
         self.deadline = time.monotonic() + limits.time_budget_s
         self.out_of_time = False
-        self.progress = comfy.utils.ProgressBar(_MOST_TRIALS)
+        self.progress = comfy.utils.ProgressBar(_USUAL_TRIALS)
 
     @property
     def baseline(self) -> Trial:
         return self.trials[Levers()]
 
-    def measure(self, levers: Levers) -> Trial:
-        trial = self.trials[levers] = Trial(str(levers), self.model, self.setup)
+    def _new_trial(self, levers: Levers) -> Trial:
+        trial = Trial(str(levers), self.model, self.setup)
         try:
             trial.model = levers.applied_to(self.model)
         except (ValueError, RuntimeError) as refusal:
             trial.problem = str(refusal)
-        trial.sample(None, timed=False)
-        for seed in range(self.setup.seed, self.setup.seed + SEARCH_SEEDS):
-            trial.sample(self.vae, seed)
-        self.progress.update(1)
         return trial
+
+    def measure(self, *settings: Levers) -> None:
+        """Those that are new, in turns, for as long as the time budget lasts."""
+        new = {levers: self._new_trial(levers) for levers in settings if levers not in self.trials}
+        interleaved = len(new) > 1 and can_interleave(list(new.values()))
+        for levers, turn in in_turns(list(new), SEEDS + 1, interleaved):
+            if turn == 0:
+                self.out_of_time |= bool(self.trials) and time.monotonic() > self.deadline
+                if not self.out_of_time:
+                    self.trials[levers] = new[levers]
+                    new[levers].sample(None, timed=False)
+                    self.progress.update(1)
+            elif levers in self.trials:
+                new[levers].sample(self.vae, self.setup.seed + turn - 1)
 
     def objection(self, trial: Trial) -> str | None:
         if trial.problem:
@@ -75,51 +105,77 @@ class Tuner:
             return "It is over the memory limit."
         return None
 
-    def _try(self, levers: Levers) -> Trial | None:
-        self.out_of_time |= time.monotonic() > self.deadline
-        return None if self.out_of_time else self.measure(levers)
+    def _passes(self, levers: Levers) -> bool:
+        self.measure(levers)
+        return levers in self.trials and not self.objection(self.trials[levers])
 
-    def _search(self) -> None:
-        best, compute = Levers(), other_compute(self.model)
-        changes: list[dict[str, Any]] = [
-            {"attention": True},
-            *([{"compute": compute}] if compute else []),
-            {"compile": True},
-        ]
-        for change in changes:
-            trial = self._try(replace(best, **change))
-            if trial and not self.objection(trial) and trial.ms < WORTH_KEEPING * self.trials[best].ms:
-                best = replace(best, **change)
-        for method in cache_methods(self.model):
-            low, high = 0, len(THRESHOLDS) - 1
-            while low <= high and (
-                trial := self._try(replace(best, cache=method, threshold=THRESHOLDS[middle := (low + high) // 2]))
-            ):
-                low, high = (low, middle - 1) if self.objection(trial) else (middle + 1, high)
+    def _quicker_of(self, best: Levers, candidate: Levers) -> Levers:
+        if not self._passes(candidate):
+            return best
+        share = _share(self.trials[candidate], self.trials[best])
+        if share >= WORTH_KEEPING:
+            return best
+        self.shares[candidate] = self.shares[best] * share
+        return candidate
+
+    def _best_without_cache(self) -> Levers:
+        attention, both = Levers(attention=True), Levers(attention=True, compile=True)
+        self.measure(Levers(), attention, both)
+        if self.baseline.problem:
+            raise ValueError(f"The model fails before any lever is applied. {self.baseline.problem}")
+        best = self._quicker_of(self._quicker_of(Levers(), attention), both)
+        if not self._passes(attention) or _share(self.baseline, self.trials[attention]) < WORTH_KEEPING:
+            best = self._quicker_of(best, Levers(compile=True))
+        # Last, because without compile a quicker product often only leaves the GPU waiting for Python.
+        compute = other_compute(self.model)
+        return self._quicker_of(best, replace(best, compute=compute)) if compute else best
+
+    def _cache_passes(self, levers: Levers) -> bool:
+        if not self._passes(levers):
+            return False
+        share = statistics.median(map(_share_left_by_cache, self.trials[levers].runs))
+        if share < WORTH_KEEPING:
+            self.shares[levers] = self.shares[replace(levers, cache=None, threshold=0.0)] * share
+        return True
+
+    def _bisect(self, best: Levers, method: str) -> None:
+        low, high = 0, len(THRESHOLDS) - 1
+        while low <= high:
+            middle = (low + high) // 2
+            passes = self._cache_passes(replace(best, cache=method, threshold=THRESHOLDS[middle]))
+            low, high = (middle + 1, high) if passes else (low, middle - 1)
 
     def confirm(self, trial: Trial) -> bool:
         """On seeds that the search has not seen."""
-        first = self.setup.seed + SEARCH_SEEDS
-        for each in (self.baseline, trial):
-            if first not in each.pictures:
-                each.sample(None, timed=False)  # going back to it may load it again
-                for seed in range(first, first + CONFIRMING_SEEDS):
-                    each.sample(self.vae, seed)
+        first = self.setup.seed + SEEDS
+        pair = [self.baseline, trial]
+        interleaved = can_interleave(pair)
+        for each, turn in in_turns(pair, SEEDS + 1, interleaved):
+            if turn:
+                each.sample(self.vae, first + turn - 1)
+            elif not interleaved:  # going back to it may load it again
+                each.sample(None, timed=False)
         return not self.baseline.problem and not self.objection(trial)
 
-    def contenders(self) -> Iterator[Levers]:
-        for levers, trial in sorted(self.trials.items(), key=lambda item: math.inf if item[1].problem else item[1].ms):
-            if not self.objection(trial) and trial.ms < WORTH_KEEPING * self.baseline.ms:
-                yield levers
+    def _contenders(self) -> Iterator[Levers]:
+        """The quickest first. The caller may add more as it goes."""
+        offered = {Levers()}
+        while left := [levers for levers in self.shares if levers not in offered]:
+            offered.add(quickest := min(left, key=self.shares.__getitem__))
+            yield quickest
 
     def run(self) -> Levers:
-        if problem := self.measure(Levers()).problem:
-            raise ValueError(f"The model fails before any lever is applied. {problem}")
-        self._search()
-        for levers in self.contenders():
+        best = self._best_without_cache()
+        for method in cache_methods(self.model):
+            self._bisect(best, method)
+        for levers in self._contenders():
             trial = self.trials[levers]
-            if self.confirm(trial) and trial.row(self.baseline)["verdict"] == "faster":
-                return levers
+            if self.confirm(trial):
+                if _share(trial, self.baseline) < WORTH_KEEPING:
+                    return levers
+            elif lower := [threshold for threshold in THRESHOLDS if threshold < levers.threshold]:
+                # Bisecting passed over the thresholds below one that seemed to hold.
+                any(self._cache_passes(replace(levers, threshold=threshold)) for threshold in reversed(lower))
         return Levers()
 
     def conclusion(self, winner: Levers) -> str:
@@ -128,12 +184,10 @@ class Tuner:
             over = f" {objection}" if (objection := self.objection(self.baseline)) else ""
             return f"Nothing beat the baseline within the limits, so the model is unchanged.{over}{late}"
         trial = self.trials[winner]
-        quality = (
-            "the same pictures"
-            if (worst := trial.worst_psnr(self.baseline)) == math.inf
-            else f"{worst:.1f} dB at worst"
-        )
+        worst, row = trial.worst_psnr(self.baseline), trial.row(self.baseline)
+        quality = "the same pictures" if worst == math.inf else f"{worst:.1f} dB at worst"
+        doubt = "" if row["verdict"] == "faster" else " The timings were too noisy to be sure of that gain."
         return (
-            f"Best: {winner}, {self.baseline.ms / trial.ms:.2f} times as fast, with "
-            f"{quality}, confirmed on {CONFIRMING_SEEDS} new seeds.{late}"
+            f"Best: {winner}, {row['speedup']:.2f} times as fast, with {quality}, "
+            f"confirmed on {SEEDS} new seeds.{doubt}{late}"
         )

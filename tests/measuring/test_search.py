@@ -1,4 +1,5 @@
 import json
+import math
 
 import comfy.model_management
 import pytest
@@ -6,9 +7,10 @@ import torch
 from architectures import TINY
 
 from comfyui_dyno.nodes import outputs
+from comfyui_dyno.nodes.journal import journal_of
 from comfyui_dyno.nodes.levers import presets
 from comfyui_dyno.nodes.levers.nodes import DynoCache
-from comfyui_dyno.nodes.measuring import trials
+from comfyui_dyno.nodes.measuring import trials, tuning
 from comfyui_dyno.nodes.measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
 from comfyui_dyno.profiling.quality import psnr, ssim
 from support.models import dense_model, lora, weights_of, with_lora
@@ -40,19 +42,21 @@ def compare(models, family="flux", **inputs):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """A run costs what its label says, times its computed steps, give or take 1%."""
-    costs = {}
+    """A computed step costs what its label says, give or take 1%. Each run takes `drift` times as long as the last."""
+    costs, sample, made = {}, trials.Trial.sample, []
 
-    def times(trial):
-        each = (
-            100.0 * torch.tensor([cost for word, cost in costs.items() if word in trial.label] or [1.0]).prod().item()
-        )
-        return [
-            each * sum(not step["cached"] for step in run["steps"]) * (1 + (i % 3 - 1) / 100)
-            for i, run in enumerate(trial.runs)
-        ]
+    def on_this_clock(trial, *args, **kwargs):
+        done = len(trial.runs)
+        sample(trial, *args, **kwargs)
+        made.append(trial)
+        each = math.prod(cost for word, cost in costs.items() if word in trial.label)
+        each *= 100 * (1 + (done % 3 - 1) / 100) * costs.get("drift", 1) ** len(made)
+        for run in trial.runs[done:]:
+            for step in run["steps"]:
+                step["ms"] = 0.0 if step["cached"] else each
+            run["timing"]["sampling_ms"] = sum(step["ms"] for step in run["steps"])
 
-    monkeypatch.setattr(trials.Trial, "times", property(times))
+    monkeypatch.setattr(trials.Trial, "sample", on_this_clock)
     return costs
 
 
@@ -180,6 +184,34 @@ def test_a_winner_that_fails_on_new_seeds_is_dropped(clock, smooth):
 
     smooth.add_wrapper("sampler_sample", spoil)
     assert tune(smooth, min_psnr=30.0)[1]["winner"] == "baseline"
+
+
+def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(clock, smooth):
+    def spoil(executor, guider, sigmas, extra_args, *args):
+        out = executor(guider, sigmas, extra_args, *args)
+        threshold = journal_of(guider.model_patcher.model).settings.get("cache", {}).get("threshold", 0)
+        return out + 5 * (extra_args["seed"] >= 3 and threshold > 0.04)
+
+    smooth.add_wrapper("sampler_sample", spoil)
+    assert tune(smooth, min_psnr=20.0)[1]["winner"].endswith(" 0.04")
+
+
+def test_a_machine_that_slows_down_does_not_change_the_winner(clock, smooth):
+    clock.update(attention=0.85, compile=0.85)
+    steady = tune(smooth, min_psnr=45.0)[1]["winner"]
+    clock["drift"] = 1.05
+    assert tune(smooth, min_psnr=45.0)[1]["winner"] == steady and steady.startswith("attention + compile + f")
+
+
+def test_a_product_that_gains_only_under_compile_is_found(clock, smooth, monkeypatch):
+    monkeypatch.setattr(tuning, "other_compute", lambda model: "fast")
+    clock.update({"compile": 0.9, "fast": 1.2, "fast + attention + compile": 0.5})
+    assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("fast + attention + compile")
+
+
+def test_compile_is_tried_alone_when_attention_costs_time(clock, smooth):
+    clock.update(attention=1.2, compile=0.8)
+    assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("compile")
 
 
 @pytest.mark.parametrize(
