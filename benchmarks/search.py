@@ -61,6 +61,7 @@ def compare() -> None:
 
 
 def tune() -> None:
+    torch.set_num_threads(1)  # threads that wait for each other make a shared CPU's timings erratic
     model, positive, _, latent, vae = DynoDemoModel.execute().result
     setup = Setup(positive, latent)
     made: list[int] = []
@@ -82,10 +83,10 @@ def tune() -> None:
     run_trials(finalists, vae, repeats=10)
     best = min(finalists, key=lambda trial: trial.ms)
     print(f"timed afresh beside the grid's three best, it takes {finalists[0].ms / best.ms:.3f} of {best.label}")
-    fresh = [Setup(setup.positive, setup.latent_image, seed=seed) for seed in range(100, 108)]
+    fresh = [Setup(setup.positive, setup.latent_image, seed=seed) for seed in range(100, 116)]
     scores = [psnr(*(decode(vae, each.sample(m)) for m in (finalists[0].model, model))) for each in fresh]
     print(
-        f"on 8 further seeds, against a floor of {FLOOR}: "
+        f"on 16 further seeds, against a floor of {FLOOR}: "
         f"mean {statistics.fmean(scores):.1f} dB, worst {min(scores):.1f}"
     )
 

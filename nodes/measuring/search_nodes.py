@@ -134,7 +134,7 @@ class DynoTune(io.ComfyNode):
                     "min_psnr",
                     Limits.min_psnr,
                     100.0,
-                    "No picture may be further from the untuned one's than this, in dB.",
+                    "The floor for likeness to the untuned model's pictures, in dB.",
                 ),
                 limit(
                     "max_memory_gib", Limits.max_memory_gib, 4096.0, "Weights and working memory together. 0 for any."

@@ -77,8 +77,11 @@ class Trial:
             return None
         return memory["weights_on_device_bytes"] + memory["peak"]["torch_bytes"] - memory["after_load"]["torch_bytes"]
 
+    def psnrs(self, baseline: Trial) -> list[float]:
+        return [psnr(pictures, baseline.pictures[seed]) for seed, pictures in self.pictures.items()]
+
     def worst_psnr(self, baseline: Trial) -> float:
-        return min(psnr(pictures, baseline.pictures[seed]) for seed, pictures in self.pictures.items())
+        return min(self.psnrs(baseline))
 
     def _quality(self, baseline: Trial) -> dict[str, Any]:
         ours, theirs = (torch.cat([trial.pictures[seed] for seed in self.pictures]) for trial in (self, baseline))

@@ -25,6 +25,9 @@ from .trials import Trial
 THRESHOLDS = (0.02, 0.04, 0.08, 0.16, 0.32)
 SEEDS = 3  # to search on, and as many again to confirm on
 WORTH_KEEPING = 0.97  # a lever must bring the time down to this share
+# Seeds differ by 5 dB and more, so a handful that clear the floor do not show that the next one will.
+MARGIN = 3.0  # standard deviations between their mean and the floor
+WELL_CLEAR_DB = 20.0  # higher above the floor than this, differences say nothing about the risk
 _USUAL_TRIALS = 10
 
 
@@ -99,8 +102,12 @@ class Tuner:
     def objection(self, trial: Trial) -> str | None:
         if trial.problem:
             return trial.problem
-        if (worst := trial.worst_psnr(self.baseline)) < self.limits.min_psnr:
-            return f"Its worst picture, at {worst:.1f} dB, is under the floor."
+        floor = self.limits.min_psnr
+        scores = [min(score, floor + WELL_CLEAR_DB) for score in trial.psnrs(self.baseline)]
+        if min(scores) < floor:
+            return f"Its worst picture, at {min(scores):.1f} dB, is under the floor."
+        if statistics.fmean(scores) - MARGIN * statistics.stdev(scores) < floor:
+            return f"Its worst picture has {min(scores):.1f} dB, but seeds vary so much that others may miss the floor."
         if 0 < self.limits.max_memory_gib * 2**30 < (trial.peak_bytes or trial.model.model_size()):
             return "It is over the memory limit."
         return None

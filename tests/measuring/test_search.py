@@ -196,6 +196,18 @@ def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(clock, sm
     assert tune(smooth, min_psnr=20.0)[1]["winner"].endswith(" 0.04")
 
 
+@pytest.mark.parametrize(
+    ("scores", "objection"),
+    [([36, 37, 36], ""), ([60, math.inf, 90], ""), ([36, 45, 50], "may miss the floor"), ([32, 50, 50], "is under")],
+)
+def test_seeds_must_clear_the_floor_by_more_than_they_vary(monkeypatch, scores, objection):
+    tuner = tuning.Tuner(None, None, None, tuning.Limits(33.0))
+    trial = tuner.trials[presets.Levers()] = trials.Trial("", None, None)
+    monkeypatch.setattr(trial, "psnrs", lambda _: scores)
+    said = tuner.objection(trial) or ""
+    assert objection in said and bool(said) == bool(objection)
+
+
 def test_a_machine_that_slows_down_does_not_change_the_winner(clock, smooth):
     clock.update(attention=0.85, compile=0.85)
     steady = tune(smooth, min_psnr=45.0)[1]["winner"]
