@@ -28,9 +28,8 @@ class FirstBlockTrack:
         self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
     ) -> Tensor:
         lists = stacks_of(executor.class_obj.diffusion_model, self.family)
-        with around_blocks(
-            lists, Depth.CACHE, _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide).block
-        ):
+        this_call = _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide)
+        with around_blocks(lists, Depth.CACHE, this_call.block):
             return executor(*args, **kwargs)
 
 

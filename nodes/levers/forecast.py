@@ -31,14 +31,10 @@ class ForecastTrack:
         if len(self.history) == 2:
             # Sound is a small part of an audio-video latent, so each stream is judged by itself.
             pair = self._line(sigma), direction
-            streams = (
-                zip(*(comfy.utils.unpack_latents(t, shapes) for t in pair), strict=True)
-                if shapes and len(shapes) > 1
-                else [pair]
-            )
-            self.curvature = float(torch.stack([relative_change(*stream) for stream in streams]).max()) / self._reach(
-                sigma
-            )
+            split = shapes and len(shapes) > 1
+            streams = zip(*(comfy.utils.unpack_latents(t, shapes) for t in pair), strict=True) if split else [pair]
+            error = float(torch.stack([relative_change(*stream) for stream in streams]).max())
+            self.curvature = error / self._reach(sigma)
         self.history = [*self.history[-1:], (sigma, direction)]
 
     def call(

@@ -124,8 +124,7 @@ class DynoCache(io.ComfyNode):
                     default="forecast",
                     optional=True,
                     tooltip="forecast extrapolates from earlier steps, for any model. "
-                    "first_block repeats the last computed step "
-                    "while the first block's output is steady.",
+                    "first_block repeats the last computed step while the first block's output is steady.",
                 ),
                 number(
                     "threshold",

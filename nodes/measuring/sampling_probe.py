@@ -66,9 +66,8 @@ class _Probe:
             if not whole:
                 labels.enter_context(around_blocks(repeated_blocks(network), Depth.LABEL, _labelled_block))
             if not self.compiled:  # these options are this call's own
-                options["optimized_attention_override"] = _labelled_attention(
-                    options.get("optimized_attention_override")
-                )
+                override = "optimized_attention_override"
+                options[override] = _labelled_attention(options.get(override))
             yield
 
     def _timed_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:

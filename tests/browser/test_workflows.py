@@ -86,6 +86,8 @@ def test_result_views_with_the_demo_model_swapped_in(editor, name, type, values,
     )
     editor.run()
     expect(editor.find(selector).nth(count - 1)).to_be_attached()
+    for spread in editor.find("td", has_text="±").all_inner_texts():
+        assert spread.endswith((" ms", " s"))  # it need not be the time's unit
     editor.page.wait_for_function("[...document.querySelectorAll('.dyno img')].every(image => image.naturalWidth)")
 
 

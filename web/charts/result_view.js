@@ -8,7 +8,7 @@ const small = (value) => (typeof value === "number" ? value.toExponential(1) : "
 
 function speedAgainstQuality(rows) {
   const measured = rows.filter((row) => row.status === "success");
-  const axis = valueAxis(Math.max(30, ...measured.map((row) => row.psnr ?? 0)) * 1.15, "PSNR, dB (identical at the top)");
+  const axis = valueAxis(60, "PSNR, dB (60 and more at the top)");
   const fastest = Math.ceil(2.1 * Math.max(1, ...measured.map((row) => row.speedup))) / 2;
   const x = (speedup) => across(Math.min(1, speedup / fastest));
   const points = measured.map((row) => {
@@ -31,7 +31,7 @@ function comparison({ rows, conclusion, sheet }, fileUrl) {
   const interval = (row) => (row.speedup_interval ? ` (${row.speedup_interval.map((v) => v.toFixed(2)).join("–")})` : "");
   const columns = [
     column("variant", "label", (label, row) => `${rows.indexOf(row) + 1}. ${label}`, true),
-    column("time", "ms", (ms, row) => (row.status === "success" ? `${duration(ms)} ± ${number(row.spread_ms, 1)}` : "failed")),
+    column("time", "ms", (ms, row) => (row.status === "success" ? `${duration(ms)} ± ${duration(row.spread_ms)}` : "failed")),
     column("speed-up", "speedup", (value, row) => (row.verdict === "no difference" ? row.verdict : number(value, 2, "×") + interval(row))),
     column("first run", "first_run_ms", duration),
     column("peak", "peak_bytes", gibibytes),
@@ -45,7 +45,7 @@ function comparison({ rows, conclusion, sheet }, fileUrl) {
   });
   return [
     conclusion && el("p", {}, el("b", {}, conclusion)),
-    sortableTable(columns, rows),
+    el("div", { class: "dyno-variants" }, sortableTable(columns, rows)),
     remarks,
     section("Speed against quality", speedAgainstQuality(rows)),
     sheet && section("Pictures, and their difference from the first (× 4)", el("img", { src: fileUrl(sheet), alt: "The variants side by side" })),

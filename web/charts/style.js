@@ -2,7 +2,7 @@ import { el } from "./dom.js";
 
 // ComfyUI's theme variables where there are any, and the browser's own colours in the HTML report.
 const CSS = `
-.dyno { --ink: var(--input-text, CanvasText); --paper: var(--comfy-input-bg, Canvas);
+.dyno { --ink: var(--input-text, CanvasText); --paper: var(--comfy-menu-bg, Canvas);
   --faint: color-mix(in srgb, var(--ink) 72%, var(--paper)); --rule: color-mix(in srgb, var(--ink) 18%, var(--paper));
   color: var(--ink); background: var(--paper); font: 12px/1.4 system-ui, sans-serif; box-sizing: border-box;
   padding: 8px 10px; border-radius: 6px; user-select: text; overflow-wrap: anywhere; }
@@ -30,6 +30,7 @@ const CSS = `
 .dyno th { cursor: pointer; color: var(--faint); font-weight: 400; }
 .dyno td, .dyno th { padding: 1px 4px; text-align: right; white-space: nowrap; border-bottom: 1px solid var(--rule); }
 .dyno .dyno-wide { text-align: left; max-width: 0; width: 32%; overflow: hidden; text-overflow: ellipsis; }
+.dyno .dyno-variants .dyno-wide { white-space: normal; }
 .dyno summary { cursor: pointer; margin-top: 4px; }
 `;
 
