@@ -106,10 +106,11 @@ def cache(_: Path) -> None:
     work = measure("forecast, defaults", DynoCache.execute(model).result[0], 30, expected)
     measure("first_block, defaults", DynoCache.execute(model, "first_block").result[0], 30, expected)
     measure("fewer steps", model, -int(-work // 1), expected)
-    for threshold in (0.005, 0.02, 0.05, 0.2):  # the last is its default
-        measure(
-            f"EasyCache {threshold}", EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).result[0], 30, expected
-        )
+    # EasyCache adds to its input in place. In 16 bits that is a copy; in float32 it is the sampler's own latent.
+    model.add_wrapper("diffusion_model", lambda call, x, *args, **kwargs: call(x.clone(), *args, **kwargs))
+    for threshold in (0.05, 0.2, 0.5):  # its default is 0.2
+        easy = EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).result[0]
+        measure(f"EasyCache {threshold}", easy, 30, expected)
 
 
 def short(_: Path) -> None:
