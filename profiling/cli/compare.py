@@ -35,7 +35,8 @@ class Row(NamedTuple):
 
 
 def _steady_ms(run: Run) -> list[float]:
-    return [step["ms"] for step in run["steps"] if not step.get("first") and not step.get("captured")]
+    steady = (step for step in run["steps"] if not step.get("first") and not step.get("captured"))
+    return [max(step["ms"], 1e-9) for step in steady]  # they are compared by their logarithms
 
 
 def _groups(report: Report, side: str) -> dict[Key, list[Run]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import struct
 import zlib
 from pathlib import Path
@@ -56,13 +57,17 @@ def read_json(path: Path) -> Any:
 def read_report(path: Path) -> Report:
     report = read_json(path)
     match report:
-        case {"schema": int(version)} if version > SCHEMA:
+        case {"schema": int(version) | float(version)} if version > SCHEMA:
             raise UserError(f"{path} is a report of format {version}, from a newer Dyno. Update Dyno to read it.")
-        case {"schema": int(), "environment": dict(), "runs": list(runs)} if all(map(_is_run, runs)):
+        case {"schema": int() | float(), "environment": dict(), "runs": list(runs)} if all(map(_is_run, runs)):
             return report
     raise UserError(f"{path} is not a Dyno report. Write one with `dyno run WORKFLOW --json FILE`.")
 
 
 def _is_run(run: Any) -> bool:
     steps = run.get("steps") if isinstance(run, dict) else None
-    return isinstance(steps, list) and all(isinstance(s, dict) and type(s.get("ms")) in (int, float) for s in steps)
+    return isinstance(steps, list) and all(isinstance(step, dict) and _is_time(step.get("ms")) for step in steps)
+
+
+def _is_time(ms: Any) -> bool:
+    return type(ms) in (int, float) and 0 <= ms < math.inf  # NaN would pass any gate

@@ -33,39 +33,30 @@ def _memory(reading: dict[str, Any] | None) -> str:
     return ", ".join(parts) or "not measured"
 
 
+def _typical_step(statistics: dict[str, Any]) -> tuple[str, str]:
+    """Where a cache skips most steps, the median is a skipped one, and would promise a speed that no run has."""
+    if statistics["cached_median_ms"] is not None:
+        computed, cached = (duration(statistics[f"{kind}_median_ms"]) for kind in ("computed", "cached"))
+        return "mean step", f"{duration(statistics['mean_ms'])} (median computed step {computed}, cached {cached})"
+    median, p10, p90 = (duration(statistics[f"{name}_ms"]) for name in ("median", "p10", "p90"))
+    return "median step", f"{median} (p10 {p10}, p90 {p90}, {statistics['slow_steps']} over twice the median)"
+
+
 def _run(run: Run, several_machines: bool) -> str:
     statistics, timing, settings = run["statistics"], run["timing"], run["settings"]
-    rows = [
-        (
-            "steps",
-            (
-                f"{len(run['steps'])}, {sum(step['cached'] for step in run['steps'])} cached; "
-                f"the first took {duration(statistics['first_ms'])}"
-            ),
-        )
-    ]
+    cached = sum(step["cached"] for step in run["steps"])
+    rows = [("steps", f"{len(run['steps'])}, {cached} cached; the first took {duration(statistics['first_ms'])}")]
     if statistics["count"]:
-        spread = (
-            f"p10 {duration(statistics['p10_ms'])}, p90 {duration(statistics['p90_ms'])}, "
-            f"{statistics['slow_steps']} over twice the median"
-        )
-        rows.append(
-            ("median step", f"{duration(statistics['median_ms'])} ({spread}); {timing['steps_per_second']:.2f} steps/s")
-        )
+        name, figures = _typical_step(statistics)
+        rows.append((name, f"{figures}; {timing['steps_per_second']:.2f} steps/s"))
     rate = f"; {timing['images_per_second']:.3g} images/s" if timing["images_per_second"] else ""
     rows += [("end to end", duration(timing["end_to_end_ms"]) + rate), ("peak memory", _memory(run["memory"]["peak"]))]
     slowest = sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]
     rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
     if kernels := run["kernels"]:
         spent = sorted(kernels.get("categories", {}).items(), key=lambda item: -item[1])
-        rows.append(
-            (
-                "kernels",
-                " ".join(
-                    filter(None, (", ".join(f"{name} {duration(ms)}" for name, ms in spent if ms), kernels["reason"]))
-                ),
-            )
-        )
+        categories = ", ".join(f"{category} {duration(ms)}" for category, ms in spent if ms)
+        rows.append(("kernels", " ".join(filter(None, (categories, kernels["reason"])))))
     heading = f"{run['label'] or 'Run'}: {settings.get('model')}, {settings.get('sampler')}"
     heading += (f", on {run['machine']}" if several_machines else "") + (
         "" if run["status"] == "success" else f" ({run['status']})"

@@ -1,6 +1,7 @@
 """The Profiler's charts, in the real frontend."""
 
 import json
+import re
 import uuid
 
 import pytest
@@ -150,7 +151,9 @@ def test_u1_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
 def test_u4_the_html_report_stands_alone_and_shows_names_as_text(browser, server, tmp_path):
     cache = node("DynoCache", threshold=10.0, max_skips=1)
     workflow = saved(tmp_path / "w", with_model(demo_prompt(6, label=MARKUP), cache))
-    dyno("run", workflow, "--server", server.url, "--html", tmp_path / "r.html", "--json", tmp_path / "r.json")
+    printed = dyno(
+        "run", workflow, "--server", server.url, "--html", tmp_path / "r.html", "--json", tmp_path / "r.json"
+    )
     (run,) = json.loads((tmp_path / "r.json").read_text())["runs"]
     with browser.new_page() as page:
         asked = []
@@ -160,3 +163,8 @@ def test_u4_the_html_report_stands_alone_and_shows_names_as_text(browser, server
         assert page.locator(".dyno-cached").count() == sum(step["cached"] for step in run["steps"]) > 0
         assert page.locator("input").input_value().startswith(MARKUP) and page.evaluate("window.planted") is None
         assert len(asked) == 1
+        steady = [step["ms"] for step in run["steps"][1:]]
+        for text in (printed, page.locator(".dyno-tiles").inner_text()):  # the median would be a skipped step
+            shown, unit = re.search(r"([\d.]+) (m?s)", text.partition("\n  mean step")[2] or text).groups()
+            assert "mean step" in text
+            assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(sum(steady) / len(steady), rel=0.01)

@@ -35,7 +35,7 @@ def test_only_a_slow_down_over_the_limit_and_outside_the_noise_fails(tmp_path, n
 
 
 def test_without_a_gate_it_only_tells(tmp_path):
-    files = saved(tmp_path / "old", report(100)), saved(tmp_path / "new", report(200, torch="2.14"))
+    files = saved(tmp_path / "old", report(100)), saved(tmp_path / "new", report(0, torch="2.14") | {"schema": 1.0})
     assert "torch: 2.11 -> 2.14" in dyno("compare", *files)
 
 
@@ -51,6 +51,8 @@ def test_equal_models_are_rarely_called_different_and_a_tenth_is_found():
     ("new", "said"),
     [
         ({"1": {"class_type": "KSampler"}}, "not a Dyno report"),
+        (report(float("nan")), "not a Dyno report"),
+        (report(-100), "not a Dyno report"),
         (report(100) | {"schema": 2}, "newer Dyno"),
         (report(100, runs=0), "no finished run"),
         (report(100) | {"status": "failed"}, "gate cannot pass"),

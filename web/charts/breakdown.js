@@ -11,10 +11,20 @@ export function stackedBar(parts, colours = COLOURS) {
   ];
 }
 
+// Where a cache skips most steps, the median is a skipped one, and would promise a speed that no run has.
+export const typicalStep = ({ cached_median_ms, mean_ms, median_ms }) =>
+  cached_median_ms === null ? [duration(median_ms), "median step"] : [duration(mean_ms), "mean step"];
+
+export function stepSpread({ p10_ms, p90_ms, slow_steps, computed_median_ms, cached_median_ms }) {
+  if (slow_steps === null) return "Too few steps for statistics.";
+  if (cached_median_ms !== null) return `median computed step ${duration(computed_median_ms)}, cached ${duration(cached_median_ms)}`;
+  return `p10 ${duration(p10_ms)}, p90 ${duration(p90_ms)}, ${slow_steps} over twice the median`;
+}
+
 export function headline({ statistics, timing, memory }) {
   const source = ["device", "torch", "process"].find((name) => typeof memory.peak[`${name}_bytes`] === "number");
   const tiles = [
-    [duration(statistics.median_ms), "median step"],
+    typicalStep(statistics),
     [duration(statistics.first_ms), "first step"],
     [number(timing.steps_per_second), "steps a second"],
     [duration(timing.end_to_end_ms), "end to end"],

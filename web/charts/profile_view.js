@@ -1,5 +1,5 @@
-import { findingList, headline, whereTimeWent } from "./breakdown.js";
-import { COLOURS, download, duration, el, jsonButton, note, section } from "./dom.js";
+import { findingList, headline, stepSpread, whereTimeWent } from "./breakdown.js";
+import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { kernelView } from "./kernel_view.js";
 import { runList } from "./run_list.js";
 import { STEP_KEY, chartAsPng, stepsChart } from "./steps_chart.js";
@@ -40,8 +40,7 @@ export class ProfileView {
     const visible = items.filter((item) => !item.hidden);
     const selected = items.find((item) => item.key === this.state.selected) ?? items.at(-1);
     const { run } = selected;
-    const { p10_ms, p90_ms, slow_steps } = run.statistics;
-    const readout = note(slow_steps === null ? "Too few steps for statistics." : `p10 ${duration(p10_ms)}, p90 ${duration(p90_ms)}, ${slow_steps} over twice the median`);
+    const readout = note(stepSpread(run.statistics));
     const chart = stepsChart(visible, (text) => (readout.textContent = text));
     const change = (edit) => {
       edit(this.state);

@@ -1,4 +1,5 @@
-import { duration, el, note, swatch } from "./dom.js";
+import { typicalStep } from "./breakdown.js";
+import { el, note, swatch } from "./dom.js";
 
 // As in profiling/fairness.py: results that sit among a run's settings.
 const NOT_SETTINGS = ["self_check", "races", "types", "bytes"];
@@ -48,7 +49,7 @@ export function runList(items, selected, state, change) {
         { class: "dyno-line" },
         swatch(item.colour),
         el("input", { value: item.name, "aria-label": "Name of this run", onchange: rename, onkeydown: (event) => event.stopPropagation() }),
-        el("span", {}, run.status === "success" ? duration(run.statistics.median_ms) : run.status),
+        el("span", {}, run.status === "success" ? typicalStep(run.statistics)[0] : run.status),
         compared && el("span", { class: "dyno-difference" }, difference(baseline.run, run)),
         items.length > 1 && [
           toggle("details", item === selected, (s) => (s.selected = key)),
