@@ -77,6 +77,10 @@ class Tuner:
     def baseline(self) -> Trial:
         return self.trials[Levers()]
 
+    def _need_baseline(self) -> None:
+        if self.baseline.problem:
+            raise ValueError(f"The model fails without any lever, so there is nothing to tune. {self.baseline.problem}")
+
     def _new_trial(self, levers: Levers) -> Trial:
         trial = Trial(str(levers), self.model, self.setup)
         try:
@@ -128,8 +132,7 @@ class Tuner:
     def _best_without_cache(self) -> Levers:
         attention, both = Levers(attention=True), Levers(attention=True, compile=True)
         self.measure(Levers(), attention, both)
-        if self.baseline.problem:
-            raise ValueError(f"The model fails before any lever is applied. {self.baseline.problem}")
+        self._need_baseline()
         best = self._quicker_of(self._quicker_of(Levers(), attention), both)
         if not self._passes(attention) or _share(self.baseline, self.trials[attention]) < WORTH_KEEPING:
             best = self._quicker_of(best, Levers(compile=True))
@@ -162,7 +165,8 @@ class Tuner:
                 each.sample(self.vae, first + turn - 1)
             elif not interleaved:  # going back to it may load it again
                 each.sample(None, timed=False)
-        return not self.baseline.problem and not self.objection(trial)
+        self._need_baseline()
+        return not self.objection(trial)
 
     def _contenders(self) -> Iterator[Levers]:
         """The quickest first. The caller may add more as it goes."""

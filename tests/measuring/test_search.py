@@ -208,6 +208,18 @@ def test_seeds_must_clear_the_floor_by_more_than_they_vary(monkeypatch, scores, 
     assert objection in said and bool(said) == bool(objection)
 
 
+@pytest.mark.parametrize("seed", [0, 4], ids=["searching", "confirming"])
+def test_a_baseline_that_fails_ends_the_tuning_with_its_reason(clock, smooth, seed):
+    def fail(executor, guider, sigmas, extra_args, *args):
+        if extra_args["seed"] == seed and "dyno_block_cache" not in guider.model_options:
+            raise torch.OutOfMemoryError
+        return executor(guider, sigmas, extra_args, *args)
+
+    smooth.add_wrapper("sampler_sample", fail)
+    with pytest.raises(ValueError, match="fails without any lever.*ran out of memory"):
+        tune(smooth, min_psnr=20.0)
+
+
 def test_a_machine_that_slows_down_does_not_change_the_winner(clock, smooth):
     clock.update(attention=0.85, compile=0.85)
     steady = tune(smooth, min_psnr=45.0)[1]["winner"]
