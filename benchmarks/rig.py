@@ -219,12 +219,10 @@ class Rig:
             results = dict(zip(names, pool.map(lambda name: self._attempt(name, work), names), strict=True))
         return {name: result for name, result in results.items() if result is not None}
 
-    def take_turns(self, chains: dict[str, Chain], rounds: int, steps: int) -> list[dict[str, Outcome | None]]:
-        return [{name: self.attempt(name, chain, steps=steps) for name, chain in chains.items()} for _ in range(rounds)]
-
     def race(self, chains: dict[str, Chain], rounds: int = 1, steps: int | None = None) -> dict[str, Timed]:
         warm = self.together(list(chains), lambda c: c.sample(chains[c.name], steps=2))
-        turns = self.take_turns({name: chains[name] for name in warm}, rounds, steps or max(6, self.architecture.steps))
+        steps = steps or max(6, self.architecture.steps)
+        turns = [{name: self.attempt(name, chains[name], steps=steps) for name in warm} for _ in range(rounds)]
         timed = {name: [outcome for turn in turns if (outcome := turn[name])] for name in warm}
         return {
             name: Timed(statistics.median(outcome.step_ms for outcome in outcomes), warm[name], outcomes[-1])

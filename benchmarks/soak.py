@@ -27,7 +27,7 @@ from rig import device_bytes  # noqa: E402
 
 from support import encoders  # noqa: E402
 from support.models import FORMATS, lora, weights_of, write  # noqa: E402
-from support.server import Server, demo_prompt, node, with_model  # noqa: E402
+from support.server import Server, demo_prompt, node, with_model, with_more_samplers  # noqa: E402
 
 WARM_UP = 20
 LEVEL = 1.05
@@ -84,10 +84,7 @@ def mix(server: Server, prompts: int) -> bool:
 def _sized(steps: int = 8, nodes: int = 20, runs: int = 2) -> dict[str, Any]:
     prompt = with_model(demo_prompt(steps), *(node("Wait", seconds=0.01) for _ in range(nodes)))
     prompt["m0"]["inputs"]["seconds"] += random.random() / 1e6  # so that none comes from the cache
-    for i in range(1, runs):
-        prompt[f"s{i}"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": prompt["4"]["inputs"]["samples"]})
-        prompt["4"]["inputs"]["samples"] = [f"s{i}", 0]
-    return prompt
+    return with_more_samplers(prompt, runs - 1)
 
 
 def scale(server: Server, _: int) -> bool:

@@ -16,6 +16,8 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch.nn import Module, ModuleList
 
+OVERRIDE = "optimized_attention_override"  # the key of the host's attention hook in `transformer_options`
+
 # Is given the block's name and the next thing to call, then the block's own arguments.
 Around = Callable[..., Any]
 

@@ -14,13 +14,12 @@ from torch import Tensor
 
 from ...profiling import attention_backends
 from ...profiling.finding import Finding
-from ..blocks import set_wrapper
+from ..blocks import OVERRIDE, set_wrapper
 from ..journal import journal_of
-from ..loading.storage import NAMESPACE
+from ..loading.operators import opaque_operator
 from .chunked_attention import host_attention
 
 KEY = "dyno.attention"
-OVERRIDE = "optimized_attention_override"
 BACKENDS = ("auto", *attention_backends.NAMES)
 _MOST_RACES = 256
 
@@ -66,11 +65,11 @@ def _attend_in_graph(q: Tensor, *rest: Any) -> Tensor:
 
 
 # Opaque to the compiler, so that the race and its outcome stay out of the graph.
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_library.define("attention(Tensor q, Tensor k, Tensor v, float? scale, str backend, bool lossy) -> Tensor")
-_library.impl("attention", _attend_in_graph, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{NAMESPACE}::attention", _layout, lib=_library)
-_attention_op = getattr(torch.ops, NAMESPACE).attention.default
+_attention_op = opaque_operator(
+    "attention(Tensor q, Tensor k, Tensor v, float? scale, str backend, bool lossy) -> Tensor",
+    _attend_in_graph,
+    _layout,
+)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from comfy.ldm.modules import attention as host
 from torch import Tensor
 
-from ..loading.storage import NAMESPACE
+from ..loading.operators import opaque_operator
 
 _CHUNKED = ("attention_sub_quad", "attention_split")
 
@@ -39,14 +39,12 @@ def _result(_: str, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: Any) -> 
     return q.new_empty((batch, heads, tokens, width) if heads_out else (batch, tokens, heads * width))
 
 
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_library.define(
+_operator = opaque_operator(
     "chunked_attention(str name, Tensor q, Tensor k, Tensor v, SymInt heads, Tensor? mask, ScalarType? precision, "
-    "bool heads_in, bool heads_out, float? scale, bool gqa) -> Tensor"
+    "bool heads_in, bool heads_out, float? scale, bool gqa) -> Tensor",
+    _attend,
+    _result,
 )
-_library.impl("chunked_attention", _attend, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{NAMESPACE}::chunked_attention", _result, lib=_library)
-_operator = getattr(torch.ops, NAMESPACE).chunked_attention.default
 
 
 def is_the_default() -> bool:

@@ -14,11 +14,11 @@ from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.patcher_extension import WrappersMP
 
 from ...profiling.finding import Finding
-from ..blocks import Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
+from ..blocks import OVERRIDE, Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
 from ..journal import journal_of
 from . import chunked_attention
 from .arguments import copied, tensors_in
-from .attention import OVERRIDE, only_launches_kernels
+from .attention import only_launches_kernels
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs
 from .families import blocks_to_compile, family_of

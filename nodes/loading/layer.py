@@ -16,6 +16,7 @@ from ...profiling.stages import kind_of_layer, stage
 from . import products
 from .adapters import Adapter
 from .kernels import reference
+from .operators import library, opaque_operator
 from .products import Path
 from .storage import NAMESPACE, is_packed, packed
 
@@ -228,18 +229,14 @@ def _run_layer(x: Tensor, x_scale: Tensor | None, handle: Tensor, out_features: 
 
 # To the compiler the layer is one opaque call. So a graph does not depend on the format, the LoRAs or
 # where the weight is, and nothing in the host's casting can break it.
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_library.define("linear(Tensor x, Tensor? x_scale, Tensor handle, int out_features, ScalarType dtype) -> Tensor")
-_library.impl("linear", _run_layer, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    f"{NAMESPACE}::linear",
+_linear_op = opaque_operator(
+    "linear(Tensor x, Tensor? x_scale, Tensor handle, int out_features, ScalarType dtype) -> Tensor",
+    _run_layer,
     lambda x, x_scale, handle, out_features, dtype: x.new_empty((*x.shape[:-1], out_features), dtype=dtype),
-    lib=_library,
 )
 # The compiler sees through this one. It is an operator only so that Dyno Compile can find it in a graph.
-_library.define("quantise(Tensor x) -> (Tensor, Tensor)")
-_library.impl(
+library.define("quantise(Tensor x) -> (Tensor, Tensor)")
+library.impl(
     "quantise", lambda x: reference.quantise_rows(x.flatten(0, -2), reference.FP8), "CompositeImplicitAutograd"
 )
 quantise_op = getattr(torch.ops, NAMESPACE).quantise.default
-_linear_op = getattr(torch.ops, NAMESPACE).linear.default

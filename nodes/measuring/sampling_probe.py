@@ -17,7 +17,7 @@ from ...profiling.capture import Capture, annotate, annotating_layers
 from ...profiling.finding import Finding
 from ...profiling.recorder import Recorder
 from ...profiling.report import Run
-from ..blocks import Depth, around_blocks, options_of, repeated_blocks, wrap_model_calls
+from ..blocks import OVERRIDE, Depth, around_blocks, options_of, repeated_blocks, wrap_model_calls
 from ..journal import Journal
 from . import host_facts
 
@@ -66,8 +66,7 @@ class _Probe:
             if not whole:
                 labels.enter_context(around_blocks(repeated_blocks(network), Depth.LABEL, _labelled_block))
             if not self.compiled:  # these options are this call's own
-                override = "optimized_attention_override"
-                options[override] = _labelled_attention(options.get(override))
+                options[OVERRIDE] = _labelled_attention(options.get(OVERRIDE))
             yield
 
     def _timed_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:

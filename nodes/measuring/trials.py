@@ -80,9 +80,6 @@ class Trial:
     def psnrs(self, baseline: Trial) -> list[float]:
         return [psnr(pictures, baseline.pictures[seed]) for seed, pictures in self.pictures.items()]
 
-    def worst_psnr(self, baseline: Trial) -> float:
-        return min(self.psnrs(baseline))
-
     def _quality(self, baseline: Trial) -> dict[str, Any]:
         ours, theirs = (torch.cat([trial.pictures[seed] for seed in self.pictures]) for trial in (self, baseline))
         if ours.shape != theirs.shape:
@@ -95,7 +92,7 @@ class Trial:
             if len(frames) > 1 and min(frames) < math.inf
             else None
         )
-        lowest = self.worst_psnr(baseline)
+        lowest = min(self.psnrs(baseline))
         return {"psnr": lowest, "identical": lowest == math.inf, "ssim": ssim(ours, theirs), "worst_frame": worst}
 
     def _unfair(self, baseline: Trial) -> list[str]:

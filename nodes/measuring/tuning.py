@@ -6,7 +6,6 @@ worked out from runs that took turns, or from steps of one run."""
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -184,9 +183,10 @@ class Tuner:
             if self.confirm(trial):
                 if _share(trial, self.baseline) < WORTH_KEEPING:
                     return levers
-            elif lower := [threshold for threshold in THRESHOLDS if threshold < levers.threshold]:
-                # Bisecting passed over the thresholds below one that seemed to hold.
-                any(self._cache_passes(replace(levers, threshold=threshold)) for threshold in reversed(lower))
+            else:  # bisecting passed over the thresholds below one that seemed to hold
+                for lower in reversed(THRESHOLDS):
+                    if lower < levers.threshold and self._cache_passes(replace(levers, threshold=lower)):
+                        break
         return Levers()
 
     def conclusion(self, winner: Levers) -> str:
@@ -194,9 +194,8 @@ class Tuner:
         if winner == Levers():
             over = f" {objection}" if (objection := self.objection(self.baseline)) else ""
             return f"Nothing beat the baseline within the limits, so the model is unchanged.{over}{late}"
-        trial = self.trials[winner]
-        worst, row = trial.worst_psnr(self.baseline), trial.row(self.baseline)
-        quality = "the same pictures" if worst == math.inf else f"{worst:.1f} dB at worst"
+        row = self.trials[winner].row(self.baseline)
+        quality = "the same pictures" if row["identical"] else f"{row['psnr']:.1f} dB at worst"
         doubt = "" if row["verdict"] == "faster" else " The timings were too noisy to be sure of that gain."
         return (
             f"Best: {winner}, {row['speedup']:.2f} times as fast, with {quality}, "

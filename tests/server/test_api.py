@@ -11,7 +11,7 @@ from comfyui_dyno.nodes.demo.nodes import WEIGHTS, DynoDemoModel
 from support import encoders
 from support.models import lora, weights_of, write
 from support.profiles import findings, strict
-from support.server import Server, demo_prompt, node, with_model
+from support.server import Server, demo_prompt, node, with_model, with_more_samplers
 
 pytestmark = pytest.mark.server
 
@@ -108,10 +108,7 @@ def test_two_samplers_give_two_runs_in_order(server):
 
 
 def test_many_samplers_do_not_each_repeat_every_node(server):
-    prompt = demo_prompt(1)
-    for i in range(5):
-        prompt[f"s{i}"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": prompt["4"]["inputs"]["samples"]})
-        prompt["4"]["inputs"]["samples"] = [f"s{i}", 0]
+    prompt = with_more_samplers(demo_prompt(1), 5)
     assert [len(run["nodes"]) for run in server.report(server.run(prompt))["runs"]] == [0, 0, 0, 0, 10, 10]
 
 

@@ -73,6 +73,15 @@ def with_model(prompt, *chain):
     return prompt
 
 
+def with_more_samplers(prompt, count):
+    """Each goes on from the last one's latent."""
+    for i in range(count):
+        latent = prompt["4"]["inputs"]["samples"]
+        prompt[f"s{i}"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": latent})
+        prompt["4"]["inputs"]["samples"] = [f"s{i}", 0]
+    return prompt
+
+
 class Server(LocalServer):
     def __init__(self, base, *flags):
         (base / "custom_nodes").mkdir(parents=True, exist_ok=True)

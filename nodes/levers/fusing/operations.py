@@ -13,8 +13,8 @@ from torch import Tensor
 from ....profiling.quality import relative_error
 from ....profiling.timers import time_calls
 from ...loading.kernels import reference
+from ...loading.operators import opaque_operator
 from ...loading.selfcheck import MAX_KERNEL_ERROR, TOKENS, reason_of
-from ...loading.storage import NAMESPACE
 
 WIDEST_ROW = 32768  # a row has to fit one program's registers
 # Rounding twice or once moves a few values to the neighbouring FP8 code, which is an eighth away.
@@ -73,30 +73,20 @@ def norm_quantise_reference(x: Tensor, factor: Tensor | None, epsilon: float) ->
     return reference.quantise_rows(_normed(x, factor, epsilon).flatten(0, -2).contiguous(), reference.FP8)
 
 
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-
-
-def _operator(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", shapes, lib=_library)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
-
-
-norm_rope_op = _operator(
+norm_rope_op = opaque_operator(
     "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor",
     norm_rope,
     lambda x, *_: torch.empty_like(x),
 )
-gate_quantise_op = _operator(
+gate_quantise_op = opaque_operator(
     "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
 )
-add_norm_op = _operator(
+add_norm_op = opaque_operator(
     "add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
     lambda *inputs: _kernels().add_norm(*inputs),
     add_norm_reference,
 )
-norm_quantise_op = _operator(
+norm_quantise_op = opaque_operator(
     "norm_quantise(Tensor x, Tensor? factor, float epsilon) -> (Tensor, Tensor)",
     lambda *inputs: _kernels().norm_quantise(*inputs),
     norm_quantise_reference,
