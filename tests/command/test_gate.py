@@ -35,8 +35,13 @@ def test_only_a_slow_down_over_the_limit_and_outside_the_noise_fails(tmp_path, n
 
 
 def test_without_a_gate_it_only_tells(tmp_path):
-    files = saved(tmp_path / "old", report(100)), saved(tmp_path / "new", report(0, torch="2.14") | {"schema": 1.0})
+    files = saved(tmp_path / "old", report(100)), saved(tmp_path / "new", report(200, torch="2.14"))
     assert "torch: 2.11 -> 2.14" in dyno("compare", *files)
+
+
+def test_steps_of_no_time_and_a_version_written_with_a_point_are_read(tmp_path):
+    files = saved(tmp_path / "old", report(100)), saved(tmp_path / "new", report(0) | {"schema": 1.0})
+    assert "faster" in dyno("compare", *files)
 
 
 def test_equal_models_are_rarely_called_different_and_a_tenth_is_found():

@@ -25,6 +25,10 @@ def loading(name, *more, **inputs):
     return with_model(demo_prompt(2), node("DynoLoadModel", model_name=name, **inputs), *more)
 
 
+def choices(server, kind, input):
+    return server.get(f"/object_info/{kind}")[kind]["input"]["required"][input][1]["options"]
+
+
 def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required(server):
     ours = {name: info for name, info in server.get("/object_info").items() if name.startswith("Dyno")}
     fixed = {
@@ -157,6 +161,23 @@ def test_quantise_save_and_load_with_every_lever(server, tmp_path):
     assert history["outputs"]["m1"]["dyno_status"][0].startswith("int8: 20 layers")
     install(server, "models/unet", "int8.safetensors", next((server.base / "output/saved").iterdir()))
     assert server.pixels(server.run(loading("int8.safetensors", node("DynoAttention")))) == server.pixels(history)
+
+
+def test_a_call_that_one_prompt_captures_is_replayed_by_the_next(server):
+    (capture,) = server.run(with_model(demo_prompt(2), node("DynoCapture")))["outputs"]["m0"]["dyno_capture"]
+    (name,) = (name for name in choices(server, "DynoReplay", "capture") if name.endswith(capture["filename"]))
+    replay = {"1": node("DynoDemoModel"), "r": node("DynoReplay", model=["1", 0], capture=name, repeats=1)}
+    result = json.loads(server.run(replay)["outputs"]["r"]["text"][0])
+    assert result["ms"] > 0 and result["relative_error"] < 1e-3
+
+
+def test_a_preset_that_one_prompt_tunes_is_applied_by_the_next(server):
+    inputs = {"model": ["1", 0], "positive": ["1", 1], "latent_image": ["1", 3], "vae": ["1", 4]}
+    tuning = {"1": node("DynoDemoModel"), "t": node("DynoTune", **inputs, steps=2, time_budget_s=0)}
+    (preset,) = server.run(tuning)["outputs"]["t"]["dyno_preset"]
+    (name,) = (name for name in choices(server, "DynoPreset", "preset") if name.endswith(preset["filename"]))
+    history = server.run(with_model(demo_prompt(2), node("DynoPreset", preset=name)))
+    assert history["outputs"]["m0"]["dyno_status"] == ["Applied: baseline."]
 
 
 def test_the_node_clock_sees_the_first_node_without_a_cache(tmp_path):
