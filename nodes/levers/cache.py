@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from ..blocks import options_of, set_wrapper, unrecorded_allocations, wrap_model_calls
 from ..journal import journal_of
+from ..running_ahead import run_ahead
 
 KEY = "dyno.cache"
 
-# Is given a distance, or None if there is nothing to measure yet, and says whether to skip.
-Decide = Callable[[float | None], bool]
+Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
 
 
 @dataclass(frozen=True)
@@ -29,27 +30,19 @@ class CacheSettings:
     max_skips: int  # in a row; 0 for any number
 
 
-class Track(Protocol):
-    """One conditioning's way through the steps."""
-
-    def call(
-        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
-    ) -> Tensor: ...
-
-
 def relative_change(new: Tensor, old: Tensor) -> Tensor:
     return (new - old).abs().mean(dtype=torch.float32) / old.abs().mean(dtype=torch.float32)
 
 
 class _Run:
-    def __init__(self, settings: CacheSettings, sigmas: Tensor, new_track: Callable[[], Track]) -> None:
-        self.settings, self.sigmas, self.new_track = settings, sigmas.tolist(), new_track
-        self.tracks: dict[Hashable, Track] = {}
+    def __init__(self, settings: CacheSettings, sigmas: Tensor, method: Callable[[Call], Tensor]) -> None:
+        self.settings, self.sigmas, self.method = settings, sigmas.tolist(), method
+        self.tracks: dict[Hashable, Any] = {}
         self.skips_in_a_row: Counter[Hashable] = Counter()
         self.sigma: float | None = None
         self.calls_at_sigma: Counter[Hashable] = Counter()
 
-    def _identity(self, x: Tensor, options: dict[str, Any], sigma: float) -> Hashable:
+    def identity(self, x: Tensor, options: dict[str, Any], sigma: float) -> Hashable:
         """Heun, tiles and guidance passes call the model again at one sigma. Each such call has its own track."""
         if sigma != self.sigma:
             self.sigma, self.calls_at_sigma = sigma, Counter()
@@ -58,34 +51,64 @@ class _Run:
         self.calls_at_sigma[who] += 1
         return who, self.calls_at_sigma[who]
 
-    def _in_range(self, sigma: float) -> bool:
-        steps = len(self.sigmas) - 1
+    def may_skip(self, key: Hashable, sigma: float) -> bool:
+        steps, settings = len(self.sigmas) - 1, self.settings
         step = min(steps - 1, sum(later >= sigma * (1 - 1e-6) for later in self.sigmas[1:]))
-        return self.settings.start_percent <= step / steps and (step + 1) / steps <= self.settings.end_percent + 1e-9
+        rested = not settings.max_skips or self.skips_in_a_row[key] < settings.max_skips
+        return rested and settings.start_percent <= step / steps and (step + 1) / steps <= settings.end_percent + 1e-9
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
-        sigma = float(args[1].max())
-        key = self._identity(args[0], options_of(args, kwargs), sigma)
-        rested = not self.settings.max_skips or self.skips_in_a_row[key] < self.settings.max_skips
-        decision: dict[str, Any] = {"skipped": False, "distance": None, "allowed": rested and self._in_range(sigma)}
-
-        def decide(distance: float | None) -> bool:
-            near = distance is not None and distance <= self.settings.threshold and self.settings.threshold > 0
-            decision.update(distance=distance, skipped=near and decision["allowed"])
-            return decision["skipped"]
-
-        if key not in self.tracks:
-            self.tracks[key] = self.new_track()
+        call = Call(self, executor, args, kwargs)
         with unrecorded_allocations():
-            output = self.tracks[key].call(executor, args, kwargs, sigma, decide)
-        self.skips_in_a_row[key] = self.skips_in_a_row[key] + 1 if decision["skipped"] else 0
+            output = self.method(call)
+        decision = {"skipped": call.skipped, "distance": call.distance, "allowed": call.allowed}
+        self.skips_in_a_row[call.key] = self.skips_in_a_row[call.key] + 1 if call.skipped else 0
         journal_of(executor.class_obj).events.append(decision)
         return output
 
 
-def add_cache(patcher: Any, settings: CacheSettings, new_track: Callable[[], Track]) -> None:
+@dataclass
+class Call:
+    """One model call. Reading its sigma waits for the GPU, so that is put off until a method needs it."""
+
+    run: _Run
+    executor: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    distance: float | None = None
+    skipped: bool = False
+
+    @cached_property
+    def sigma(self) -> float:
+        return float(self.args[1].max())
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.run.identity(self.args[0], options_of(self.args, self.kwargs), self.sigma)
+
+    @property
+    def allowed(self) -> bool:
+        return self.run.may_skip(self.key, self.sigma)
+
+    def track(self, new: Callable[[], Track]) -> Track:
+        if self.key not in self.run.tracks:
+            self.run.tracks[self.key] = new()
+        return self.run.tracks[self.key]
+
+    def decide(self, distance: float | None) -> bool:
+        """Whether to skip. The distance is None while there is nothing to measure."""
+        threshold = self.run.settings.threshold
+        self.distance = distance
+        self.skipped = distance is not None and threshold > 0 and distance <= threshold and self.allowed
+        return self.skipped
+
+    def compute(self) -> Tensor:
+        return self.executor(*self.args, **self.kwargs)
+
+
+def add_cache(patcher: Any, settings: CacheSettings, method: Callable[[Call], Tensor]) -> None:
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        run = _Run(settings, sigmas, new_track)
+        run = _Run(settings, sigmas, method)
         journal_of(guider.model_patcher.model).settings["cache"] = asdict(settings)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
@@ -94,3 +117,4 @@ def add_cache(patcher: Any, settings: CacheSettings, new_track: Callable[[], Tra
             run.tracks.clear()  # a cancelled run's traceback would keep them on the device
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+    run_ahead(patcher)

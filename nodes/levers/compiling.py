@@ -16,6 +16,7 @@ from comfy.patcher_extension import WrappersMP
 from ...profiling.finding import Finding
 from ..blocks import OVERRIDE, Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
 from ..journal import journal_of
+from ..running_ahead import run_ahead
 from . import chunked_attention
 from .arguments import copied, tensors_in
 from .attention import only_launches_kernels
@@ -197,4 +198,5 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
             journal.findings += run.findings()
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+    run_ahead(patcher)
     return patcher

@@ -4,6 +4,7 @@ are taken to add what they added then."""
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,40 +12,42 @@ from torch import Tensor
 
 from ..blocks import Depth, around_blocks
 from .arguments import tensors_in
-from .cache import Decide, relative_change
+from .cache import Call, relative_change
 from .families import Family, Stack, stacks_of
 
 Streams = list[Tensor]
 
 
-class FirstBlockTrack:
-    def __init__(self, family: Family) -> None:
-        self.family = family
-        self.head_residual: Tensor | None = None
-        # For each stack, from the start of what is skipped to its end. ControlNets' additions are in it too.
-        self.residuals: dict[str, Streams] = {}
+@dataclass
+class _Track:
+    head_residual: Tensor | None = None
+    # For each stack, from the start of what is skipped to its end. ControlNets' additions are in it too.
+    residuals: dict[str, Streams] = field(default_factory=dict)
 
-    def call(
-        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
-    ) -> Tensor:
-        lists = stacks_of(executor.class_obj.diffusion_model, self.family)
-        this_call = _Pass(self, {name: len(blocks) for name, blocks in lists.items()}, decide)
-        with around_blocks(lists, Depth.CACHE, this_call.block):
-            return executor(*args, **kwargs)
+
+def first_block(family: Family, call: Call) -> Tensor:
+    lists = stacks_of(call.executor.class_obj.diffusion_model, family)
+    this_call = _Pass(family, {name: len(blocks) for name, blocks in lists.items()}, call)
+    with around_blocks(lists, Depth.CACHE, this_call.block):
+        return call.compute()
 
 
 class _Pass:
     """One model call. Blocks change their inputs in place, hence the copies."""
 
-    def __init__(self, track: FirstBlockTrack, lengths: dict[str, int], decide: Decide) -> None:
-        self.track, self.lengths, self.decide = track, lengths, decide
-        self.stacks = {stack.name: stack for stack in track.family.stacks}
+    def __init__(self, family: Family, lengths: dict[str, int], call: Call) -> None:
+        self.family, self.lengths, self.call = family, lengths, call
+        self.stacks = {stack.name: stack for stack in family.stacks}
         self.head = f"{next(iter(lengths))}.0"
         self.starts: dict[str, Streams] = {}
         self.skipping = False
 
+    @property
+    def track(self) -> _Track:
+        return self.call.track(_Track)
+
     def _distance(self, residual: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
-        previous, parts = self.track.head_residual, self.track.family.parts
+        previous, parts = self.track.head_residual, self.family.parts
         if previous is None or previous.shape != residual.shape or self.track.residuals.keys() != self.lengths.keys():
             return None
         spans = parts((args, kwargs)) if parts else [slice(None)]
@@ -54,7 +57,7 @@ class _Pass:
         before = stack.inputs(args, kwargs)[stack.image].clone()
         streams = tensors_in(call(*args, **kwargs))
         residual = streams[stack.image] - before
-        self.skipping = self.decide(self._distance(residual, args, kwargs))
+        self.skipping = self.call.decide(self._distance(residual, args, kwargs))
         if not self.skipping:
             self.track.head_residual, self.track.residuals = residual, {}
         return streams

@@ -9,10 +9,10 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from .cache import Decide, relative_change
+from .cache import Call, relative_change
 
 
-class ForecastTrack:
+class _Track:
     def __init__(self) -> None:
         self.history: list[tuple[float, Tensor]] = []  # the last two computed: sigma and direction
         self.curvature: float | None = None
@@ -37,17 +37,16 @@ class ForecastTrack:
             self.curvature = error / self._reach(sigma)
         self.history = [*self.history[-1:], (sigma, direction)]
 
-    def call(
-        self, executor: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sigma: float, decide: Decide
-    ) -> Tensor:
-        x = args[0]
-        if (
-            self.curvature is not None
-            and 0 < sigma < self.history[-1][0]
-            and decide(self.curvature * self._reach(sigma))
-        ):
+    def serve(self, call: Call) -> Tensor:
+        x, sigma = call.args[0], call.sigma
+        foreseeable = self.curvature is not None and 0 < sigma < self.history[-1][0]
+        if foreseeable and call.decide((self.curvature or 0.0) * self._reach(sigma)):
             return x - sigma * self._line(sigma)
-        denoised = executor(*args, **kwargs)
+        denoised = call.compute()
         if sigma > 0:
-            self._learn(sigma, (x - denoised) / sigma, kwargs.get("latent_shapes"))
+            self._learn(sigma, (x - denoised) / sigma, call.kwargs.get("latent_shapes"))
         return denoised
+
+
+def forecast(call: Call) -> Tensor:
+    return call.track(_Track).serve(call)

@@ -10,8 +10,8 @@ from .cache import CacheSettings, add_cache
 from .compiled_kind import CompileSettings
 from .compiling import compiled
 from .families import FAMILIES, family_of
-from .first_block import FirstBlockTrack
-from .forecast import ForecastTrack
+from .first_block import first_block
+from .forecast import forecast
 
 # A forecast cannot see that it has gone wrong until it computes again; first_block looks at every step.
 DEFAULT_MAX_SKIPS = {"forecast": 3, "first_block": 0}
@@ -162,7 +162,5 @@ class DynoCache(io.ComfyNode):
         model = model.clone()
         model.model_options["dyno_block_cache"] = method == "first_block"
         settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips or DEFAULT_MAX_SKIPS[method])
-        add_cache(
-            model, settings, partial(FirstBlockTrack, family) if family and method == "first_block" else ForecastTrack
-        )
+        add_cache(model, settings, partial(first_block, family) if family and method == "first_block" else forecast)
         return io.NodeOutput(model)

@@ -15,6 +15,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ...profiling.finding import Finding
 from ..journal import journal_of
+from ..running_ahead import run_ahead
 from .adapters import Adapter
 from .layer import PackedLinear
 from .planning import Plan, make_plan
@@ -115,6 +116,8 @@ def add_callbacks(patcher: Any) -> None:
     ):
         patcher.remove_callbacks_with_key(event, KEY)
         patcher.add_callback_with_key(event, KEY, callback)
+    if not patcher.is_clip:
+        run_ahead(patcher)
 
 
 def attach(patcher: Any, source: str, options: Options, findings: list[Finding]) -> Engine:

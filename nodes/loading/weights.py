@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -62,12 +63,12 @@ class PackedWeight:
     # torch.compile compares weights' plans, and this differs in every block.
     input_scale: float | None = field(default=None, compare=False)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         last = self.segments[-1]
         return last.top + last.rows, last.left + last.cols
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.segments[0].codes.device
 

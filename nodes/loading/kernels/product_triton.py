@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launching import launch
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -89,9 +91,12 @@ def scaled_product(
         return torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
     hidden, up = low_rank or (None, None)
     out = torch.empty((rows, cols), dtype=dtype, device=x.device)
-    dyno_gemm[(-(-rows // tile.rows) * -(-cols // tile.cols),)](
-        out, x, x_scale, w, w_scale, bias, hidden, up, rows, cols, depth, 0 if up is None else up.shape[1],
-        tile.rows, tile.cols, tile.depth, depth % tile.depth == 0, integer,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    launch(
+        dyno_gemm,
+        (-(-rows // tile.rows) * -(-cols // tile.cols), 1, 1),
+        (out, x, x_scale, w, w_scale, bias, hidden, up),
+        (rows, cols, depth, 0 if up is None else up.shape[1], *tile[:3], depth % tile.depth == 0, integer),
+        tile.warps,
+        tile.stages,
+    )
     return out

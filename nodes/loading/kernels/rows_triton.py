@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import reference
 from .decode_triton import narrow
+from .launching import launch
 
 WIDEST_ROW = 32768  # a row has to fit one program's registers
 ROTATIONS = (0, 16, 64, 256)
@@ -62,7 +63,7 @@ def rotate(x: Tensor, group: int) -> Tensor:
         return reference.rotate(x, group)
     x = x.contiguous()
     out = torch.empty_like(x)
-    dyno_rotate[((x.numel() + 4095) // 4096,)](out, x, x.numel() // 16, group, 4096)
+    launch(dyno_rotate, (-(-x.numel() // 4096), 1, 1), (out, x), (x.numel() // 16, group, 4096))
     return out
 
 
@@ -72,11 +73,8 @@ def quantise_rows(x: Tensor, dtype: torch.dtype, rotation: int = 0) -> tuple[Ten
         return reference.quantise_rows(x, dtype, rotation)
     if x.stride(1) != 1:
         x = x.contiguous()
-    out = torch.empty((rows, cols), dtype=dtype, device=x.device)
-    scale = torch.empty(rows, dtype=torch.float32, device=x.device)
+    out, scale = x.new_empty((rows, cols), dtype=dtype), x.new_empty(rows, dtype=torch.float32)
     width = max(256, 1 << (cols - 1).bit_length())
-    dyno_quantise_rows[(rows,)](
-        out, scale, x, cols, x.stride(0), reference.LARGEST[dtype], reference.SMALLEST_PEAK, rotation, width,
-        num_warps=min(16, max(4, width // 2048)),
-    )  # fmt: skip
+    values = cols, x.stride(0), reference.LARGEST[dtype], reference.SMALLEST_PEAK, rotation, width
+    launch(dyno_quantise_rows, (rows, 1, 1), (out, scale, x), values, warps=min(16, max(4, width // 2048)))
     return out, scale
