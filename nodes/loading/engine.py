@@ -97,12 +97,22 @@ def _on_detach(patcher: Any, unpatch_all: bool) -> None:
             layer.release()
 
 
+def _warm_up(layers: list[PackedLinear], device: torch.device, dtype: torch.dtype) -> None:
+    """Make what outlives a call now. Newer hosts abort if a block allocates such a tensor."""
+    for layer in layers:
+        if layer.adapter and layer.adapter.patches and layer.adapter.is_low_rank:
+            layer.adapter.factors(device, dtype)
+    # Room for all comes first. Made between unpacked matrices, each would pin down many megabytes of the pool.
+    lacking = [layer for layer in layers if layer.lacks_scale(device)]
+    rooms = [torch.empty(layer.weight.shape[0], dtype=torch.float32, device=device) for layer in lacking]
+    for layer, room in zip(lacking, rooms, strict=True):
+        layer.work_out_scale(room, dtype)
+
+
 def _on_run(patcher: Any) -> None:
     engine, journal = engine_of(patcher), journal_of(patcher.model)
     plan = engine.bind(patcher)
-    device, dtype = patcher.load_device, _compute_dtype(patcher)
-    for layer in engine.layers.values():
-        layer.warm_up(device, dtype)
+    _warm_up(list(engine.layers.values()), patcher.load_device, _compute_dtype(patcher))
     journal.settings["loader"] = engine.describe() | {"self_check": [asdict(v) for v in plan.verdicts]}
     journal.findings += [*engine.findings, *plan.findings]
 

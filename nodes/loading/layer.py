@@ -24,6 +24,12 @@ _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDicti
 _handles = itertools.count()
 
 
+def _lies_ready(module: Any, device: torch.device) -> bool:
+    """Whether the host's casting would leave a module's weight as it is."""
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.device == device and not module.weight_function and "_v" not in module.__dict__
+
+
 class Linear(comfy.ops.manual_cast.Linear):
     """Holds no weight until one is loaded, and becomes a `PackedLinear` if that one is packed."""
 
@@ -63,8 +69,17 @@ class Linear(comfy.ops.manual_cast.Linear):
         return super().forward(x, *args, **kwargs)
 
 
+class RMSNorm(comfy.ops.manual_cast.RMSNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        """The host's casting takes as long as the norm does, even when it has nothing to do."""
+        if torch.compiler.is_compiling() or not _lies_ready(self, input.device) or self.weight.dtype != input.dtype:
+            return super().forward(input)
+        return torch.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
 class Operations(comfy.ops.manual_cast):
     Linear = Linear
+    RMSNorm = RMSNorm
 
 
 class PackedLinear(Linear):
@@ -72,7 +87,7 @@ class PackedLinear(Linear):
     the patches from the engine instead, as an `Adapter`."""
 
     kind = "linear"
-    path = Path()
+    path = uncompiled_path = Path()
     adapter: Adapter | None = None
     scale: Tensor | None = None  # for an 8-bit product
     # Under torch.compile, quantise the input in the graph, where it fuses with whatever produced it.
@@ -97,6 +112,7 @@ class PackedLinear(Linear):
         if path != self.path:
             self.scale = None
         self.path, self.adapter, self.host_has_patches = path, adapter, False
+        self.uncompiled_path = path._replace(uncompiled=True)
         self.decline_host_patches()
         plan = self.weight.params.plan
         plain = not (plan.rotation or self.weight_function or (adapter and adapter.patches))
@@ -125,31 +141,29 @@ class PackedLinear(Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             comfy.ops.run_every_op()
-            return self.run(x)
+            return self.run(x, None, x.dtype, self.uncompiled_path)
         if self.quantise_in_graph and x.numel() >= products.FEWEST_FAST_ROWS * self.in_features:
             codes, scale = quantise_op(x)
             return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
         return _linear_op(x, None, self.handle, self.out_features, x.dtype)
 
-    def run(self, x: Tensor, x_scale: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or x.dtype
+    def run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, path: Path) -> Tensor:
         with stage("reshape"):
             flat = x.reshape(-1, x.shape[-1])
         out = self._with_weight(
-            x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, weight, bias)
+            x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, path, weight, bias)
         )
         with stage("reshape"):
             return out.view(*x.shape[:-1], out.shape[-1])
 
-    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Make what outlives a call now. Newer hosts abort if a block allocates such a tensor."""
-        if self.adapter and self.adapter.patches and self.adapter.is_low_rank:
-            self.adapter.factors(device, dtype)
+    def lacks_scale(self, device: torch.device) -> bool:
         stale = self.scale is None or self.scale.device != device
-        if stale and self.path.product in products.EIGHT_BIT and not self.weight_function:
-            self.scale = self._with_weight(
-                device, dtype, lambda weight, _: products.weight_scale(packed(weight), self.path, dtype)
-            )
+        return stale and not self.weight_function and products.needs_scale(packed(self.weight), self.path)
+
+    def work_out_scale(self, into: Tensor, dtype: torch.dtype) -> None:
+        self.scale = self._with_weight(
+            into.device, dtype, lambda weight, _: into.copy_(products.weight_scale(packed(weight), self.path, dtype))
+        )
 
     def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
@@ -157,9 +171,9 @@ class PackedLinear(Linear):
             self.decline_host_patches()
         if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
             raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
-        weight, bias = self.weight, self.bias
+        weight, bias = self._parameters["weight"], self.bias
         as_it_lies = bias is None or (bias.device == device and bias.dtype == dtype and not self.bias_function)
-        if as_it_lies and weight.device == device and not self.weight_function and "_v" not in self.__dict__:
+        if as_it_lies and _lies_ready(self, device):
             return use(weight, bias)  # what the host's casting would give, in a tenth of its time
         weight, bias, stream = comfy.ops.cast_bias_weight(
             self, dtype=self.weight.dtype, device=device, bias_dtype=dtype, offloadable=True
@@ -169,7 +183,9 @@ class PackedLinear(Linear):
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, stream)
 
-    def _apply_weight(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, weight: Tensor, bias: Any) -> Tensor:
+    def _apply_weight(
+        self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, path: Path, weight: Tensor, bias: Any
+    ) -> Tensor:
         adapter = self.adapter if self.adapter and self.adapter.patches else None
         if not is_packed(weight) or x.requires_grad or (adapter and not adapter.is_low_rank):
             with stage("patch"):
@@ -177,13 +193,11 @@ class PackedLinear(Linear):
                 dense = adapter.merged_into(dense) if adapter else dense
             return torch.nn.functional.linear(x, dense.to(dtype), bias)
         views = packed(weight)
-        if self.scale is None and self.path.product != "exact":
-            self.scale = products.weight_scale(views, self.path, dtype)
+        if self.scale is None and path.product != "exact":
+            self.scale = products.weight_scale(views, path, dtype)
         if x_scale is not None:
-            return products.linear_quantised((x, x_scale), views, bias, self.path, self.scale, dtype)
-        return products.linear(
-            x, views, bias, self.path, self.scale, adapter.factors(x.device, dtype) if adapter else None
-        )
+            return products.linear_quantised((x, x_scale), views, bias, path, self.scale, dtype)
+        return products.linear(x, views, bias, path, self.scale, adapter.factors(x.device, dtype) if adapter else None)
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
         if not is_packed(weight):
@@ -224,7 +238,7 @@ class PackedLinear(Linear):
 def _run_layer(x: Tensor, x_scale: Tensor | None, handle: Tensor, out_features: int, dtype: torch.dtype) -> Tensor:
     layer = _layers[handle.tolist()[0]]
     with stage("layer", layer.kind, x.numel() // x.shape[-1], x.shape[-1], out_features):  # hooks cannot reach in here
-        return layer.run(x if x_scale is None else x.contiguous(), x_scale, dtype)
+        return layer.run(x if x_scale is None else x.contiguous(), x_scale, dtype, layer.path)
 
 
 # To the compiler the layer is one opaque call. So a graph does not depend on the format, the LoRAs or

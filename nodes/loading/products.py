@@ -24,6 +24,7 @@ Quantised = tuple[Tensor, Tensor]  # 8-bit codes and row scales
 class Path(NamedTuple):
     product: str = "exact"  # exact, fp8, int8 or fp4
     kernels: Any = reference  # or their Triton twins
+    uncompiled: bool = False  # Python launches each kernel in each step
 
     @property
     def name(self) -> str:
@@ -60,12 +61,16 @@ def _unpacked(
     return out
 
 
+def needs_scale(weight: PackedWeight, path: Path) -> bool:
+    return path.product in EIGHT_BIT and not _ready_to_multiply(weight, path.product)
+
+
 def weight_scale(weight: PackedWeight, path: Path, dtype: torch.dtype) -> Tensor | None:
     """The row scales that an 8-bit product needs. They take a pass over the weight, so keep them."""
-    if path.product not in EIGHT_BIT or _ready_to_multiply(weight, path.product):
+    if not needs_scale(weight, path):
         return None
     matrix = _unpacked(weight, dtype, path.kernels, _own_factors(weight, dtype))
-    return reference.row_scales(matrix, EIGHT_BIT[path.product])
+    return reference.row_scales(matrix.abs_().amax(dim=1, keepdim=True), EIGHT_BIT[path.product])
 
 
 def unpacked_to_fp8(weight: PackedWeight, device: torch.device) -> PackedWeight:
@@ -153,4 +158,4 @@ def linear_quantised(
     else:
         matrix = _unpacked(weight, EIGHT_BIT[path.product], path.kernels, _own_factors(weight, dtype), scale)
     with stage("product", path.product):
-        return path.kernels.scaled_product(*x, matrix, scale, bias, branch, dtype)
+        return path.kernels.scaled_product(*x, matrix, scale, bias, branch, dtype, path.uncompiled)

@@ -5,22 +5,23 @@ Such a tensor has a fixed set of parts, so all codes go into one and everything 
 
 from __future__ import annotations
 
+import itertools
 import math
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
 from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layout_class
-from comfy_kitchen.tensor.base import BaseLayoutParams
+from comfy_kitchen.tensor.base import LAYOUTS, BaseLayoutParams
 from torch import Tensor
 
 from .kernels import reference
 from .weights import PackedWeight
 
-# Two copies of the pack in one ComfyUI must not register over each other.
-NAMESPACE = f"dyno_{zlib.crc32(__name__.encode()):08x}"
+# Two copies of the pack in one ComfyUI must not register over each other. The name is in compiled code, so
+# one that depended on the pack's folder would lose the compile cache when ComfyUI is moved.
+NAMESPACE = next(name for number in itertools.count(1) if (name := f"dyno_{number}") not in LAYOUTS)
 _ALIGNMENT = 256
 
 

@@ -64,7 +64,7 @@ def test_reference_matches_the_gguf_package(kind):
 @pytest.mark.parametrize("codec", CODECS)
 def test_unpacking_matches_the_reference_and_stays_in_its_place(codec):
     chance = random.Random(codec)
-    for rank in (0, 0, 48):
+    for rank in (0, 0, chance.choice([16, 32, 48]), chance.choice([80, 112])):
         rows, cols, top, left = (
             chance.randint(1, 80),
             256 * chance.randint(1, 3),

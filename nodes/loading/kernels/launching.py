@@ -11,10 +11,10 @@ import triton
 from torch import Tensor
 
 _MOST_REMEMBERED = 4096
-# Before 3.3 a compiled kernel took other arguments than its source.
-_CAN_RELAUNCH = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3) and not torch.version.hip
+# The versions in which we know how a compiled kernel is called. Others take Triton's own way.
+_CAN_RELAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"]) and not torch.version.hip
 
-_launchers: dict[Hashable, Any] = {}
+_variants: dict[Hashable, Any] = {}
 
 
 def launch(
@@ -28,16 +28,17 @@ def launch(
     """`kernel[grid](*tensors, *values)`. The first tensor is the output."""
     device = tensors[0].get_device()  # type: ignore[union-attr]
     # A variant depends on no more than this.
-    key: list[Hashable] = [id(kernel), grid, values, warps, stages]
+    key: list[Hashable] = [id(kernel), values, warps, stages]
     addresses: list[int | None] = []
     for tensor in tensors:
         addresses.append(address := None if tensor is None else tensor.data_ptr())
         key.append(None if tensor is None else (tensor.dtype, tensor.get_device(), address % 16))  # type: ignore[operator]
-    if (launcher := _launchers.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
-        return launcher(*addresses, *values, stream=torch._C._cuda_getCurrentRawStream(device))
+    if (known := _variants.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
+        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+        return known.run(*grid, stream, known.function, known.packed_metadata, *no_hooks, *addresses, *values)
     with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
         compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
-        if _CAN_RELAUNCH and compiled is not None and device >= 0:
-            if len(_launchers) >= _MOST_REMEMBERED:
-                _launchers.clear()
-            _launchers[variant] = compiled[grid]
+    if _CAN_RELAUNCH and device >= 0:
+        if len(_variants) >= _MOST_REMEMBERED:
+            _variants.clear()
+        _variants[variant] = compiled

@@ -23,6 +23,9 @@ class Tiling(NamedTuple):
 
 HOPPER = Tiling(128, 256, 128, 8, 4)
 SMALL = Tiling(128, 128, 64, 4, 4)  # fits the 99 KB of shared memory on consumer cards
+# PyTorch's own kernel has no low-rank branch. It runs a tenth quicker, but takes thrice as long to launch,
+# which is the greater cost where Python launches every product and this one is over in a quarter of a millisecond.
+BRIEF_OPERATIONS = 4e11
 
 
 @functools.cache
@@ -83,14 +86,15 @@ def scaled_product(
     bias: Tensor | None,
     low_rank: tuple[Tensor, Tensor] | None,
     dtype: torch.dtype,
+    uncompiled: bool = False,
 ) -> Tensor:
     (rows, depth), cols = x.shape, w.shape[0]
     tile, integer = tiling(x.device), x.dtype == torch.int8
-    if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16:
-        # PyTorch's own kernel has no low-rank branch, but is a tenth quicker.
+    brief = uncompiled and 2 * rows * cols * depth < BRIEF_OPERATIONS
+    if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16 and not brief:
         return torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
     hidden, up = low_rank or (None, None)
-    out = torch.empty((rows, cols), dtype=dtype, device=x.device)
+    out = x.new_empty((rows, cols), dtype=dtype)
     launch(
         dyno_gemm,
         (-(-rows // tile.rows) * -(-cols // tile.cols), 1, 1),

@@ -117,6 +117,7 @@ def scaled_product(
     bias: Tensor | None,
     low_rank: tuple[Tensor, Tensor] | None,
     dtype: torch.dtype,
+    uncompiled: bool = False,
 ) -> Tensor:
     """`x @ w.T` from 8-bit codes and row scales, plus the bias, plus `low_rank[0] @ low_rank[1].T`."""
     out = (x.float() @ w.float().T) * x_scale[:, None] * w_scale

@@ -1,6 +1,8 @@
 # mypy: ignore-errors
 """Unpack a segment in one pass, to 16-bit floats or straight to 8-bit codes."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,8 +15,19 @@ from .launching import launch
 
 _BLOCKS = {name: (block.weights, block.size) for name, block in BLOCK_TYPES.items()}
 _BLOCKS |= dict.fromkeys(reference.BYTE_TYPES, (1, 1)) | dict.fromkeys(reference.NIBBLE_VALUES, (2, 1))
-TILE = (32, 256)  # rows and columns for one program
-TILE_WITH_FACTORS = (128, 64)  # `_product` relies on the 64
+
+
+class Tiling(NamedTuple):
+    rows: int
+    cols: int  # at a time
+    turns: int  # from left to right
+    warps: int
+    stages: int
+
+
+PLAIN = Tiling(16, 256, 1, 4, 1)
+WITH_FACTORS = Tiling(128, 64, 4, 4, 1)  # `_as_units` relies on the 64
+HELD_RANKS = 64  # of `up`, for all turns
 
 
 @triton.jit
@@ -43,20 +56,24 @@ def _values(
 
 
 @triton.jit
-def _product(down, up, first_row, first_col, rows, cols, stride, rank, HEIGHT: tl.constexpr):
-    """A tile of `up @ down`, as units. The operands are shuffled so that the tensor cores leave each unit
-    with the thread that decodes it, which spares the tile a trip through shared memory."""
-    m = tl.arange(0, HEIGHT)
-    row = tl.minimum(first_row + (m & -57) + ((m & 8) << 2) + ((m & 48) >> 1), rows - 1)[:, None]
-    col = first_col + tl.arange(0, 64)[None, :]
-    total = tl.zeros((HEIGHT, 64), tl.float32)
-    for start in range(0, rank, 32):
-        r = start + tl.arange(0, 32)
-        a = tl.load(up + row * rank + r[None, :], mask=r[None, :] < rank, other=0.0)
-        b = tl.load(down + r[:, None] * stride + col, mask=(r[:, None] < rank) & (col < cols), other=0.0)
-        b = tl.reshape(tl.permute(tl.reshape(b, (32, 4, 8, 2)), (0, 2, 1, 3)), (32, 64))
-        total = tl.dot(a, b, total, input_precision="ieee")
-    parts = tl.reshape(total, (HEIGHT // 64, 4, 2, 8, 8, 4, 2))
+def _up(up, first_row, rows, rank, start, COUNT: tl.constexpr, HEIGHT: tl.constexpr, WARPS: tl.constexpr):
+    m, r = tl.arange(0, HEIGHT), start + tl.arange(0, COUNT)[None, :]
+    shuffled = m % 8 + m // 16 % WARPS * 8 + m // 8 % 2 * (8 * WARPS) + m // (16 * WARPS) * (16 * WARPS)
+    return tl.load(up + tl.minimum(first_row + shuffled, rows - 1)[:, None] * rank + r, mask=r < rank, other=0.0)
+
+
+@triton.jit
+def _down(down, col, cols, stride, rank, start, COUNT: tl.constexpr):
+    r = start + tl.arange(0, COUNT)[:, None]
+    tile = tl.load(down + r * stride + col[None, :], mask=(r < rank) & (col < cols)[None, :], other=0.0)
+    return tl.reshape(tl.permute(tl.reshape(tile, (COUNT, 4, 8, 2)), (0, 2, 1, 3)), (COUNT, 64))
+
+
+@triton.jit
+def _as_units(product, HEIGHT: tl.constexpr, WARPS: tl.constexpr):
+    """Undoes the shuffles of `_up` and `_down`. They make the tensor cores leave each unit with the thread
+    that decodes it, which spares the tile a trip through shared memory."""
+    parts = tl.reshape(product, (HEIGHT // (16 * WARPS), WARPS, 2, 8, 8, 4, 2))
     return tl.reshape(tl.permute(parts, (0, 2, 1, 3, 5, 4, 6)), (HEIGHT * 4, 16))
 
 
@@ -64,44 +81,53 @@ def _product(down, up, first_row, first_col, rows, cols, stride, rank, HEIGHT: t
 def dyno_unpack(
     out, codes, scales, zeros, row_scale, col_scale, out_scale, down, up, rows, cols, top, left, out_stride, rank,
     CODEC: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HELD: tl.constexpr, MORE: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TURNS: tl.constexpr, WARPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     # Beyond the edge a program repeats the last row or unit, which spares it a mask on every load.
-    first_row, first_col = tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
-    place = tl.arange(0, HEIGHT * WIDTH // 16)
+    first_row, place = tl.program_id(1) * HEIGHT, tl.arange(0, HEIGHT * WIDTH // 16)
     row = tl.minimum(first_row + place // (WIDTH // 16), rows - 1)
-    unclamped = first_col // 16 + place % (WIDTH // 16)
-    unit = tl.minimum(unclamped, cols // 16 - 1)
-    col = (unit * 16)[:, None] + tl.arange(0, 16)[None, :]
-
     inverse = tl.full(row.shape, 1.0, tl.float32)
     if out_scale is not None:
         inverse /= tl.load(out_scale + top + row)
     gain = inverse if row_scale is None else inverse * tl.load(row_scale + row)
-    values = _values(codes, scales, zeros, row, unit, cols, gain, CODEC, BLOCK, SIZE, GROUP)
-    if col_scale is not None:
-        each = first_col + tl.arange(0, WIDTH)
-        across = tl.load(col_scale + each, mask=each < cols)
-        values *= tl.reshape(tl.broadcast_to(across[None, :], (HEIGHT, WIDTH)), values.shape)
     if down is not None:
-        added = _product(down + left, up + top * rank, first_row, first_col, rows, cols, out_stride, rank, HEIGHT)
-        values += added * inverse[:, None]
-    at = out + ((top + row) * out_stride + left)[:, None] + col
-    tl.store(at, narrow(values, out.dtype.element_ty), mask=(unit == unclamped)[:, None])
+        held = _up(up + top * rank, first_row, rows, rank, 0, HELD, HEIGHT, WARPS)
+
+    for turn in tl.range(TURNS, num_stages=STAGES):
+        first_col = (tl.program_id(0) * TURNS + turn) * WIDTH
+        col, unclamped = first_col + tl.arange(0, WIDTH), first_col // 16 + place % (WIDTH // 16)
+        unit = tl.minimum(unclamped, cols // 16 - 1)
+        values = _values(codes, scales, zeros, row, unit, cols, gain, CODEC, BLOCK, SIZE, GROUP)
+        if col_scale is not None:
+            across = tl.load(col_scale + col, mask=col < cols)
+            values *= tl.reshape(tl.broadcast_to(across[None, :], (HEIGHT, WIDTH)), values.shape)
+        if down is not None:
+            added = tl.dot(held, _down(down + left, col, cols, out_stride, rank, 0, HELD), input_precision="ieee")
+            if MORE:
+                for start in range(HELD, rank, 32):
+                    a = _up(up + top * rank, first_row, rows, rank, start, 32, HEIGHT, WARPS)
+                    b = _down(down + left, col, cols, out_stride, rank, start, 32)
+                    added = tl.dot(a, b, added, input_precision="ieee")
+            values += _as_units(added, HEIGHT, WARPS) * inverse[:, None]
+        at = out + ((top + row) * out_stride + left + unit * 16)[:, None] + tl.arange(0, 16)[None, :]
+        tl.store(at, narrow(values, out.dtype.element_ty), mask=(unit == unclamped)[:, None])
 
 
 def unpack_into(out: Tensor, segment: Segment, out_scale: Tensor | None = None, factors: LowRank | None = None) -> None:
-    rows, cols, codes, scales = segment.rows, segment.cols, segment.codes, segment.scales
-    block, size = _BLOCKS[segment.codec]
-    whole_words = cols % 16 == 0 and codes.shape[1] == cols // block * size and codes.data_ptr() % 16 == 0
+    codes, scales, cols = segment.codes, segment.scales, segment.cols
+    (rows, row_bytes), (block, size) = codes.shape, _BLOCKS[segment.codec]
+    whole_words = cols % 16 == 0 and row_bytes == cols // block * size and codes.data_ptr() % 16 == 0
     if not whole_words or out.numel() >= 2**30:  # offsets have 32 bits
         return reference.unpack_into(out, segment, out_scale, factors)
-    (down, up), (height, width) = (factors, TILE_WITH_FACTORS) if factors else ((None, None), TILE)
+    (down, up), tile = (factors, WITH_FACTORS) if factors else ((None, None), PLAIN)
     rank, group = down.shape[0] if factors else 0, 16 if scales is None else cols // scales.shape[1]
+    ranks = 32 if rank <= 32 else HELD_RANKS, rank > HELD_RANKS
     launch(
         dyno_unpack,
-        (-(-cols // width), -(-rows // height), 1),
+        (-(-cols // (tile.cols * tile.turns)), -(-rows // tile.rows), 1),
         (out, codes, scales, segment.zeros, segment.row_scale, segment.col_scale, out_scale, down, up),
-        (rows, cols, segment.top, segment.left, out.stride(0), rank, segment.codec, block, size, group, height, width),
-        stages=1,
+        (rows, cols, segment.top, segment.left, out.stride(0), rank, segment.codec, block, size, group, *ranks, *tile),
+        tile.warps,
+        tile.stages,
     )
