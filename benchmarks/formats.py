@@ -33,7 +33,7 @@ class Formats:
         write_models(rig.models, rig.architecture, ["bf16", *FORMATS, "lora"])
         rig.wait()
 
-    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 1, steps: int | None = None) -> dict[str, Timed]:
+    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 3, steps: int | None = None) -> dict[str, Timed]:
         timed = self.rig.race({"bf16": [stock()]} | chains, rounds, steps)
         baseline = self.ms[phase, "bf16"] = timed["bf16"].ms
         for name, result in timed.items():
@@ -51,22 +51,20 @@ class Formats:
     def plain(self) -> None:
         self.rig.say("host memory above the file, GiB", **self.rig.together(["bf16", *FORMATS], self.load))
         for compute in ("exact", "fast"):
-            timed = self.race(
-                compute, {name: [dyno(name, compute)] for name in FORMATS}, rounds=1 + (compute == "fast")
-            )
+            timed = self.race(compute, {name: [dyno(name, compute)] for name in FORMATS})
             self.digests = {name: result.warm_up.digest for name, result in timed.items()}
             if "lora" in self.phases:
                 self.race(f"{compute} + LoRA", {name: [dyno(name, compute), LORA] for name in FORMATS})
 
     def stock(self) -> None:
         chains: dict[str, Chain] = {name: [stock(name)] for name in ("nvfp4", "int8_rotated", "fp8")}
-        self.race("stock", chains | dict.fromkeys(self.peer, [PEER]))
+        self.race("stock", chains | dict.fromkeys(self.peer, [PEER]), rounds=1)
 
     def levers(self) -> None:
         """The servers compile at the same time, from an empty cache."""
         chains = {name: levers(name) for name in FORMATS} | dict.fromkeys(self.peer, [PEER, BY_BLOCK])
         chains |= {STOCK_BY_BLOCK: [stock("int8_rotated"), BY_BLOCK]} if "findings" in self.phases else {}
-        timed = self.race("levers", chains, rounds=2)
+        timed = self.race("levers", chains)
         if "peer" in timed and "gguf" in timed:
             self.rig.say("levers, gguf", faster_than_peer=timed["peer"].ms / timed["gguf"].ms)
 
@@ -74,7 +72,7 @@ class Formats:
         """Fresh servers with default flags, which find the compile cache on disk. Alone, for the device's memory."""
         for name in FOUR_BIT:
             with device_peak() as rise:
-                timed = self.rig.race({f"{name} default": levers(name)})
+                timed = self.rig.race({f"{name} default": levers(name)}, rounds=3)
             for result in timed.values():
                 figures = result.figures(self.ms["levers", "bf16"]) | {
                     "over_highvram": result.ms / self.ms["levers", name]
@@ -98,7 +96,7 @@ class Formats:
         self.race("levers + keep_unpacked", {"gguf": levers("gguf", keep_unpacked=True)})
 
     def offload(self) -> None:
-        timed = self.race("half offloaded", {name: [dyno(name, "fast"), HALF] for name in FORMATS}, steps=3)
+        timed = self.race("half offloaded", {name: [dyno(name, "fast"), HALF] for name in FORMATS}, rounds=1, steps=3)
         same = {name: timed[name].warm_up.digest == digest for name, digest in self.digests.items() if name in timed}
         self.rig.say("half offloaded, same output", **same)
 
@@ -144,5 +142,5 @@ class Formats:
                 getattr(self, phase)()
         # Last, because a capture can slow down what follows it.
         self.capture("stock", "bf16", [stock()])
-        if "levers" in self.phases:
-            self.capture("levers", "gguf", levers("gguf"))
+        for name in FOUR_BIT if "levers" in self.phases else ():
+            self.capture("levers", name, levers(name))

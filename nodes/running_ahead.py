@@ -1,7 +1,7 @@
 """Lets Python queue a step while the GPU is still at the last one.
 
-The host keeps the conditioning in main memory and copies it to the GPU in every model call. That copy waits
-for the queue to empty, and the GPU then idles until Python has caught up. Here it is copied once a run.
+The host keeps the conditioning in main memory and copies it to the GPU in every model call. A copy of
+that size waits for the queue to empty, and the GPU then idles until Python has caught up. Here it is made once a run.
 """
 
 from __future__ import annotations

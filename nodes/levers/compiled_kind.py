@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...profiling.compile_watch import compile_ms
 from ...profiling.timers import now_ms
+from ..loading import scratch
 from .arguments import copied
 from .fusing.rewriting import rewrite
 
@@ -82,6 +83,7 @@ class CompiledKind:
             return min(times)
 
         self.saved_ms = quickest(_call) - quickest(compiled)
+        scratch.release()  # compiled layers have no use for it
 
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool

@@ -108,8 +108,11 @@ class _Run:
         config = torch._dynamo.config
         with config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(config, "recompile_limit") else nullcontext():
             if self.whole is None:
-                with around_blocks(self.lists, Depth.COMPILE, self._block):
-                    return executor(*args, **kwargs)
+                try:
+                    with around_blocks(self.lists, Depth.COMPILE, self._block):
+                        return executor(*args, **kwargs)
+                finally:
+                    self.graphs.end_call()
             options = options_of(args, kwargs)
             # Other packs' wrappers and patches may count the calls that timing would add.
             quiet = not options.get("patches") and not any(

@@ -112,15 +112,19 @@ class _Shape:
     stack: Stack
     graphs: dict[Hashable, torch.cuda.CUDAGraph] = field(default_factory=dict)
     races: dict[Hashable, Any] = field(default_factory=dict)
+    # What blocks only read, such as positions, is copied in once a model call.
+    sources: dict[int, Tensor] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
 
     def __post_init__(self) -> None:
         self.inputs, self.streams = tensors_in(self.arguments), self.stack.inputs(*self.arguments)
 
     def fill(self, tensors: list[Tensor]) -> None:
-        for buffer, tensor in zip(self.inputs, tensors, strict=True):
-            if buffer is not tensor:
+        for index, (buffer, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
+            if buffer is not tensor and self.sources.get(index) is not tensor:
                 buffer.copy_(tensor)
+                if not any(buffer is stream for stream in self.streams):
+                    self.sources[index] = tensor
 
     def compute(self, run: Run) -> None:
         for stream, result in zip(self.streams, tensors_in(run(*self.arguments)), strict=True):
@@ -162,6 +166,10 @@ class Graphs(Module):
         self.in_this_run, self._parts = set(), {}
         for shape in self.shapes.values():
             shape.proven = False
+
+    def end_call(self) -> None:
+        for shape in self.shapes.values():
+            shape.sources.clear()
 
     def release(self) -> None:
         devices = {shape.streams[0].device for shape in self.shapes.values()}

@@ -11,11 +11,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...profiling.finding import Finding
+from ..blocks import set_wrapper
 from ..journal import journal_of
 from ..running_ahead import run_ahead
+from . import scratch
 from .adapters import Adapter
 from .layer import PackedLinear
 from .planning import Plan, make_plan
@@ -117,6 +119,11 @@ def _on_run(patcher: Any) -> None:
     journal.findings += [*engine.findings, *plan.findings]
 
 
+def _model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    with scratch.reused():
+        return executor(*args, **kwargs)
+
+
 def add_callbacks(patcher: Any) -> None:
     for event, callback in (
         (CallbacksMP.ON_LOAD, _on_load),
@@ -127,6 +134,7 @@ def add_callbacks(patcher: Any) -> None:
         patcher.remove_callbacks_with_key(event, KEY)
         patcher.add_callback_with_key(event, KEY, callback)
     if not patcher.is_clip:
+        set_wrapper(patcher, WrappersMP.APPLY_MODEL, KEY, _model_call)
         run_ahead(patcher)
 
 

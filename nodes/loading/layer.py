@@ -24,10 +24,18 @@ _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDicti
 _handles = itertools.count()
 
 
-def _lies_ready(module: Any, device: torch.device) -> bool:
-    """Whether the host's casting would leave a module's weight as it is."""
-    weight = module._parameters.get("weight")
-    return weight is not None and weight.device == device and not module.weight_function and "_v" not in module.__dict__
+def _as_they_lie(module: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias, if the host's casting would not change them. It is slow even with nothing to do."""
+    weight, bias = module._parameters["weight"], module._parameters.get("bias")
+    if weight is None or weight.device != device or module.weight_function or "_v" in module.__dict__:
+        return None
+    ready = bias is None or (bias.device == device and bias.dtype == dtype and not module.bias_function)
+    return (weight, bias) if ready else None
+
+
+def _dense_as_they_lie(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    found = None if torch.compiler.is_compiling() else _as_they_lie(module, x.device, x.dtype)
+    return found if found and found[0].dtype == x.dtype else None
 
 
 class Linear(comfy.ops.manual_cast.Linear):
@@ -66,15 +74,17 @@ class Linear(comfy.ops.manual_cast.Linear):
                 "This needs a part of the model that its file does not hold. "
                 "For a GGUF text encoder that reads pictures, load its mmproj file beside it."
             )
+        if found := _dense_as_they_lie(self, x):
+            comfy.ops.run_every_op()
+            return torch.nn.functional.linear(x, *found)
         return super().forward(x, *args, **kwargs)
 
 
 class RMSNorm(comfy.ops.manual_cast.RMSNorm):
     def forward(self, input: Tensor) -> Tensor:
-        """The host's casting takes as long as the norm does, even when it has nothing to do."""
-        if torch.compiler.is_compiling() or not _lies_ready(self, input.device) or self.weight.dtype != input.dtype:
-            return super().forward(input)
-        return torch.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+        if found := _dense_as_they_lie(self, input):
+            return torch.rms_norm(input, self.normalized_shape, found[0], self.eps)
+        return super().forward(input)
 
 
 class Operations(comfy.ops.manual_cast):
@@ -161,9 +171,8 @@ class PackedLinear(Linear):
         return stale and not self.weight_function and products.needs_scale(packed(self.weight), self.path)
 
     def work_out_scale(self, into: Tensor, dtype: torch.dtype) -> None:
-        self.scale = self._with_weight(
-            into.device, dtype, lambda weight, _: into.copy_(products.weight_scale(packed(weight), self.path, dtype))
-        )
+        found = self._with_weight(into.device, dtype, lambda w, _: products.weight_scale(packed(w), self.path, dtype))
+        self.scale = into.copy_(found)
 
     def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
@@ -171,10 +180,8 @@ class PackedLinear(Linear):
             self.decline_host_patches()
         if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
             raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
-        weight, bias = self._parameters["weight"], self.bias
-        as_it_lies = bias is None or (bias.device == device and bias.dtype == dtype and not self.bias_function)
-        if as_it_lies and _lies_ready(self, device):
-            return use(weight, bias)  # what the host's casting would give, in a tenth of its time
+        if found := _as_they_lie(self, device, dtype):
+            return use(*found)
         weight, bias, stream = comfy.ops.cast_bias_weight(
             self, dtype=self.weight.dtype, device=device, bias_dtype=dtype, offloadable=True
         )

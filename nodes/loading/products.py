@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...profiling.stages import stage
+from . import scratch
 from .formats import nvfp4
 from .kernels import reference
 from .weights import LowRank, PackedWeight, Segment
@@ -46,18 +47,27 @@ def _ready_to_multiply(weight: PackedWeight, product: str) -> bool:
 
 
 def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> LowRank | None:
-    return None if weight.down is None or weight.up is None else (weight.down.to(dtype), weight.up.to(dtype))
+    down, up = weight.down, weight.up
+    if down is None or up is None:
+        return None
+    return (down, up) if down.dtype == up.dtype == dtype else (down.to(dtype), up.to(dtype))
+
+
+def _room(path: Path, purpose: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if path.uncompiled:
+        return scratch.borrowed(purpose, shape, dtype, device)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _unpacked(
-    weight: PackedWeight, dtype: torch.dtype, kernels: Any, factors: LowRank | None, scale: Tensor | None = None
+    weight: PackedWeight, dtype: torch.dtype, path: Path, factors: LowRank | None, scale: Tensor | None = None
 ) -> Tensor:
     """Factors are added here, in float32, on the way out. That is nearly free, whereas a branch of their
     own would read the input and write the output a second time."""
     with stage("unpack"):
-        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        out = _room(path, "matrix", weight.shape, dtype, weight.device)
         for segment in weight.segments:
-            kernels.unpack_into(out, segment, scale, factors)
+            path.kernels.unpack_into(out, segment, scale, factors)
     return out
 
 
@@ -69,7 +79,7 @@ def weight_scale(weight: PackedWeight, path: Path, dtype: torch.dtype) -> Tensor
     """The row scales that an 8-bit product needs. They take a pass over the weight, so keep them."""
     if not needs_scale(weight, path):
         return None
-    matrix = _unpacked(weight, dtype, path.kernels, _own_factors(weight, dtype))
+    matrix = _unpacked(weight, dtype, path, _own_factors(weight, dtype))
     return reference.row_scales(matrix.abs_().amax(dim=1, keepdim=True), EIGHT_BIT[path.product])
 
 
@@ -78,14 +88,14 @@ def unpacked_to_fp8(weight: PackedWeight, device: torch.device) -> PackedWeight:
     if not supports(weight, "fp8") or _ready_to_multiply(weight, "fp8"):
         return weight
     there = weight.to(device)
-    matrix = _unpacked(there, torch.float32, reference, _own_factors(there, torch.float32))
+    matrix = _unpacked(there, torch.float32, Path(), _own_factors(there, torch.float32))
     codes, scale = reference.quantise_rows(matrix, reference.FP8)
     segment = Segment("e4m3", codes.view(torch.uint8), weight.shape[1], row_scale=scale).to(weight.device)
     return PackedWeight(f"{weight.format} as fp8", (segment,), rotation=weight.rotation)
 
 
-def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank | None, kernels: Any) -> Tensor:
-    factors = _own_factors(weight, x.dtype)
+def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank | None, path: Path) -> Tensor:
+    kernels, factors = path.kernels, _own_factors(weight, x.dtype)
     if lora is not None:
         with stage("low rank"):
             down, up = kernels.rotate(lora[0], weight.rotation) if weight.rotation else lora[0], lora[1]
@@ -93,13 +103,9 @@ def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank |
     if weight.rotation:
         with stage("input scale"):
             x = kernels.rotate(x, weight.rotation)
-    matrix = _unpacked(weight, x.dtype, kernels, factors)
+    matrix = _unpacked(weight, x.dtype, path, factors)
     with stage("product"):
         return torch.nn.functional.linear(x, matrix, bias)
-
-
-def nvfp4_scale(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, torch.inf).float().clamp(min=reference.SMALLEST_PEAK) / (448.0 * 6.0)
 
 
 def _four_bit(x: Tensor, weight: PackedWeight, bias: Tensor | None, branch: LowRank | None, kernels: Any) -> Tensor:
@@ -110,7 +116,7 @@ def _four_bit(x: Tensor, weight: PackedWeight, bias: Tensor | None, branch: LowR
             x = x * segment.col_scale.to(x.dtype)
     with stage("activation quantise"):
         calibrated = weight.input_scale
-        scale = nvfp4_scale(x) if calibrated is None else x.new_full((), calibrated, dtype=torch.float32)
+        scale = reference.nvfp4_scale(x) if calibrated is None else x.new_full((), calibrated, dtype=torch.float32)
         codes, block_scales = kernels.quantise_nvfp4(x, scale)
     with stage("unpack"):
         matrix, matrix_scales = nvfp4.in_comfy_layout(segment)
@@ -131,8 +137,9 @@ def linear(
     lora: LowRank | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for a matrix `x`. `scale` is `weight_scale(weight, path)`."""
-    if path.product == "exact" or len(x) < FEWEST_FAST_ROWS:
-        return _exact(x, weight, bias, lora, path.kernels)
+    shape, device = x.shape, x.device
+    if path.product == "exact" or shape[0] < FEWEST_FAST_ROWS:
+        return _exact(x, weight, bias, lora, path)
     branch = None
     if lora is not None:  # eight bits would round a LoRA away, so it keeps a 16-bit branch of its own
         with stage("low rank"):
@@ -140,8 +147,10 @@ def linear(
     if path.product == "fp4":
         return _four_bit(x, weight, bias, branch, path.kernels)
     with stage("activation quantise"):
-        quantised = path.kernels.quantise_rows(x, EIGHT_BIT[path.product], weight.rotation)
-    return linear_quantised(quantised, weight, bias, path, scale, x.dtype, branch)
+        codes = _room(path, "codes", shape, EIGHT_BIT[path.product], device)
+        row_scales = _room(path, "row scales", shape[:1], torch.float32, device)
+        path.kernels.quantise_rows_into(codes, row_scales, x, weight.rotation)
+    return linear_quantised((codes, row_scales), weight, bias, path, scale, x.dtype, branch)
 
 
 def linear_quantised(
@@ -156,6 +165,6 @@ def linear_quantised(
     if scale is None:
         matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.product]), weight.segments[0].row_scale
     else:
-        matrix = _unpacked(weight, EIGHT_BIT[path.product], path.kernels, _own_factors(weight, dtype), scale)
+        matrix = _unpacked(weight, EIGHT_BIT[path.product], path, _own_factors(weight, dtype), scale)
     with stage("product", path.product):
         return path.kernels.scaled_product(*x, matrix, scale, bias, branch, dtype, path.uncompiled)

@@ -121,12 +121,11 @@ def _against_first(candidates: Candidates, device: torch.device) -> list[dict[st
 
 def _quantisers(x: Tensor) -> Candidates:
     """Each gives its codes and block scales as one run of bytes, so that bit-equal covers both."""
-    x, sets = x.flatten(0, -2), _kernel_sets(x.device)
-    x = x.bfloat16() if x.dtype == torch.float32 else x  # comfy-kitchen's CUDA kernel takes 16 bits only
-    calibrated = products.nvfp4_scale(x)
+    x, sets = reference.for_nvfp4(x.flatten(0, -2)), _kernel_sets(x.device)
+    calibrated = reference.nvfp4_scale(x)
 
     def run(kernels: Any, recompute: bool) -> Tensor:
-        codes, scales = kernels.quantise_nvfp4(x, products.nvfp4_scale(x) if recompute else calibrated)
+        codes, scales = kernels.quantise_nvfp4(x, reference.nvfp4_scale(x) if recompute else calibrated)
         return torch.cat([codes.view(-1), scales.view(torch.uint8).view(-1)])
 
     return {

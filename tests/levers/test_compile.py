@@ -1,8 +1,11 @@
 """Most of these trace with Dynamo and skip Inductor's code generation, which takes half a minute a model."""
 
 import itertools
+import os
+import subprocess
 import sys
 
+import host
 import pytest
 import torch
 from architectures import TINY
@@ -178,6 +181,26 @@ def test_inductor_with_a_fast_product_and_a_capture(tmp_path):
     assert run["kernels"]["status"] == "complete" and len(run["kernels"]["by_block"]) == 3
     assert run["compile"]["saved_ms_per_run"] is not None
     assert (torch._inductor.config.coordinate_descent_tuning, torch._dynamo.config.recompile_limit) == before
+
+
+RESTARTED = """
+import importlib, sys, types, host, torch
+host.enter(["--cpu"])
+sys.modules[sys.argv[1]] = pack = types.ModuleType(sys.argv[1])  # ComfyUI names a pack after its path
+pack.__path__ = [str(host.ROOT)]
+kinds, layers = (importlib.import_module(f"{sys.argv[1]}.nodes.{n}") for n in ("levers.compiled_kind", "loading.layer"))
+layer = layers.PackedLinear(256, 256, False)
+layer.adopt(importlib.import_module(f"{sys.argv[1]}.nodes.loading.quantising")._packed(torch.eye(256), "int8", "cpu"))
+with torch.inference_mode():
+    kinds.CompiledKind("block", "", kinds.CompileSettings())(layer, (torch.ones(2, 256),), {}, [], False)
+print(*(torch._dynamo.utils.counters["inductor"][f"fxgraph_cache_{what}"] for what in ("miss", "hit")))
+"""
+
+
+def test_the_compile_cache_survives_a_restart_and_a_move(tmp_path):
+    options = {"cwd": host.ROOT / "scripts", "env": os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}}
+    counts = [subprocess.check_output([sys.executable, "-c", RESTARTED, name], **options) for name in ("here", "there")]
+    assert [count.split()[-2:] for count in counts] == [[b"1", b"0"], [b"0", b"1"]]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU Inductor needs Triton, not a C++ compiler")

@@ -51,6 +51,17 @@ def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):
     assert run["compile"]["replayed_blocks"] and any(step["cached"] for step in run["steps"])
 
 
+def test_an_input_that_is_changed_in_place_between_calls_is_copied_again():
+    model, kept = dense_model(), []
+
+    def same_tensor_each_time(module, inputs, angles):
+        kept.append(kept[-1].mul_(0.9) if len(kept) % 4 else angles)  # a run has four calls
+        return kept[-1]
+
+    with model.model.diffusion_model.pe_embedder.register_forward_hook(same_tensor_each_time):
+        assert replayed(model)["compile"]["replayed_blocks"]
+
+
 def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
     assert "was off by" in findings(replayed(dense_model()))["cuda_graphs_refused"]["evidence"]

@@ -95,7 +95,7 @@ def graphs(monkeypatch):
     for check in ("check_norm_rope", "check_add_norm"):
         monkeypatch.setattr(operations, check, functools.cache(getattr(operations, check).__wrapped__))
     times = iter([1.0, 2.0] * 10)
-    monkeypatch.setattr(operations, "time_calls", lambda *_: next(times))
+    monkeypatch.setattr(operations, "time_calls", lambda *_, **__: next(times))
     return seen
 
 

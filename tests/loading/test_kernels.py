@@ -97,6 +97,26 @@ def test_unpacking_to_eight_bits(codec, dtype):
     assert relative_error(out, expected) < 0.01
 
 
+@pytest.mark.parametrize("offset", [2, 4, 16])
+def test_codes_that_begin_anywhere_in_memory(offset):
+    segment = random_segment("Q6_K", 3, 256).to(DEVICE)
+    room = segment.codes.new_zeros(offset + segment.codes.numel())
+    shifted = replace(segment, codes=room[offset:].view(3, -1).copy_(segment.codes))
+    out = torch.empty(3, 256, device=DEVICE)
+    triton_kernels().unpack_into(out, shifted)
+    torch.testing.assert_close(out, reference.decode(segment))
+
+
+def test_a_later_launch_does_not_take_a_variant_that_was_made_for_other_arguments():
+    room = torch.randn(4 * 300 + 8, device=DEVICE)
+    for dtype, start, rows, cols in [(HALF, 0, 4, 256), (HALF, 8, 2, 256), (HALF, 1, 4, 256), (HALF, 0, 4, 250),
+                                     (torch.float32, 0, 4, 256)] * 2:  # fmt: skip
+        x = room.to(dtype)[start : start + rows * cols].view(rows, cols)
+        codes, scale = x.new_zeros(x.shape, dtype=torch.int8), x.new_zeros(rows, dtype=torch.float32)
+        triton_kernels().quantise_rows_into(codes, scale, x)
+        assert relative_error(codes * scale[:, None], x) < 0.012
+
+
 @pytest.mark.parametrize("group", [4, 16, 64, 256])
 def test_rotation_matches_comfy_kitchen(group):
     x = torch.randn(5, 768, device=DEVICE)
@@ -111,7 +131,8 @@ def test_rotation_matches_comfy_kitchen(group):
 def test_quantised_rows_stand_for_their_input(cols, rotation, dtype):
     x = torch.randn(4, cols + 16, device=DEVICE).to(HALF)[:, :cols]  # rows need not be adjacent
     x[1] = 0
-    codes, scale = triton_kernels().quantise_rows(x, dtype, rotation)
+    codes, scale = x.new_empty(x.shape, dtype=dtype), x.new_empty(4, dtype=torch.float32)
+    triton_kernels().quantise_rows_into(codes, scale, x, rotation)
     expected = reference.rotate(x.float(), rotation) if rotation else x.float()
     assert relative_error(codes.float() * scale[:, None], expected) < (0.03 if dtype.is_floating_point else 0.012)
     torch.testing.assert_close(scale, reference.quantise_rows(x, dtype, rotation)[1], rtol=0.01, atol=0)
@@ -128,8 +149,8 @@ def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
     expected = (
         (x.double() * x_scale[:, None]) @ (w.double() * w_scale[:, None]).T + hidden.double() @ up.double().T + bias
     )
-    for kernels in (reference, triton_kernels()):
-        out = kernels.scaled_product(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF)
+    for kernels, uncompiled in ((reference, False), (triton_kernels(), False), (triton_kernels(), True)):
+        out = kernels.scaled_product(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF, uncompiled)
         assert relative_error(out, expected) < 3e-3
 
 
@@ -137,7 +158,10 @@ def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
 def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
     x = (torch.randn(rows, cols, device=DEVICE) * torch.rand(rows, 1, device=DEVICE) ** 4).to(HALF)
     x[0, :16] = 0
-    for scale in (products.nvfp4_scale(x), torch.tensor(2.0**-11, device=DEVICE)):  # the second saturates, and has ties
+    for scale in (
+        reference.nvfp4_scale(x),
+        torch.tensor(2.0**-11, device=DEVICE),
+    ):  # the second saturates, and has ties
         with comfy_kitchen.use_backend("eager"):
             expected_codes, expected_scales = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
         codes, scales = triton_kernels().quantise_nvfp4(x, scale)

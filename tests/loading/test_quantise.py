@@ -7,6 +7,7 @@ import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelSave
 
+from comfyui_dyno.nodes.loading import quantising
 from comfyui_dyno.nodes.loading.engine import engine_of
 from comfyui_dyno.nodes.loading.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -30,10 +31,12 @@ def saved(model, folder):
 @pytest.mark.parametrize(("format", "theirs"), [("int8", "int8_rotated"), ("fp8", "fp8"), ("nvfp4", "nvfp4")])
 @pytest.mark.parametrize("family", ["flux", "z_image"])
 def test_it_gives_comfy_kitchens_rounding_and_leaves_sensitive_layers(family, format, theirs):
-    model = quantised(dense_model(family), format)
+    weights = {name: weight.bfloat16().float() for name, weight in weights_of(family).items()}  # as files have them
+    model = quantised(dense_model(family, weights), format)
     names = {f"{name.removeprefix('diffusion_model.')}.weight" for name in engine_of(model).layers}
     assert len(names) >= 20 and not any(word in name for name in names for word in ("mod", "_in.", "final", "embed"))
-    weights = {name: weight.to(model.load_device) for name, weight in weights_of(family).items()}
+    if format != "nvfp4":  # whose CUDA encoder raises for float32
+        weights = {name: weight.to(model.load_device) for name, weight in weights.items()}
     assert_stands_for(model, encoders.native(weights, theirs, lambda name, _: name in names)[2], family)
 
 
@@ -55,7 +58,8 @@ def test_the_result_can_be_rebuilt_and_does_not_keep_the_dense_network():
     assert torch.equal(sample(factory(*arguments, disable_dynamic=True)), sample(model))
 
 
-def test_auto_leaves_a_small_model_dense_and_quantises_one_that_does_not_fit(monkeypatch):
+def test_auto_leaves_a_model_dense_if_that_is_quicker_and_quantises_one_that_does_not_fit(monkeypatch):
+    monkeypatch.setattr(quantising, "time_against_dense", lambda *_: (1.1, 1.0))
     source = dense_model()
     output = DynoQuantize.execute(source, "auto")
     assert output.result[0] is source and "Left dense: it fits in memory" in output.ui["dyno_status"][0]

@@ -9,7 +9,13 @@ from torch import Tensor
 from ...loading.kernels import reference
 from ...loading.kernels.decode_triton import narrow
 
-HEADS = 16  # for one program, which reads a token's angles once for all of them
+
+@triton.jit
+def _row_times(row, even, odd):
+    """A row is two float32s in one load. Loading the angles is what limits this kernel."""
+    both = tl.load(row)
+    left, right = both.to(tl.int32), (both >> 32).to(tl.int32)
+    return left.to(tl.float32, bitcast=True) * even + right.to(tl.float32, bitcast=True) * odd
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
@@ -25,11 +31,11 @@ def dyno_norm_rope(
         values *= tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + epsilon)[:, None]
         values *= tl.load(weight + col).to(tl.float32)
     # Each pair of columns has a 2 x 2 matrix.
-    matrix = angles + batch * angles_b + token * angles_t + 4 * tl.arange(0, WIDTH // 2)[None, :]
+    matrices = (angles + batch * angles_b + token * angles_t).to(tl.pointer_type(tl.int64))
+    upper = matrices + 2 * tl.arange(0, WIDTH // 2)[None, :]
     even, odd = tl.split(tl.reshape(values, (HEADS, WIDTH // 2, 2)))
-    first = tl.load(matrix) * even + tl.load(matrix + 1) * odd
-    second = tl.load(matrix + 2) * even + tl.load(matrix + 3) * odd
-    turned = tl.reshape(tl.join(first, second), (HEADS, WIDTH)).to(out.dtype.element_ty)
+    turned = tl.join(_row_times(upper, even, odd), _row_times(upper + 1, even, odd))
+    turned = tl.reshape(turned, (HEADS, WIDTH)).to(out.dtype.element_ty)
     tl.store(out + batch * out_b + token * out_t + head * out_h + col, turned, mask=head < heads)
 
 
@@ -37,17 +43,19 @@ def norm_rope(out: Tensor, x: Tensor, angles: Tensor, weight: Tensor | None, eps
     """`axis` is that of the tokens, 1 or 2. The heads have the other."""
     shape, ours, theirs = x.shape, x.stride(), out.stride()
     tokens, heads = shape[axis], shape[3 - axis]
-    dyno_norm_rope[(shape[0] * tokens, -(-heads // HEADS))](
+    together = 32 if -heads % 32 < 16 else 16  # in one program, which reads a token's angles once for all of them
+    dyno_norm_rope[(shape[0] * tokens, -(-heads // together))](
         out, x, angles, weight, epsilon, tokens, heads,
         ours[0], ours[axis], ours[3 - axis], theirs[0], theirs[axis], theirs[3 - axis],
-        angles.stride(0) if len(angles) > 1 else 0, angles.stride(axis), HEADS, shape[3],
+        angles.stride(0) if len(angles) > 1 else 0, angles.stride(axis), together, shape[3],
     )  # fmt: skip
 
 
 @triton.jit
 def _gated(gate, up, col, COLS: tl.constexpr):
     g = tl.load(gate + col, mask=col < COLS, other=0.0).to(tl.float32)
-    return tl.fdiv(g, 1.0 + tl.exp(-g)) * tl.load(up + col, mask=col < COLS, other=0.0).to(tl.float32)
+    root = tl.rsqrt(1.0 + tl.exp2(g * -1.4426950408889634))  # of the sigmoid; tl.sigmoid takes twice the instructions
+    return g * root * root * tl.load(up + col, mask=col < COLS, other=0.0).to(tl.float32)
 
 
 @triton.jit

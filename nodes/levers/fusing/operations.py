@@ -38,7 +38,8 @@ def norm_rope_reference(x: Tensor, angles: Tensor, weight: Tensor | None, epsilo
 def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     out, axis = torch.empty_like(x), 2 if angles.shape[1] == 1 else 1
     shared = angles.shape[3 - axis] == 1 and angles.shape[axis] == x.shape[axis] and len(angles) in (1, len(x))
-    if not shared or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
+    aligned = not (angles.storage_offset() | angles.stride(0) | angles.stride(axis)) % 2  # read two at a time
+    if not shared or not aligned or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
         return out.copy_(norm_rope_reference(x, angles, weight, epsilon))
     _kernels().norm_rope(out, x, angles, weight, epsilon, axis)
     return out
@@ -105,7 +106,7 @@ def _objection(ours: Callable[[], Any], plain: Callable[[], Any], bound: float, 
     try:
         if (error := relative_error(values(ours()), values(plain()))) > bound:
             return f"its result was off by {error:.1%}"
-        ms, plain_ms = time_calls(ours, device), time_calls(plain, device)
+        ms, plain_ms = (time_calls(call, device, device_only=True) for call in (ours, plain))
         return None if ms < plain_ms else f"it took {ms:.3f} ms where the plain code took {plain_ms:.3f}"
     except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
         return reason_of(fault)

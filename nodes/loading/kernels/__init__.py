@@ -14,7 +14,7 @@ def triton_kernels() -> SimpleNamespace:
     return SimpleNamespace(
         unpack_into=unpack_triton.unpack_into,
         rotate=rows_triton.rotate,
-        quantise_rows=rows_triton.quantise_rows,
+        quantise_rows_into=rows_triton.quantise_rows_into,
         quantise_nvfp4=nvfp4_triton.quantise_nvfp4,
         scaled_product=product_triton.scaled_product,
     )

@@ -105,8 +105,21 @@ def quantise_rows(x: Tensor, dtype: torch.dtype, rotation: int = 0) -> tuple[Ten
     return _narrow(x.float() * scale.reciprocal()[:, None], dtype), scale
 
 
+def quantise_rows_into(codes: Tensor, scale: Tensor, x: Tensor, rotation: int = 0) -> None:
+    codes[:], scale[:] = quantise_rows(x, codes.dtype, rotation)
+
+
+def for_nvfp4(x: Tensor) -> Tensor:
+    """comfy-kitchen's CUDA quantiser offers to take float32, and then raises."""
+    return (x.bfloat16() if x.is_cuda and x.dtype == torch.float32 else x).contiguous()
+
+
+def nvfp4_scale(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf).float().clamp(min=SMALLEST_PEAK) / (448.0 * 6.0)
+
+
 def quantise_nvfp4(x: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-    return comfy_kitchen.quantize_nvfp4(x.contiguous(), tensor_scale, pad_16x=True)
+    return comfy_kitchen.quantize_nvfp4(for_nvfp4(x), tensor_scale, pad_16x=True)
 
 
 def scaled_product(

@@ -67,14 +67,12 @@ def rotate(x: Tensor, group: int) -> Tensor:
     return out
 
 
-def quantise_rows(x: Tensor, dtype: torch.dtype, rotation: int = 0) -> tuple[Tensor, Tensor]:
+def quantise_rows_into(codes: Tensor, scale: Tensor, x: Tensor, rotation: int = 0) -> None:
     rows, cols = x.shape
     if cols > WIDEST_ROW or rotation not in ROTATIONS:
-        return reference.quantise_rows(x, dtype, rotation)
+        return reference.quantise_rows_into(codes, scale, x, rotation)
     if x.stride(1) != 1:
         x = x.contiguous()
-    out, scale = x.new_empty((rows, cols), dtype=dtype), x.new_empty(rows, dtype=torch.float32)
     width = max(256, 1 << (cols - 1).bit_length())
-    values = cols, x.stride(0), reference.LARGEST[dtype], reference.SMALLEST_PEAK, rotation, width
-    launch(dyno_quantise_rows, (rows, 1, 1), (out, scale, x), values, warps=min(16, max(4, width // 2048)))
-    return out, scale
+    values = cols, x.stride(0), reference.LARGEST[codes.dtype], reference.SMALLEST_PEAK, rotation, width
+    launch(dyno_quantise_rows, (rows, 1, 1), (codes, scale, x), values, warps=min(16, max(4, width // 2048)))

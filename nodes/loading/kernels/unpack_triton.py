@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 PLAIN = Tiling(16, 256, 1, 4, 1)
-WITH_FACTORS = Tiling(128, 64, 4, 4, 1)  # `_as_units` relies on the 64
+WITH_FACTORS = Tiling(64, 64, 4, 4, 1)  # `_as_units` relies on the 64
 HELD_RANKS = 64  # of `up`, for all turns
 
 
