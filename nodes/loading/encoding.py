@@ -18,7 +18,6 @@ ROTATION = 256
 def encode(matrix: Tensor, format: str) -> PackedWeight:
     """The result is on the CPU."""
     marker: dict[str, Any]
-    options: dict[str, Any]
     if format == "int8":
         # Rotating spreads outliers over their neighbours, which is what lets eight bits hold the activations.
         marker = {"format": "int8_tensorwise", "convrot": matrix.shape[1] % ROTATION == 0}
@@ -27,7 +26,7 @@ def encode(matrix: Tensor, format: str) -> PackedWeight:
         marker, layout, options = {"format": "float8_e4m3fn"}, "TensorCoreFP8E4M3Layout", {"scale": "recalculate"}
     else:
         matrix = reference.for_nvfp4(matrix)
-        marker, layout, options = {"format": "nvfp4"}, "TensorCoreNVFP4Layout", {"scale": reference.nvfp4_scale(matrix)}
+        marker, layout, options = {"format": "nvfp4"}, "TensorCoreNVFP4Layout", {}
     # The encoders divide by the largest weight.
     matrix = matrix if matrix.any() else matrix + 1e-20
     tensors = QuantizedTensor.from_float(matrix.contiguous(), layout, **options).state_dict("layer.weight")

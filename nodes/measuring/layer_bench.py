@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import comfy_kitchen
 import torch
 from torch import Tensor
 
@@ -94,9 +95,10 @@ def _stock_paths(layer: Any, x: Tensor) -> Candidates:
     return {"float32": in_float32, "as loaded": partial(layer, x)}
 
 
-def _against_first(candidates: Candidates, device: torch.device) -> list[dict[str, Any]]:
+def _against_first(
+    candidates: Candidates, device: torch.device, expected: Tensor | None = None
+) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    expected = None
     for name, call in candidates.items():
         row: dict[str, Any] = dict.fromkeys(
             ("ms", "gain_percent", "bit_equal", "max_error", "mean_error", "relative_error", "problem")
@@ -119,7 +121,7 @@ def _against_first(candidates: Candidates, device: torch.device) -> list[dict[st
     return rows
 
 
-def _quantisers(x: Tensor) -> Candidates:
+def _quantisers(x: Tensor) -> list[dict[str, Any]]:
     """Each gives its codes and block scales as one run of bytes, so that bit-equal covers both."""
     x, sets = reference.for_nvfp4(x.flatten(0, -2)), _kernel_sets(x.device)
     calibrated = reference.nvfp4_scale(x)
@@ -128,11 +130,14 @@ def _quantisers(x: Tensor) -> Candidates:
         codes, scales = kernels.quantise_nvfp4(x, reference.nvfp4_scale(x) if recompute else calibrated)
         return torch.cat([codes.view(-1), scales.view(torch.uint8).view(-1)])
 
-    return {
+    candidates: Candidates = {
         f"{who}, scale {'recomputed' if recompute else 'calibrated'}": partial(run, kernels, recompute)
         for who, kernels in zip(("comfy-kitchen", "Dyno's Triton"), sets, strict=False)
         for recompute in (True, False)
     }
+    with comfy_kitchen.use_backend("eager"):  # its CUDA kernel rounds some ties otherwise than this, its own reference
+        expected = run(reference, False)
+    return _against_first(candidates, x.device, expected)
 
 
 class LayerBench:
@@ -157,7 +162,7 @@ class LayerBench:
             "stages": _stage_rows(layer, x, repeats),
             "total": distribution(_samples(partial(layer, x), x.device, repeats, staged=False)["all"]),
             "paths": _against_first(self._paths(), x.device),
-            "quantisers": _against_first(_quantisers(x), x.device) if nvfp4 else None,
+            "quantisers": _quantisers(x) if nvfp4 else None,
         }
 
     def capture(self) -> None:

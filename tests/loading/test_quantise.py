@@ -31,12 +31,12 @@ def saved(model, folder):
 @pytest.mark.parametrize(("format", "theirs"), [("int8", "int8_rotated"), ("fp8", "fp8"), ("nvfp4", "nvfp4")])
 @pytest.mark.parametrize("family", ["flux", "z_image"])
 def test_it_gives_comfy_kitchens_rounding_and_leaves_sensitive_layers(family, format, theirs):
-    weights = {name: weight.bfloat16().float() for name, weight in weights_of(family).items()}  # as files have them
-    model = quantised(dense_model(family, weights), format)
+    model = quantised(dense_model(family), format)
     names = {f"{name.removeprefix('diffusion_model.')}.weight" for name in engine_of(model).layers}
     assert len(names) >= 20 and not any(word in name for name in names for word in ("mod", "_in.", "final", "embed"))
-    if format != "nvfp4":  # whose CUDA encoder raises for float32
-        weights = {name: weight.to(model.load_device) for name, weight in weights.items()}
+    weights = {name: weight.to(model.load_device) for name, weight in weights_of(family).items()}
+    if format == "nvfp4" and torch.cuda.is_available():  # that CUDA encoder raises for float32
+        weights |= {name: weights[name].bfloat16() for name in names}
     assert_stands_for(model, encoders.native(weights, theirs, lambda name, _: name in names)[2], family)
 
 

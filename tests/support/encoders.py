@@ -85,7 +85,10 @@ def native(weights, format, packs=is_block_matrix):
         if packs(name, weight.shape):
             quantised = QuantizedTensor.from_float(weight, layout, **options)
             tensors |= quantised.state_dict(name)
-            markers[name.removesuffix(".weight")], dense[name] = dict(content), quantised.dequantize()
+            markers[name.removesuffix(".weight")], dense[name] = (
+                dict(content),
+                quantised.to("cpu").to(torch.float32).dequantize(),
+            )
         else:
             tensors[name] = weight
     return tensors, markers, dense

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Quantise activations to NVFP4 in ComfyUI's layout, code for code as comfy-kitchen does."""
+"""Quantise activations to NVFP4 in ComfyUI's layout, code for code as comfy-kitchen's reference does."""
 
 import torch
 import triton
