@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from chains import BY_BLOCK, HALF, LEVERS, LORA, PEER, dyno, stock
 from model_files import write_models
-from rig import GIB, Chain, Contender, Rig, Timed, device_peak, highest
+from rig import GIB, Chain, Contender, Rig, Timed, highest
 
 FORMATS = ["gguf", "nvfp4", "svdquant", "int8_rotated", "fp8"]
 FOUR_BIT = FORMATS[:3]
@@ -21,8 +21,8 @@ def levers(format: str, **more: object) -> Chain:
 
 
 class Formats:
-    def __init__(self, rig: Rig, phases: Sequence[str]) -> None:
-        self.rig, self.phases = rig, phases
+    def __init__(self, rig: Rig, phases: Sequence[str], rounds: int) -> None:
+        self.rig, self.phases, self.rounds = rig, phases, rounds
         self.ms: dict[tuple[str, str], float] = {}
         self.digests: dict[str, str] = {}
         self.peer = ["peer"] if rig.peer else []
@@ -33,8 +33,8 @@ class Formats:
         write_models(rig.models, rig.architecture, ["bf16", *FORMATS, "lora"])
         rig.wait()
 
-    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 3, steps: int | None = None) -> dict[str, Timed]:
-        timed = self.rig.race({"bf16": [stock()]} | chains, rounds, steps)
+    def race(self, phase: str, chains: dict[str, Chain], rounds: int = 0, steps: int | None = None) -> dict[str, Timed]:
+        timed = self.rig.race({"bf16": [stock()]} | chains, rounds or self.rounds, steps)
         baseline = self.ms[phase, "bf16"] = timed["bf16"].ms
         for name, result in timed.items():
             self.ms[phase, name], figures = result.ms, result.figures(baseline)
@@ -71,8 +71,8 @@ class Formats:
     def default(self) -> None:
         """Fresh servers with default flags, which find the compile cache on disk. Alone, for the device's memory."""
         for name in FOUR_BIT:
-            with device_peak() as rise:
-                timed = self.rig.race({f"{name} default": levers(name)}, rounds=3)
+            with self.rig.device_peak() as rise:
+                timed = self.rig.race({f"{name} default": levers(name)}, self.rounds)
             for result in timed.values():
                 figures = result.figures(self.ms["levers", "bf16"]) | {
                     "over_highvram": result.ms / self.ms["levers", name]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from chains import LEVERS, PEER, dyno, stock
 from model_files import file_name, write_models
-from rig import GIB, Chain, Rig, device_peak
+from rig import GIB, Chain, Rig
 
 
 def gguf(rig: Rig) -> None:
@@ -24,7 +24,7 @@ def gguf(rig: Rig) -> None:
     write_models(rig.models, rig.architecture, ["bf16", "gguf"])
     rig.wait()
     for name in ("gguf", "gguf default"):
-        with device_peak() as rise:
+        with rig.device_peak() as rise:
             rig.contenders[name].sample(chains[name], steps=3)
         rig.say(f"memory, {name}", peak_above_file_gib=(rise[0] - rig.size_of("gguf")) / GIB)
 

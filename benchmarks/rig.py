@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,13 @@ class Outcome:
 
 @dataclass
 class Timed:
-    ms: float  # the median step, over the rounds
+    rounds_ms: list[float]  # the median step of each
     warm_up: Outcome
     last: Outcome
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.rounds_ms)
 
     def figures(self, baseline_ms: float) -> dict[str, Any]:
         first, run = self.warm_up.run, self.last.run
@@ -62,6 +66,7 @@ class Timed:
         peak = memory["peak"]["torch_bytes"]
         used = peak and (memory["weights_on_device_bytes"] + peak - memory["after_load"]["torch_bytes"]) / GIB
         more = {
+            "rounds_ms": [round(ms, 1) for ms in self.rounds_ms],
             "memory_gib": used,
             "first_step_s": first["steps"][0]["ms"] / 1e3,
             "findings": [f["id"] for f in run["findings"]],
@@ -98,21 +103,13 @@ def highest(read: Callable[[], int]) -> Iterator[list[int]]:
         thread.join()
 
 
-@contextmanager
-def device_peak() -> Iterator[list[int]]:
-    """The device's figure is for all programs, and a ComfyUI gives memory back for ten seconds after a prompt."""
-    time.sleep(max(0.0, 11 - (time.monotonic() - Contender.last_prompt)) * GPU)
-    with highest(device_bytes) as rise:
-        yield rise
-
-
 def device_bytes() -> int:
     free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
     return total - free
 
 
 class Contender:
-    last_prompt = 0.0  # of any
+    last_prompt = 0.0
 
     def __init__(self, rig: Rig, name: str, flags: Sequence[str]) -> None:
         self.rig, self.name, base = rig, name, rig.folder / name
@@ -151,7 +148,7 @@ class Contender:
         prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
         history, reports = asyncio.run(self._send(prompt))
-        Contender.last_prompt = time.monotonic()
+        self.last_prompt = time.monotonic()
         if problem := failure(history):
             raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-1200:]}")
         (result,) = history["outputs"]["out"]["bench"]
@@ -191,6 +188,12 @@ class Rig:
         for contender in self.contenders.values():
             contender.server.wait()
 
+    def device_peak(self) -> AbstractContextManager[list[int]]:
+        """The device's figure is for all programs, and a ComfyUI gives memory back for ten seconds after a prompt."""
+        latest = max(contender.last_prompt for contender in self.contenders.values())
+        time.sleep(max(1.5, 11 - (time.monotonic() - latest)) * GPU)
+        return highest(device_bytes)
+
     def size_of(self, format: str) -> int:
         return (self.models / "diffusion_models" / file_name(format)).stat().st_size
 
@@ -225,7 +228,7 @@ class Rig:
         turns = [{name: self.attempt(name, chains[name], steps=steps) for name in warm} for _ in range(rounds)]
         timed = {name: [outcome for turn in turns if (outcome := turn[name])] for name in warm}
         return {
-            name: Timed(statistics.median(outcome.step_ms for outcome in outcomes), warm[name], outcomes[-1])
+            name: Timed([outcome.step_ms for outcome in outcomes], warm[name], outcomes[-1])
             for name, outcomes in timed.items()
             if len(outcomes) == rounds
         }

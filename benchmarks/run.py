@@ -55,7 +55,7 @@ def measure(arguments: argparse.Namespace) -> None:
     )
     try:
         if part == "formats":
-            formats.Formats(rig, arguments.phases or formats.PHASES).run()
+            formats.Formats(rig, arguments.phases or formats.PHASES, arguments.rounds).run()
         elif part == "checkpoint":
             parts.checkpoint(rig, arguments.file, arguments.dense)
         else:
@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("part", choices=["gguf", "formats", "video", "h3", "checkpoint", "psnr", "table"])
     parser.add_argument("--model", choices=TITLES, default="z_image", help="for checkpoint, whose input sizes to use")
     parser.add_argument("--phases", nargs="+", help="only these of the phases in formats.py")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
     parser.add_argument("--file", type=Path, help="your checkpoint")
     parser.add_argument("--dense", type=Path, help="its unquantised original, as the baseline")
     parser.add_argument(
