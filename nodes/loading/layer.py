@@ -26,7 +26,7 @@ _handles = itertools.count()
 
 def _as_they_lie(module: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if the host's casting would not change them. It is slow even with nothing to do."""
-    weight, bias = module._parameters["weight"], module._parameters.get("bias")
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     if weight is None or weight.device != device or module.weight_function or "_v" in module.__dict__:
         return None
     ready = bias is None or (bias.device == device and bias.dtype == dtype and not module.bias_function)
