@@ -71,6 +71,7 @@ def mix(server: Server, prompts: int) -> bool:
             history = server.history(server.queue(_prompt(chance, file, every_lever=number <= 10)))
             outcomes[expected, history["status"]["status_str"]] += 1
         memory.append((psutil.Process(server.process.pid).memory_info().rss, device_bytes()))
+        print(f"prompt {number}: process and device MiB {[size >> 20 for size in memory[-1]]}", file=sys.stderr)
     same = server.pixels(server.run(first)) == picture
     print(f"expected and actual outcomes: {dict(outcomes)}; the last picture equals the first: {same}")
     level, span = True, min(20, (len(memory) - WARM_UP) // 2)

@@ -7,11 +7,18 @@ import math
 import torch
 from torch import Tensor
 
+_CHUNK = 1 << 21  # values. Self-checks run when the most memory is in use, so their float32 copies are kept small
+
 
 def relative_error(value: Tensor, expected: Tensor) -> float:
     """The norm of the difference over the norm of what was expected; infinite if either is not finite."""
-    difference = float((value.float() - expected.float()).norm())
-    error = difference / max(float(expected.float().norm()), 1e-30)
+    squared_difference = squared_size = 0.0
+    for ours, theirs in zip(
+        *(t.reshape(-1).split(_CHUNK) for t in torch.broadcast_tensors(value, expected)), strict=True
+    ):
+        squared_difference += float((ours.float() - theirs.float()).norm()) ** 2
+        squared_size += float(theirs.float().norm()) ** 2
+    error = math.sqrt(squared_difference) / max(math.sqrt(squared_size), 1e-30)
     return error if math.isfinite(error) else math.inf
 
 

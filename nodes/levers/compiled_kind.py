@@ -82,8 +82,8 @@ class CompiledKind:
                 times.append(now_ms(device) - start)
             return min(times)
 
-        self.saved_ms = quickest(_call) - quickest(compiled)
-        scratch.release()  # compiled layers have no use for it
+        with scratch.reused(False):  # it would add to the peak of the whole run, and compiled layers have no use for it
+            self.saved_ms = quickest(_call) - quickest(compiled)
 
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool

@@ -26,19 +26,19 @@ class _Kept(threading.local):
 _kept = _Kept()
 
 
-def release() -> None:
+def _release() -> None:
     _kept.buffers.clear()
     _kept.views.clear()
 
 
 @contextmanager
-def reused() -> Iterator[None]:
-    before, _kept.reusing = _kept.reusing, True
+def reused(on: bool = True) -> Iterator[None]:
+    before, _kept.reusing = _kept.reusing, on
     try:
         yield
     finally:
         _kept.reusing = before
-        release()
+        _release()
 
 
 def _queue(device: torch.device) -> Hashable | None:

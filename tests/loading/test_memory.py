@@ -23,6 +23,8 @@ def test_scratch_is_shared_within_one_purpose_and_one_call(monkeypatch):
         larger, too_large = borrow(shape=(20, 8)), borrow(shape=(40, 8))
         assert first.data_ptr() == smaller.data_ptr() != other.data_ptr()
         assert borrow().data_ptr() == larger.data_ptr() != too_large.data_ptr()
+        with scratch.reused(False):
+            assert borrow().data_ptr() != larger.data_ptr()
     after = borrow(), borrow()
     assert len({larger.data_ptr(), *(tensor.data_ptr() for tensor in after)}) == 3
 
