@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from ...profiling.stages import kind_of_layer, stage
 from . import products
 from .adapters import Adapter
+from .casting import RMSNorm, as_they_lie, dense_as_they_lie
 from .kernels import reference
 from .operators import library, opaque_operator
 from .products import Path
@@ -22,20 +23,6 @@ from .storage import NAMESPACE, is_packed, packed
 
 _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDictionary()
 _handles = itertools.count()
-
-
-def _as_they_lie(module: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and bias, if the host's casting would not change them. It is slow even with nothing to do."""
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    if weight is None or weight.device != device or module.weight_function or "_v" in module.__dict__:
-        return None
-    ready = bias is None or (bias.device == device and bias.dtype == dtype and not module.bias_function)
-    return (weight, bias) if ready else None
-
-
-def _dense_as_they_lie(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    found = None if torch.compiler.is_compiling() else _as_they_lie(module, x.device, x.dtype)
-    return found if found and found[0].dtype == x.dtype else None
 
 
 class Linear(comfy.ops.manual_cast.Linear):
@@ -74,17 +61,10 @@ class Linear(comfy.ops.manual_cast.Linear):
                 "This needs a part of the model that its file does not hold. "
                 "For a GGUF text encoder that reads pictures, load its mmproj file beside it."
             )
-        if found := _dense_as_they_lie(self, x):
+        if found := dense_as_they_lie(self, x):
             comfy.ops.run_every_op()
             return torch.nn.functional.linear(x, *found)
         return super().forward(x, *args, **kwargs)
-
-
-class RMSNorm(comfy.ops.manual_cast.RMSNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        if found := _dense_as_they_lie(self, input):
-            return torch.rms_norm(input, self.normalized_shape, found[0], self.eps)
-        return super().forward(input)
 
 
 class Operations(comfy.ops.manual_cast):
@@ -180,7 +160,7 @@ class PackedLinear(Linear):
             self.decline_host_patches()
         if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
             raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
-        if found := _as_they_lie(self, device, dtype):
+        if found := as_they_lie(self, device, dtype):
             return use(*found)
         weight, bias, stream = comfy.ops.cast_bias_weight(
             self, dtype=self.weight.dtype, device=device, bias_dtype=dtype, offloadable=True

@@ -1,0 +1,30 @@
+"""Ways round the host's casting of weights, which is slow even when it has nothing to do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+
+
+def as_they_lie(module: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias, if the host's casting would not change them."""
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    if weight is None or weight.device != device or module.weight_function or "_v" in module.__dict__:
+        return None
+    ready = bias is None or (bias.device == device and bias.dtype == dtype and not module.bias_function)
+    return (weight, bias) if ready else None
+
+
+def dense_as_they_lie(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    found = None if torch.compiler.is_compiling() else as_they_lie(module, x.device, x.dtype)
+    return found if found and found[0].dtype == x.dtype else None
+
+
+class RMSNorm(comfy.ops.manual_cast.RMSNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if found := dense_as_they_lie(self, input):
+            return torch.rms_norm(input, self.normalized_shape, found[0], self.eps)
+        return super().forward(input)
