@@ -129,6 +129,8 @@ def _waiting(seen: _Evidence) -> Iterator[Finding]:
 
 
 def _attention(seen: _Evidence) -> Iterator[Finding]:
+    if seen.settings.get("attention", {}).get("backend") == "auto":
+        return  # it has raced the same back ends, and says so itself when it cannot be used
     beaten = [s for s in seen.kernels.get("attention", ()) if s["best_ms"] is not None and s["best_ms"] < 0.8 * s["ms"]]
     if seen.matters(gain := sum(s["ms"] - s["best_ms"] for s in beaten)):
         worst = max(beaten, key=lambda shape: shape["ms"])
@@ -169,8 +171,8 @@ def _compiling(seen: _Evidence) -> Iterator[Finding]:
             remedy,
             compile["ms"] or None,
         )
-    saved = compile.get("saved_ms_per_run")
-    if saved is not None and compile["total_ms"] > max(saved, 0) * IMAGES_TO_REPAY:
+    saved, most = compile.get("saved_ms_per_run", 0.0), compile.get("most_saved_ms_per_run")
+    if most is not None and compile["total_ms"] > max(most, 0) * IMAGES_TO_REPAY:
         gain = f"saves {saved:.0f} ms a run" if saved > 0 else "saves nothing"
         evidence = f"Compiling took {compile['total_ms'] / 1e3:.1f} s and {gain}."
         yield Finding(

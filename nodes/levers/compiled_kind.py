@@ -6,6 +6,7 @@ import types
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import comfy.model_management
@@ -13,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ...profiling.compile_watch import compile_ms
-from ...profiling.timers import now_ms
 from ..loading import scratch
 from .arguments import copied
 from .fusing.rewriting import rewrite
+from .saving import Saving, time_saving
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class CompiledKind:
         self.functions: dict[bool, Callable[..., Any]] = {}
         self.first_shapes: list[list[int]] | None = None
         self.total_ms = 0.0
-        self.saved_ms: float | None = None  # by one call
+        self.saving: Saving | None = None
         self.failure: str | None = None
         self.keeps_its_streams = False  # known after one call: it gives tensors like those that it takes
         self.refusals: dict[str, str] = {}  # fused kernels that failed their self-check, and why
@@ -70,21 +71,6 @@ class CompiledKind:
             self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
         return self.functions[dynamic]
 
-    def _time_against_eager(
-        self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any, device: torch.device
-    ) -> None:
-        def quickest(call: Callable[..., Any]) -> float:
-            times = []
-            for _ in range(3):
-                own_args, own_kwargs = copied((args, kwargs))
-                start = now_ms(device)
-                call(module, *own_args, **own_kwargs)
-                times.append(now_ms(device) - start)
-            return min(times)
-
-        with scratch.reused(False):  # it would add to the peak of the whole run, and compiled layers have no use for it
-            self.saved_ms = quickest(_call) - quickest(compiled)
-
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool
     ) -> Any:
@@ -100,12 +86,13 @@ class CompiledKind:
             )
         compiled, before = self._function(dynamic), compile_ms()
         # The first call is tried on copies: it may fail to compile after the block has changed its inputs.
-        fresh = self.saved_ms is None and time_it
+        fresh = self.saving is None and time_it
         try:
             if fresh:
                 own_args, own_kwargs = copied((args, kwargs))
                 compiled(module, *own_args, **own_kwargs)
-                self._time_against_eager(compiled, module, args, kwargs, _device(args, kwargs))
+                with scratch.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
+                    self.saving = time_saving(module, partial(compiled, module), (args, kwargs))
             return compiled(module, *args, **kwargs)
         except comfy.model_management.OOM_EXCEPTION:
             raise
@@ -119,7 +106,3 @@ class CompiledKind:
             return module(*args, **kwargs)
         finally:
             self.total_ms += compile_ms() - before
-
-
-def _device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
-    return next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))

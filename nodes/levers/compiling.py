@@ -18,11 +18,12 @@ from ..blocks import OVERRIDE, Depth, around_blocks, options_of, set_wrapper, un
 from ..journal import journal_of
 from ..running_ahead import run_ahead
 from . import chunked_attention
-from .arguments import copied, tensors_in
+from .arguments import Arguments, copied, tensors_in
 from .attention import only_launches_kernels
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs
 from .families import blocks_to_compile, family_of
+from .saving import size_of
 
 KEY = "dyno.compile"
 STOCK_KEY = "torch.compile"
@@ -69,7 +70,13 @@ class _Run:
         }
         self.whole = _kind("model", network, settings) if settings.scope == "model" else None
         self.calls: Counter[CompiledKind] = Counter()
+        self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
         self.recompiles: list[str] = []
+
+    def _count(self, kind: CompiledKind, arguments: Arguments) -> None:
+        self.calls[kind] += 1
+        if kind not in self.sizes:
+            self.sizes[kind] = size_of(arguments)
 
     def _block(self, name: str, block: Any, *args: Any, **kwargs: Any) -> Any:
         options = kwargs.get("transformer_options") or {}
@@ -81,7 +88,7 @@ class _Run:
         if (self.known or unet) and args:
             # Wan's first block alone is given a transposed view, which would be a second graph.
             args = (args[0].contiguous(), *args[1:])
-        self.calls[kind := self.kinds[name]] += 1
+        self._count(kind := self.kinds[name], (args, kwargs))
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return kind(block, args, kwargs, self.recompiles, not patched)
@@ -127,7 +134,7 @@ class _Run:
 
     def _whole(self, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any], quiet: bool) -> Any:
         assert self.whole is not None
-        self.calls[self.whole] += 1
+        self._count(self.whole, (args, kwargs))
         return self.whole(network, args, kwargs, self.recompiles, quiet)
 
     def findings(self) -> list[Finding]:
@@ -140,18 +147,31 @@ class _Run:
             found.append(Finding("cuda_graphs_refused", "CUDA graphs were not used", evidence, remedy))
         return found
 
+    def _savings(self) -> dict[str, float]:
+        """Over this run. Empty unless every kind of block ran compiled, and was timed at about this size."""
+        timed = [
+            (kind.saving, count)
+            for kind, count in self.calls.items()
+            if kind.saving and not kind.failure and kind.saving.holds_for(self.sizes[kind])
+        ]
+        if not timed or len(timed) < len(self.calls):
+            return {}
+        # A replay launches the same kernels, so one that was timed as slower was disturbed.
+        replays = sum(max(0.0, self.graphs.saved_ms.get(name, 0.0)) * count for name, count in self.replays.items())
+        return {
+            "saved_ms": replays + sum(saving.ms * count for saving, count in timed),
+            "most_saved_ms": replays + sum(saving.most_ms * count for saving, count in timed),
+        }
+
     def facts(self) -> dict[str, Any]:
         failures = list(dict.fromkeys(kind.failure for kind in self.calls if kind.failure))
-        savings = [None if kind.saved_ms is None else kind.saved_ms * count for kind, count in self.calls.items()]
-        savings += [self.graphs.saved_ms.get(name, 0.0) * count for name, count in self.replays.items()]
-        return {
+        return self._savings() | {
             "replayed_blocks": self.replays.total(),
             "owner": next(iter(self.calls), None),
             "recompiles": self.recompiles,
             "fallbacks": failures,
             "remedy": _remedy(failures[0]) if failures else None,
             "total_ms": sum(kind.total_ms for kind in self.calls),
-            "saved_ms": sum(filter(None, savings)) if savings and None not in savings and not failures else None,
         }
 
 

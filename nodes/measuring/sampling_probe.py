@@ -133,6 +133,7 @@ class _Probe:
             "remedy": ours.get("remedy"),
             "total_ms": total,
             "saved_ms_per_run": saved,
+            "most_saved_ms_per_run": ours.get("most_saved_ms"),
             "images_to_repay": repay,
         }
 

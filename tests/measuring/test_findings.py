@@ -1,6 +1,8 @@
 """Each cause is planted in a real run. Those of the levers are in their own tests."""
 
+import itertools
 import time
+from dataclasses import replace
 
 import comfy.sd
 import comfy_kitchen
@@ -8,10 +10,11 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.levers import compiled_kind, compiling
+from comfyui_dyno.nodes.levers import compiled_kind, compiling, saving
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
 from comfyui_dyno.profiling import ceilings
 from comfyui_dyno.profiling.findings import diagnose
+from comfyui_dyno.profiling.timers import now_ms
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import before_each_call, delayed, findings, lever, profile
 
@@ -126,6 +129,14 @@ def test_a_slow_attention_back_end():
     assert next(iter(found(with_attention(dense_model(), wasteful), True, architecture))) == "slow_attention"
 
 
+@pytest.mark.parametrize("backend", ["auto", "flash"])
+def test_dyno_attention_on_auto_is_not_recommended_to_a_model_that_has_it(backend):
+    _, run = profile(FLUX2, lever(DynoAttention, dense_model(), backend=backend), kernels=True, steps=4)
+    for shape in run["kernels"]["attention"]:
+        shape |= {"ms": run["statistics"]["computed_median_ms"], "best_ms": 0.0}  # as in a disturbed capture
+    assert ("slow_attention" in findings({"findings": diagnose(run, [])})) == (backend != "auto")
+
+
 def test_a_graph_break_is_named_in_every_run(generated):
     def broken(default, *args, **kwargs):
         torch._dynamo.graph_break()
@@ -138,13 +149,46 @@ def test_a_graph_break_is_named_in_every_run(generated):
     assert "graph_break" in found(model)["graph_breaks"]["evidence"]
 
 
-@pytest.mark.parametrize("slower", [False, True])
-def test_a_compile_that_will_not_repay_itself(generated, monkeypatch, slower):
-    generated(0.1 * slower)
+def slow_unless_compiled():
     model = dense_model()
-    for block in () if slower else model.model.diffusion_model.single_blocks:
+    for block in model.model.diffusion_model.single_blocks:
         block.register_forward_pre_hook(lambda *_: None if torch.compiler.is_compiling() else time.sleep(0.1))
+    return model
+
+
+@pytest.mark.parametrize("slower", [False, True])
+def test_a_compile_that_will_not_repay_itself(generated, slower):
+    generated(0.1 * slower)
+    model = dense_model() if slower else slow_unless_compiled()
     assert ("compile_wont_repay" in found(lever(DynoCompile, model, cuda_graphs=False))) == slower
+
+
+@pytest.mark.parametrize("quiet_calls", range(1, 6))
+def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_it(generated, monkeypatch, quiet_calls):
+    def clock(_):
+        """Read before and after each call. Once the other program has started, a call takes a second longer."""
+        return now_ms(model.load_device) + 1e3 * max(0, next(readings) - 2 * quiet_calls + 1)
+
+    def time_saving(*arguments):
+        nonlocal readings
+        readings = itertools.count()
+        return saving.time_saving(*arguments)
+
+    generated(0)
+    model, readings = lever(DynoCompile, slow_unless_compiled(), cuda_graphs=False), None
+    monkeypatch.setattr(saving, "now_ms", clock)
+    monkeypatch.setattr(compiled_kind, "time_saving", time_saving)
+    assert "compile_wont_repay" not in found(model)
+
+
+def test_what_a_compile_saves_at_one_size_is_not_claimed_for_another(generated):
+    generated(0.1)
+    model = lever(DynoCompile, dense_model(), cuda_graphs=False)
+    assert "compile_wont_repay" in found(model)
+    # The host pads the text to 512 tokens, so these have about 1.1 and 3 times as many in all.
+    assert "compile_wont_repay" in found(model, architecture=replace(FLUX2, latents=((1, 128, 8, 8),)))
+    _, run = profile(replace(FLUX2, latents=((1, 128, 32, 32),)), model)
+    assert run["compile"]["saved_ms_per_run"] is None and "compile_wont_repay" not in findings(run)
 
 
 def test_r3_a_lora_that_matches_nothing_and_one_that_is_merged_each_step(tmp_path):

@@ -1,0 +1,45 @@
+"""What compiling takes off one call, timed on that call's own inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...profiling.timers import now_ms
+from .arguments import Arguments, copied, tensors_in
+
+TURNS = 3
+SIMILAR_SIZE = 1.25
+
+
+def size_of(arguments: Arguments) -> int:
+    args, kwargs = arguments
+    return sum(value.numel() for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+
+
+@dataclass(frozen=True)
+class Saving:
+    ms: float
+    most_ms: float  # on the timings that favour compiling most
+    size: int
+
+    def holds_for(self, size: int) -> bool:
+        return max(size, self.size) <= SIMILAR_SIZE * min(size, self.size)
+
+
+def time_saving(eager: Callable[..., Any], compiled: Callable[..., Any], arguments: Arguments) -> Saving:
+    """The two take turns, so that another program's burst of work slows both. `compiled` must have run before."""
+    device = next(tensor.device for tensor in tensors_in(arguments))
+
+    def timed(call: Callable[..., Any]) -> float:
+        args, kwargs = copied(arguments)
+        start = now_ms(device)
+        call(*args, **kwargs)
+        return now_ms(device) - start
+
+    timed(eager)  # its first call sets up kernels
+    before, after = zip(*((timed(eager), timed(compiled)) for _ in range(TURNS)), strict=True)
+    return Saving(min(before) - min(after), max(before) - min(after), size_of(arguments))
