@@ -171,8 +171,9 @@ def _compiling(seen: _Evidence) -> Iterator[Finding]:
             remedy,
             compile["ms"] or None,
         )
-    saved, most = compile.get("saved_ms_per_run", 0.0), compile.get("most_saved_ms_per_run")
+    most = compile.get("most_saved_ms_per_run")
     if most is not None and compile["total_ms"] > max(most, 0) * IMAGES_TO_REPAY:
+        saved = compile["saved_ms_per_run"]
         gain = f"saves {saved:.0f} ms a run" if saved > 0 else "saves nothing"
         evidence = f"Compiling took {compile['total_ms'] / 1e3:.1f} s and {gain}."
         yield Finding(

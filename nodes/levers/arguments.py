@@ -30,6 +30,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def outer_tensors(arguments: Arguments) -> list[Tensor]:
+    """Those that are arguments themselves. It looks inside nothing, so another pack's objects are safe."""
+    args, kwargs = arguments
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+
+
 def copied(value: Any) -> Any:
     """Blocks work in place, so a trial needs copies. They keep their strides, which compiled code depends on."""
 

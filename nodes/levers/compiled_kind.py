@@ -11,11 +11,10 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from torch import Tensor
 
 from ...profiling.compile_watch import compile_ms
 from ..loading import scratch
-from .arguments import copied
+from .arguments import copied, outer_tensors
 from .fusing.rewriting import rewrite
 from .saving import Saving, time_saving
 
@@ -37,10 +36,6 @@ def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[
     import torch._inductor  # slow to import
 
     return torch._inductor.compile(graph, inputs, options)
-
-
-def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[int]]:
-    return [list(value.shape) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
 
 
 class CompiledKind:
@@ -76,7 +71,7 @@ class CompiledKind:
     ) -> Any:
         if self.failure:
             return module(*args, **kwargs)
-        shapes = _shapes(args, kwargs)
+        shapes = [list(tensor.shape) for tensor in outer_tensors((args, kwargs))]
         self.first_shapes = self.first_shapes or shapes
         # The first size gets code of its own, which is the quickest. Every other size shares one more graph.
         dynamic = self.settings.dynamic or shapes != self.first_shapes

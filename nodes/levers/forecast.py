@@ -39,8 +39,11 @@ class _Track:
 
     def serve(self, call: Call) -> Tensor:
         x, sigma = call.args[0], call.sigma
-        foreseeable = self.curvature is not None and 0 < sigma < self.history[-1][0]
-        if foreseeable and call.decide((self.curvature or 0.0) * self._reach(sigma)):
+        if (
+            self.curvature is not None
+            and 0 < sigma < self.history[-1][0]
+            and call.decide(self.curvature * self._reach(sigma))
+        ):
             return x - sigma * self._line(sigma)
         denoised = call.compute()
         if sigma > 0:

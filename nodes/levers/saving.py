@@ -6,18 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from ...profiling.timers import now_ms
-from .arguments import Arguments, copied, tensors_in
+from .arguments import Arguments, copied, outer_tensors
 
 TURNS = 3
 SIMILAR_SIZE = 1.25
 
 
 def size_of(arguments: Arguments) -> int:
-    args, kwargs = arguments
-    return sum(value.numel() for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return sum(tensor.numel() for tensor in outer_tensors(arguments))
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Saving:
 
 def time_saving(eager: Callable[..., Any], compiled: Callable[..., Any], arguments: Arguments) -> Saving:
     """The two take turns, so that another program's burst of work slows both. `compiled` must have run before."""
-    device = next(tensor.device for tensor in tensors_in(arguments))
+    device = outer_tensors(arguments)[0].device
 
     def timed(call: Callable[..., Any]) -> float:
         args, kwargs = copied(arguments)
