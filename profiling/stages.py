@@ -18,6 +18,10 @@ def kind_of_layer(name: str) -> str:
     return re.sub(r"^.*(blocks|layers|refiner)\.\d+\.|^diffusion_model\.", "", name.rstrip("."))
 
 
+def is_watched() -> bool:
+    return bool(_observers)
+
+
 def stage(name: str, *details: object) -> AbstractContextManager[Any]:
     return _observers[-1](name, *details) if _observers else _UNWATCHED
 

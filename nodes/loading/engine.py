@@ -17,7 +17,7 @@ from ...profiling.finding import Finding
 from ..blocks import set_wrapper
 from ..journal import journal_of
 from ..running_ahead import run_ahead
-from . import scratch
+from . import routines, scratch
 from .adapters import Adapter
 from .layer import PackedLinear
 from .planning import Plan, make_plan
@@ -119,6 +119,14 @@ def _on_run(patcher: Any) -> None:
     journal.findings += [*engine.findings, *plan.findings]
 
 
+def _on_cleanup(patcher: Any) -> None:
+    if routines.refusals:
+        evidence = f"That was tried on a real layer, and {min(routines.refusals)}."
+        remedy = "The picture is the same. Add Dyno Compile to save Python's time, and report this message."
+        title = "Some layers' launches could not be repeated from notes"
+        journal_of(patcher.model).findings.append(Finding("routine_refused", title, evidence, remedy))
+
+
 def _model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
     with scratch.reused():
         return executor(*args, **kwargs)
@@ -130,6 +138,7 @@ def add_callbacks(patcher: Any) -> None:
         (CallbacksMP.ON_APPLY_HOOKS, _on_hooks),
         (CallbacksMP.ON_DETACH, _on_detach),
         (CallbacksMP.ON_PRE_RUN, _on_run),
+        (CallbacksMP.ON_CLEANUP, _on_cleanup),
     ):
         patcher.remove_callbacks_with_key(event, KEY)
         patcher.add_callback_with_key(event, KEY, callback)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import comfy.ops
@@ -19,7 +20,8 @@ from .casting import RMSNorm, as_they_lie, dense_as_they_lie
 from .kernels import reference
 from .operators import library, opaque_operator
 from .products import Path
-from .storage import NAMESPACE, is_packed, packed
+from .routines import by_routine
+from .storage import NAMESPACE, form_of, is_packed, packed
 
 _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -138,13 +140,7 @@ class PackedLinear(Linear):
         return _linear_op(x, None, self.handle, self.out_features, x.dtype)
 
     def run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, path: Path) -> Tensor:
-        with stage("reshape"):
-            flat = x.reshape(-1, x.shape[-1])
-        out = self._with_weight(
-            x.device, dtype, lambda weight, bias: self._apply_weight(flat, x_scale, dtype, path, weight, bias)
-        )
-        with stage("reshape"):
-            return out.view(*x.shape[:-1], out.shape[-1])
+        return self._with_weight(x.device, dtype, partial(self._apply_weight, x, x_scale, dtype, path))
 
     def lacks_scale(self, device: torch.device) -> bool:
         stale = self.scale is None or self.scale.device != device
@@ -179,12 +175,25 @@ class PackedLinear(Linear):
                 dense = self.convert_weight(weight.to(torch.float32)) if is_packed(weight) else weight.float()
                 dense = adapter.merged_into(dense) if adapter else dense
             return torch.nn.functional.linear(x, dense.to(dtype), bias)
-        views = packed(weight)
-        if self.scale is None and path.product != "exact":
-            self.scale = products.weight_scale(views, path, dtype)
-        if x_scale is not None:
-            return products.linear_quantised((x, x_scale), views, bias, path, self.scale, dtype)
-        return products.linear(x, views, bias, path, self.scale, adapter.factors(x.device, dtype) if adapter else None)
+        params = weight.params  # type: ignore[attr-defined]
+        if self.scale is None and products.needs_scale(params.plan, path):
+            self.scale = products.weight_scale(packed(weight), path, dtype)
+        scale, lora = self.scale, adapter.factors(x.device, dtype) if adapter else None
+
+        def multiply() -> Tensor:
+            with stage("reshape"):
+                flat = x.reshape(-1, x.shape[-1])
+            if x_scale is None:
+                out = products.linear(flat, packed(weight), bias, path, scale, lora)
+            else:
+                out = products.linear_quantised((flat, x_scale), packed(weight), bias, path, scale, dtype)
+            with stage("reshape"):
+                return out.view(*x.shape[:-1], out.shape[-1])
+
+        if not path.uncompiled or path.kernels is reference:
+            return multiply()
+        form = form_of(params.plan), path.product, lora and lora[0].shape
+        return by_routine(form, multiply, [x, weight._qdata, params.scale, bias, scale, *(lora or ())])  # type: ignore[attr-defined]
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
         if not is_packed(weight):

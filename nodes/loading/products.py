@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ...profiling.stages import stage
-from . import scratch
 from .formats import nvfp4
 from .kernels import reference
 from .weights import LowRank, PackedWeight, Segment
@@ -53,19 +52,13 @@ def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> LowRank | None:
     return (down, up) if down.dtype == up.dtype == dtype else (down.to(dtype), up.to(dtype))
 
 
-def _room(path: Path, purpose: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if path.uncompiled:
-        return scratch.borrowed(purpose, shape, dtype, device)
-    return torch.empty(shape, dtype=dtype, device=device)
-
-
 def _unpacked(
     weight: PackedWeight, dtype: torch.dtype, path: Path, factors: LowRank | None, scale: Tensor | None = None
 ) -> Tensor:
     """Factors are added here, in float32, on the way out. That is nearly free, whereas a branch of their
     own would read the input and write the output a second time."""
     with stage("unpack"):
-        out = _room(path, "matrix", weight.shape, dtype, weight.device)
+        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         for segment in weight.segments:
             path.kernels.unpack_into(out, segment, scale, factors)
     return out
@@ -147,8 +140,8 @@ def linear(
     if path.product == "fp4":
         return _four_bit(x, weight, bias, branch, path.kernels)
     with stage("activation quantise"):
-        codes = _room(path, "codes", shape, EIGHT_BIT[path.product], device)
-        row_scales = _room(path, "row scales", shape[:1], torch.float32, device)
+        codes = torch.empty(shape, dtype=EIGHT_BIT[path.product], device=device)
+        row_scales = torch.empty(shape[0], dtype=torch.float32, device=device)
         path.kernels.quantise_rows_into(codes, row_scales, x, weight.rotation)
     return linear_quantised((codes, row_scales), weight, bias, path, scale, x.dtype, branch)
 

@@ -24,6 +24,8 @@ from .weights import PackedWeight
 NAMESPACE = next(name for number in itertools.count(1) if (name := f"dyno_{number}") not in LAYOUTS)
 _ALIGNMENT = 256
 
+_forms: dict[PackedWeight, int] = {}
+
 
 class _Place(NamedTuple):
     part: int  # 0 for the codes, 1 for the rest
@@ -95,6 +97,13 @@ def store(weight: PackedWeight, dtype: torch.dtype = torch.bfloat16) -> Quantize
     plan = _rebuilt(weight, place)
     params = PackedLayout.Params(_gathered(pieces[1]).to(weight.device), dtype, weight.shape, plan)
     return QuantizedTensor(_gathered(pieces[0]), NAMESPACE, params)
+
+
+def form_of(plan: PackedWeight) -> int:
+    """One number for all weights that are laid out alike. It is quicker to compare than they are."""
+    if (form := plan.__dict__.get("_form")) is None:
+        form = plan.__dict__["_form"] = _forms.setdefault(plan, len(_forms))
+    return form
 
 
 def is_packed(tensor: object) -> bool:

@@ -10,17 +10,17 @@ from support.models import FLUX2, load, write
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def borrow(purpose="matrix", shape=(4, 8), dtype=torch.float32):
-    tensor = scratch.borrowed(purpose, shape, dtype, DEVICE)
-    assert (tensor.shape, tensor.dtype, tensor.device) == (shape, dtype, DEVICE)
+def borrow(size=100, stream=0):
+    tensor = scratch.borrowed(size, DEVICE, stream)
+    assert tensor.nbytes >= size and tensor.device == DEVICE
     return tensor
 
 
-def test_scratch_is_shared_within_one_purpose_and_one_call(monkeypatch):
+def test_scratch_is_shared_within_one_stream_and_one_call(monkeypatch):
     monkeypatch.setattr(scratch, "MOST_BYTES", 1000)
     with scratch.reused():
-        first, smaller, other = borrow(), borrow(shape=(3,), dtype=torch.int8), borrow("codes")
-        larger, too_large = borrow(shape=(20, 8)), borrow(shape=(40, 8))
+        first, smaller, other = borrow(), borrow(3), borrow(stream=1)
+        larger, too_large = borrow(640), borrow(1280)
         assert first.data_ptr() == smaller.data_ptr() != other.data_ptr()
         assert borrow().data_ptr() == larger.data_ptr() != too_large.data_ptr()
         with scratch.reused(False):
@@ -29,31 +29,16 @@ def test_scratch_is_shared_within_one_purpose_and_one_call(monkeypatch):
     assert len({larger.data_ptr(), *(tensor.data_ptr() for tensor in after)}) == 3
 
 
-@pytest.mark.gpu
-def test_another_stream_and_a_graph_get_scratch_of_their_own():
-    with scratch.reused():
-        usual, side = borrow(), torch.cuda.Stream()
-        with torch.cuda.stream(side):
-            beside = borrow()
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
-            recorded = borrow().zero_()
-    assert len({tensor.data_ptr() for tensor in (usual, beside, recorded)}) == 3
-
-
-@pytest.mark.parametrize(("compute", "product"), [("exact", "auto"), ("fast", "fp8")])
-def test_scratch_changes_no_picture_and_does_not_outlive_a_failed_call(tmp_path, monkeypatch, compute, product):
-    model = load(write(tmp_path, "svdquant")[0], compute, product)
-    picture, held = FLUX2.sample(model), []
+def test_scratch_does_not_outlive_a_failed_call(tmp_path):
+    model, held = load(write(tmp_path, "svdquant")[0]), []
 
     def fail(*_):
-        held.extend(scratch._kept.buffers)
+        held.append(borrow().data_ptr() == borrow().data_ptr() and len(scratch._kept.buffers))
         raise ZeroDivisionError
 
     with model.model.diffusion_model.final_layer.register_forward_hook(fail), pytest.raises(ZeroDivisionError):
         FLUX2.sample(model)
-    assert held and not scratch._kept.buffers and not scratch._kept.views
-    monkeypatch.setattr(scratch, "MOST_BYTES", 0)
-    assert torch.equal(FLUX2.sample(model), picture)
+    assert held[0] and not scratch._kept.buffers
 
 
 def test_no_row_scale_is_made_between_unpacked_matrices(tmp_path, monkeypatch):

@@ -3,18 +3,64 @@ and each time Triton would work out again which compiled variant fits the argume
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 _MOST_REMEMBERED = 4096
-# The versions in which we know how a compiled kernel is called. Others take Triton's own way.
-_CAN_RELAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"]) and not torch.version.hip
+
+ByAddress = Callable[..., None]  # takes a stream, then an address or None for each tensor
 
 _variants: dict[Hashable, Any] = {}
+# While one is set, it is handed each launch, and starts it.
+listener: ContextVar[Callable[[Launch], None] | None] = ContextVar("listener", default=None)
+
+
+@cache
+def _can_relaunch() -> bool:
+    """In these versions we know how a compiled kernel is called. Others take Triton's own way."""
+    import triton
+
+    return triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"]) and not torch.version.hip
+
+
+def _relaunch(compiled: Any, grid: tuple[int, ...], values: tuple[Hashable, ...], stream: int, *addresses: Any) -> None:
+    compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *addresses, *values)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int, int]
+    tensors: tuple[Tensor | None, ...]  # the first is the output
+    values: tuple[Hashable, ...]
+    warps: int
+    stages: int
+
+    def start(self) -> ByAddress | None:
+        """Gives a quicker way, if there is one, to repeat it on tensors of the same types and alignment."""
+        kernel, grid, tensors, values, warps, stages = self
+        device = tensors[0].get_device()  # type: ignore[union-attr]
+        # A variant depends on no more than this.
+        key: list[Hashable] = [id(kernel), values, warps, stages]
+        addresses: list[int | None] = []
+        for tensor in tensors:
+            addresses.append(address := None if tensor is None else tensor.data_ptr())
+            key.append(None if tensor is None else (tensor.dtype, tensor.get_device(), address % 16))  # type: ignore[operator]
+        if (compiled := _variants.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
+            _relaunch(compiled, grid, values, torch._C._cuda_getCurrentRawStream(device), *addresses)
+        else:
+            with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
+                compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
+            if device < 0 or not _can_relaunch():
+                return None
+            if len(_variants) >= _MOST_REMEMBERED:
+                _variants.clear()
+            _variants[variant] = compiled
+        return partial(_relaunch, compiled, grid, values)
 
 
 def launch(
@@ -25,20 +71,5 @@ def launch(
     warps: int = 4,
     stages: int = 3,
 ) -> None:
-    """`kernel[grid](*tensors, *values)`. The first tensor is the output."""
-    device = tensors[0].get_device()  # type: ignore[union-attr]
-    # A variant depends on no more than this.
-    key: list[Hashable] = [id(kernel), values, warps, stages]
-    addresses: list[int | None] = []
-    for tensor in tensors:
-        addresses.append(address := None if tensor is None else tensor.data_ptr())
-        key.append(None if tensor is None else (tensor.dtype, tensor.get_device(), address % 16))  # type: ignore[operator]
-    if (known := _variants.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
-        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
-        return known.run(*grid, stream, known.function, known.packed_metadata, *no_hooks, *addresses, *values)
-    with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
-        compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
-    if _CAN_RELAUNCH and device >= 0:
-        if len(_variants) >= _MOST_REMEMBERED:
-            _variants.clear()
-        _variants[variant] = compiled
+    """`kernel[grid](*tensors, *values)`."""
+    (listener.get() or Launch.start)(Launch(kernel, grid, tensors, values, warps, stages))

@@ -1,0 +1,189 @@
+"""A routine against the call that it stands for, bit for bit. Without a GPU, Triton's interpreter runs the kernels."""
+
+import ctypes
+import gc
+import itertools
+import weakref
+from functools import partial
+
+import pytest
+import torch
+
+from comfyui_dyno.nodes.journal import Journal
+from comfyui_dyno.nodes.loading import layer as layers
+from comfyui_dyno.nodes.loading import products, routines, scratch
+from comfyui_dyno.nodes.loading.engine import engine_of
+from comfyui_dyno.nodes.loading.kernels import triton_kernels
+from comfyui_dyno.nodes.loading.kernels.launching import Launch
+from comfyui_dyno.nodes.loading.products import Path
+from support.models import FLUX2, FORMATS, load, lora, weights_of, with_lora, write
+
+pytest.importorskip("triton")
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if GPU else "cpu")
+HALF = torch.bfloat16 if GPU else torch.float16
+
+
+@pytest.fixture(autouse=True)
+def no_routines_yet(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(routines, "_routines", {})
+    monkeypatch.setattr(routines, "refusals", set())
+    if not GPU:
+        monkeypatch.setattr(routines, "_stream", lambda device: 0)
+
+
+@pytest.fixture(params=["by address", "through Triton"])
+def relaunching(request, monkeypatch):
+    start = Launch.start
+
+    def at(address, like):
+        if like is None:
+            return None
+        dtype, shape, stride = like
+        size = (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * dtype.itemsize
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).as_strided(shape, stride)
+
+    def interpreted(launch):
+        start(launch)
+        likes = [None if t is None else (t.dtype, t.shape, t.stride()) for t in launch.tensors]
+        bare = launch._replace(tensors=())
+        return lambda _, *addresses: start(bare._replace(tensors=tuple(map(at, addresses, likes))))
+
+    if request.param == "through Triton":
+        monkeypatch.setattr(Launch, "start", lambda launch: start(launch) and None)
+    elif not GPU:
+        monkeypatch.setattr(Launch, "start", interpreted)
+
+
+def counted(monkeypatch):
+    calls, linear = [], products.linear
+    monkeypatch.setattr(products, "linear", lambda *args: calls.append(None) or linear(*args))
+    return calls
+
+
+def twins(folder, format, product, rank):
+    """The same layer of two blocks, each with its own weight, bias and LoRA."""
+    model = load(write(folder, format)[0])
+    engine = engine_of(model)
+    engine.bind(with_lora(model, lora(weights_of("flux2"), 0.3, rank=rank)) if rank else model)
+    # SVDQuant's linear2 has two segments. The other is smaller, and the interpreter is slow.
+    name = "single_blocks.{}.linear2" if format == "svdquant" else "double_blocks.{}.img_attn.proj"
+    pair = [engine.layers[f"diffusion_model.{name.format(index)}"].to(DEVICE) for index in (0, 1)]
+    for layer in pair:
+        layer.bias = torch.nn.Parameter(torch.randn(layer.out_features).to(DEVICE, HALF), False)
+        layer.configure(Path(product, triton_kernels()), layer.adapter)
+    return pair
+
+
+def plainly(layer, x, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(layers, "by_routine", lambda form, call, inputs: call())
+        return layer(x)
+
+
+CASES = [("svdquant", "exact", 4), *itertools.product(["gguf", "int8_rotated"], ["exact", "int8"], [0, 4])]
+ON_A_GPU = list(itertools.product(FORMATS, ["exact", "int8", "fp8"], [0, 4]))
+
+
+@pytest.mark.parametrize(("format", "product", "rank"), ON_A_GPU if GPU else CASES)
+def test_one_blocks_routine_gives_the_next_blocks_result(tmp_path, monkeypatch, relaunching, format, product, rank):
+    first, second = twins(tmp_path, format, product, rank)
+    x, y = (torch.randn(2, 5, first.in_features).to(DEVICE, HALF) for _ in range(2))
+    expected = plainly(first, x, monkeypatch), plainly(second, y, monkeypatch)
+    calls = counted(monkeypatch)
+    with scratch.reused():
+        results = first(x), second(y)
+    assert all(map(torch.equal, results, expected)) and not torch.equal(*expected)
+    assert len(calls) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["gguf", "fp8"])
+def test_a_routine_with_torchs_own_fp8_product(tmp_path, monkeypatch, format):
+    monkeypatch.setattr("comfyui_dyno.nodes.loading.kernels.product_triton.BRIEF_OPERATIONS", 0)
+    test_one_blocks_routine_gives_the_next_blocks_result(tmp_path, monkeypatch, None, format, "fp8", 0)
+
+
+def test_a_routine_is_not_taken_for_a_call_that_launches_otherwise(tmp_path, monkeypatch):
+    variants = [("nvfp4", "int8", 0), ("nvfp4", "exact", 0), ("nvfp4", "exact", 4), ("nvfp4", "exact", 20)]
+    made = [twins(tmp_path, *variant)[0] for variant in (*variants, ("gguf", "exact", 0))]
+    unbiased = twins(tmp_path, "gguf", "exact", 0)[0]
+    unbiased.bias = None
+    width = unbiased.in_features
+    room = torch.randn(20 * width + 1).to(DEVICE, HALF)
+    x = room[: 10 * width].view(10, width)
+    others = x[:3], x.view(2, 5, width), room[1 : 10 * width + 1].view(10, width), room[1:].view(10, -1)[:, :width]
+    for layer, input in [*((layer, x) for layer in (*made, unbiased)), *((unbiased, other) for other in others)]:
+        assert torch.equal(layer(input), plainly(layer, input, monkeypatch))
+
+
+@pytest.mark.parametrize("deed", ["reads a value", "works in place", "reads another tensor", "is random"])
+def test_a_call_that_notes_cannot_describe_is_made_each_time(deed):
+    other = torch.ones(4, 4, device=DEVICE)
+    work = {
+        "reads a value": lambda x: torch.cat([x, x]) if x[0, 0].item() > 0 else torch.cat([x]),
+        "works in place": lambda x: torch.empty_like(x).copy_(x),
+        "reads another tensor": lambda x: torch.mm(x, other),
+        "is random": torch.rand_like,
+    }[deed]
+    made = []
+    for value in (1.0, -1.0):
+        x = torch.full((4, 4), value, device=DEVICE)
+        assert routines.by_routine("form", lambda x=x: made.append(work(x)) or made[-1], [x]) is made[-1]
+    assert len(made) == 2 and not routines.refusals
+
+
+def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
+    def unseen(x):
+        out = torch.empty_like(x)
+        with torch.utils._python_dispatch._disable_current_modes():
+            return out.copy_(x)
+
+    for x in torch.randn(3, 64, 64, device=DEVICE):
+        assert torch.equal(routines.by_routine("form", partial(unseen, x), [x]), x)
+    model = load(write(tmp_path, "gguf")[0])
+    journal = model.model.dyno_journal = Journal()
+    FLUX2.sample(model, steps=1)
+    (finding,) = (finding for finding in journal.findings if finding.id == "routine_refused")
+    assert "its result differed" in finding.evidence
+
+
+def test_a_routine_keeps_no_tensor(tmp_path, monkeypatch):
+    if not GPU:  # the interpreter leaves tensors in reference cycles
+        monkeypatch.setattr(Launch, "start", lambda launch: launch.tensors[0].zero_() is None or None)
+    layer = twins(tmp_path, "gguf", "int8", 4)[0]
+    x = torch.randn(10, layer.in_features).to(DEVICE, HALF)
+    gc.disable()  # memory has to come back at once
+    try:
+        kept = [weakref.ref(tensor.untyped_storage()) for tensor in (layer(x), x, layer.scale)]
+        x = layer.scale = None
+        assert all(routines._routines.values()) and not any(storage() is not None for storage in kept)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compute", ["exact", "fast"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_routines_change_no_picture(tmp_path, monkeypatch, format, compute):
+    model = load(write(tmp_path, format)[0], compute, "fp8" if compute == "fast" else "auto")
+    model = with_lora(model, lora(weights_of("flux2"), 0.3))
+    picture = FLUX2.sample(model)
+    assert routines._routines and all(routines._routines.values())
+    monkeypatch.setattr(layers, "by_routine", lambda form, call, inputs: call())
+    assert torch.equal(FLUX2.sample(model), picture)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_and_autocast_get_the_plain_call(tmp_path, monkeypatch):
+    layer = twins(tmp_path, "gguf", "exact", 0)[0]
+    x = torch.randn(10, layer.in_features).to(DEVICE, HALF)
+    layer(x)
+    calls = counted(monkeypatch)
+    with torch.autocast("cuda", torch.float16):
+        assert layer(x).dtype == torch.float16
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer(x)
+    assert len(calls) == 2
