@@ -160,8 +160,9 @@ def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
     x[0, :16] = 0
     for scale in (
         reference.nvfp4_scale(x),
-        torch.tensor(2.0**-11, device=DEVICE),
-    ):  # the second saturates, and has ties
+        torch.tensor(2.0**-11, device=DEVICE),  # it saturates, and has ties in the codes
+        torch.tensor(3.5 / (448 * 6), device=DEVICE),  # ties in the block scales
+    ):
         with comfy_kitchen.use_backend("eager"):
             expected_codes, expected_scales = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
         codes, scales = triton_kernels().quantise_nvfp4(x, scale)

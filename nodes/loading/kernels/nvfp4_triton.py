@@ -25,7 +25,9 @@ def _e2m1_code(value):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def dyno_quantise_nvfp4(codes, scales, x, tensor_scale, rows, groups, tiles_across, GROUPS: tl.constexpr):
+def dyno_quantise_nvfp4(
+    codes, scales, x, tensor_scale, rows, groups, tiles_across, GROUPS: tl.constexpr, ON_GPU: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     inside = (group < groups) & (row < rows)
@@ -34,7 +36,10 @@ def dyno_quantise_nvfp4(codes, scales, x, tensor_scale, rows, groups, tiles_acro
     values = values.to(tl.float32)
 
     whole = tl.load(tensor_scale)
-    scale = _nearest_e4m3(tl.minimum(tl.div_rn(tl.div_rn(tl.max(tl.abs(values), axis=1), 6.0), whole), 448.0))
+    peak = tl.max(tl.abs(values), axis=1)
+    # On a GPU, PyTorch divides by a constant through its reciprocal. That decides which way a scale's ties fall.
+    sixth = peak * (1 / 6) if ON_GPU else tl.div_rn(peak, 6.0)
+    scale = _nearest_e4m3(tl.minimum(tl.div_rn(sixth, whole), 448.0))
     step = (scale * whole)[:, None]
     scaled = tl.where(step == 0, 0.0, tl.div_rn(values, tl.where(step == 0, 1.0, step)))
     even, odd = tl.split(tl.reshape(_e2m1_code(scaled), (GROUPS, 8, 2)))
@@ -53,6 +58,6 @@ def quantise_nvfp4(x: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
     codes = torch.empty((height, groups * 8), dtype=torch.uint8, device=x.device)
     scales = torch.empty((height, tiles_across * 4), dtype=torch.uint8, device=x.device)
     dyno_quantise_nvfp4[(height, -(-groups // 128))](
-        codes, scales, x.contiguous(), tensor_scale, rows, groups, tiles_across, 128
+        codes, scales, x.contiguous(), tensor_scale, rows, groups, tiles_across, 128, x.is_cuda
     )
     return codes[: rows + -rows % 16], scales.view(torch.float8_e4m3fn)
