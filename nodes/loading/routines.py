@@ -31,6 +31,7 @@ _REPEATABLE = {_aten.linear, _aten.mm, _aten.addmm, _aten._scaled_mm, _aten.cat,
 
 Slots = list[Any]  # the inputs, then scratch, then each tensor that a step has made
 Step = Callable[[Slots, list[Any], int], Tensor | None]  # is given the slots, their addresses and the stream
+_Base = tuple[Tensor, int, int | None]  # a tensor, its slot, and where it starts if that slot is scratch
 
 
 class _Unrepeatable(Exception):
@@ -43,9 +44,12 @@ class _Place(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     stride: tuple[int, ...]
+    whole: bool  # it is the slot's own tensor
 
     def view(self, slots: Slots) -> Tensor:
         base = slots[self.slot]
+        if self.whole:
+            return base
         if base.dtype != self.dtype:
             base = base.view(self.dtype)
         return base.as_strided(self.shape, self.stride, base.storage_offset() + self.start // self.dtype.itemsize)
@@ -100,13 +104,14 @@ class _Notes(TorchDispatchMode):
             launching.listener.reset(token)
 
 
-def _placed(bases: list[tuple[Tensor, int, int]], value: Any) -> Any:
-    """`bases` has each tensor that is known, with its slot and its start there."""
+def _placed(bases: list[_Base], value: Any) -> Any:
     if not isinstance(value, Tensor):
         return [_placed(bases, item) for item in value] if isinstance(value, (list, tuple)) else value
     for base, slot, start in bases:
         if _holds(base, value):
-            return _Place(slot, start + value.data_ptr() - base.data_ptr(), value.dtype, value.shape, value.stride())
+            layout = value.dtype, value.shape, value.stride()
+            whole = start is None and layout == (base.dtype, base.shape, base.stride())
+            return _Place(slot, (start or 0) + value.data_ptr() - base.data_ptr(), *layout, whole)
     raise _Unrepeatable  # the call read a tensor that it was not given
 
 
@@ -122,6 +127,7 @@ def _allocation(like: Tensor) -> Step:
 
 
 def _operation(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Step:
+    function = torch.nn.functional.linear if function is _aten.linear.default else function  # a quicker way in
     return lambda slots, *_: function(*_resolved(args, slots), **{k: _resolved(v, slots) for k, v in kwargs.items()})
 
 
@@ -129,7 +135,7 @@ def _launch(launch: Launch, by_address: ByAddress | None, places: list[Any]) -> 
     launch, offsets = launch._replace(tensors=()), [place and place[:2] for place in places]
 
     def quickly(_: Slots, addresses: list[Any], stream: int) -> None:
-        by_address(stream, *[at and addresses[at[0]] + at[1] for at in offsets])  # type: ignore[misc]
+        by_address(stream, [at and addresses[at[0]] + at[1] for at in offsets])  # type: ignore[misc]
 
     def through_triton(slots: Slots, *_: Any) -> None:
         launch._replace(tensors=tuple(_resolved(places, slots))).start()
@@ -142,7 +148,7 @@ class _Routine:
         if not notes.repeatable:
             raise _Unrepeatable
         room = last = len(notes.inputs)
-        bases = [(tensor, slot, 0) for slot, tensor in enumerate(notes.inputs) if tensor is not None]
+        bases: list[_Base] = [(tensor, slot, None) for slot, tensor in enumerate(notes.inputs) if tensor is not None]
         placed = partial(_placed, bases)
         self.steps: list[Step] = []
         self.scratch_bytes = 0
@@ -159,7 +165,7 @@ class _Routine:
                 bases.append((made, room, self.scratch_bytes))
                 self.scratch_bytes += made.nbytes + -made.nbytes % _ALIGNMENT
                 continue
-            bases.append((made, last := last + 1, 0))
+            bases.append((made, last := last + 1, None))
         self.result: _Place = placed(result)
 
     def __call__(self, slots: Slots, addresses: list[Any], device: torch.device, stream: int) -> Tensor:
@@ -192,7 +198,7 @@ def _noted(call: Callable[[], Tensor], inputs: Slots) -> tuple[_Routine | None, 
     # The allocator will hand this memory out again, where old results would hide a launch that was missed.
     for event in notes.events:
         if isinstance(event, _Operation):
-            event.made.untyped_storage().fill_(255)
+            event.made.view(-1).view(torch.uint8).fill_(255)
     return routine, expected
 
 

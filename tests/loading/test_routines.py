@@ -49,7 +49,7 @@ def relaunching(request, monkeypatch):
         start(launch)
         likes = [None if t is None else (t.dtype, t.shape, t.stride()) for t in launch.tensors]
         bare = launch._replace(tensors=())
-        return lambda _, *addresses: start(bare._replace(tensors=tuple(map(at, addresses, likes))))
+        return lambda _, addresses: start(bare._replace(tensors=tuple(map(at, addresses, likes))))
 
     if request.param == "through Triton":
         monkeypatch.setattr(Launch, "start", lambda launch: start(launch) and None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 _MOST_REMEMBERED = 4096
 
-ByAddress = Callable[..., None]  # takes a stream, then an address or None for each tensor
+ByAddress = Callable[[int, list[Any]], None]  # takes a stream, and an address or None for each tensor
 
 _variants: dict[Hashable, Any] = {}
 # While one is set, it is handed each launch, and starts it.
@@ -28,8 +28,9 @@ def _can_relaunch() -> bool:
     return triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"]) and not torch.version.hip
 
 
-def _relaunch(compiled: Any, grid: tuple[int, ...], values: tuple[Hashable, ...], stream: int, *addresses: Any) -> None:
-    compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *addresses, *values)
+def _by_address(compiled: Any, grid: tuple[int, ...], values: tuple[Hashable, ...]) -> ByAddress:
+    run, kernel = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # and no hooks
+    return lambda stream, addresses: run(*grid, stream, *kernel, *addresses, *values)
 
 
 class Launch(NamedTuple):
@@ -51,16 +52,17 @@ class Launch(NamedTuple):
             addresses.append(address := None if tensor is None else tensor.data_ptr())
             key.append(None if tensor is None else (tensor.dtype, tensor.get_device(), address % 16))  # type: ignore[operator]
         if (compiled := _variants.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
-            _relaunch(compiled, grid, values, torch._C._cuda_getCurrentRawStream(device), *addresses)
-        else:
-            with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
-                compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
-            if device < 0 or not _can_relaunch():
-                return None
-            if len(_variants) >= _MOST_REMEMBERED:
-                _variants.clear()
-            _variants[variant] = compiled
-        return partial(_relaunch, compiled, grid, values)
+            again = _by_address(compiled, grid, values)
+            again(torch._C._cuda_getCurrentRawStream(device), addresses)
+            return again
+        with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
+            compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
+        if device < 0 or not _can_relaunch():
+            return None
+        if len(_variants) >= _MOST_REMEMBERED:
+            _variants.clear()
+        _variants[variant] = compiled
+        return _by_address(compiled, grid, values)
 
 
 def launch(
