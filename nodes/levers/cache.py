@@ -67,6 +67,14 @@ class _Run:
         return output
 
 
+def _read_later(value: Tensor) -> Callable[[], float]:
+    """Reading it then waits for the work that is queued now, and not for what is queued meanwhile."""
+    if value.device.type != "cuda":
+        return value.item
+    copy, copied = value.to("cpu", non_blocking=True), torch.cuda.current_stream(value.device).record_event()
+    return lambda: copied.synchronize() or copy.item()
+
+
 @dataclass
 class Call:
     """One model call. Reading its sigma waits for the GPU, so that is put off until a method needs it."""
@@ -78,9 +86,12 @@ class Call:
     distance: float | None = None
     skipped: bool = False
 
+    def __post_init__(self) -> None:
+        self._read_sigma = _read_later(self.args[1].max())
+
     @cached_property
     def sigma(self) -> float:
-        return float(self.args[1].max())
+        return self._read_sigma()
 
     @cached_property
     def key(self) -> Hashable:

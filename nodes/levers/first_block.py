@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ class _Pass:
         self.head = f"{next(iter(lengths))}.0"
         self.starts: dict[str, Streams] = {}
         self.skipping = False
+        # Once the GPU has given its verdict it waits for Python, so blocks that only pass their input on are listed.
+        self.inner = {
+            f"{name}.{i}": self.stacks[name] for name, length in lengths.items() for i in range(1, length - 1)
+        }
 
     @property
     def track(self) -> _Track:
@@ -51,18 +56,21 @@ class _Pass:
         if previous is None or previous.shape != residual.shape or self.track.residuals.keys() != self.lengths.keys():
             return None
         spans = parts((args, kwargs)) if parts else [slice(None)]
-        return float(torch.stack([relative_change(residual[span], previous[span]) for span in spans]).max())
+        return float(reduce(torch.maximum, (relative_change(residual[span], previous[span]) for span in spans)))
 
     def _first(self, stack: Stack, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
         before = stack.inputs(args, kwargs)[stack.image].clone()
         streams = tensors_in(call(*args, **kwargs))
         residual = streams[stack.image] - before
+        self.starts[stack.name] = [stream.clone() for stream in streams]
         self.skipping = self.call.decide(self._distance(residual, args, kwargs))
         if not self.skipping:
             self.track.head_residual, self.track.residuals = residual, {}
         return streams
 
     def block(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.skipping and (stack := self.inner.get(name)):
+            return stack.result(stack.inputs(args, kwargs))
         stack_name, _, index = name.rpartition(".")
         stack, is_head = self.stacks[stack_name], name == self.head
         streams = self._first(stack, call, args, kwargs) if is_head else stack.inputs(args, kwargs)
