@@ -28,6 +28,7 @@ from ..loading.selfcheck import MAX_KERNEL_ERROR, reason_of
 from . import attention
 from .arguments import Arguments, copied, mapped, tensors_in
 from .families import Stack
+from .fusing.operations import ending_in
 from .launch_by_address import launching_by_address
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
@@ -187,7 +188,8 @@ class Graphs(Module):
             # What is made while recording must be freed while recording, or the process aborts. So no
             # traceback, with its tensors, may leave here.
             try:
-                shape.compute(run)
+                with ending_in(shape.streams[0]):
+                    shape.compute(run)
             except Exception as fault:
                 problem = reason_of(fault)
             finally:

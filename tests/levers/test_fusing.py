@@ -63,6 +63,24 @@ def test_norms_against_float64(seed):
     assert_codes(*operations.norm_quantise_op(x, None, 0.0), x.double().flatten(0, 1))
 
 
+def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
+    residual, x = torch.randn(2, 2, 5, 128, device=DEVICE).to(HALF)
+    inputs = residual, x, torch.randn(1, 1, 128, device=DEVICE), 0.5
+    expected, room = operations.add_norm_op(*inputs), torch.empty(2, 5, 256, dtype=HALF, device=DEVICE)
+    offers = [
+        (torch.empty_like(x), True),
+        (room, False),
+        (room[..., :128], False),
+        (x.float(), False),
+        (residual, True),
+    ]
+    for offer, taken in offers:
+        with operations.ending_in(offer):
+            result = operations.last_add_norm_op(*inputs)
+        assert torch.equal(result, expected) and (result.data_ptr() == offer.data_ptr()) == taken
+    assert operations.last_add_norm_op(*inputs).data_ptr() != residual.data_ptr()
+
+
 def assert_codes(codes, scale, expected):
     assert relative_error(scale, expected.abs().amax(1) / 448) < 1e-5
     if DEVICE == "cuda":
@@ -112,7 +130,7 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
     ) == (ropes, 0, 0)
     assert graphs["gate_quantise"] >= gates
     if family == "z_image":  # two of its three kinds of block are modulated
-        assert (graphs["add_norm"], graphs["norm_quantise"]) == (4, 7)
+        assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (2, 2, 7)
     assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"]
     assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference
 

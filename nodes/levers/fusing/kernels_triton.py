@@ -140,8 +140,8 @@ def _over_rows(kernel, first: Tensor, second: Tensor, x: Tensor, factor: Tensor 
     )  # fmt: skip
 
 
-def add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
-    out = x.new_empty(x.shape)
+def add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float, out: Tensor | None = None) -> Tensor:
+    out = x.new_empty(x.shape) if out is None else out
     _over_rows(dyno_add_norm, out, residual.contiguous(), x, factor, epsilon)
     return out
 

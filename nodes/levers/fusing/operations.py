@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import comfy_kitchen
@@ -19,6 +21,8 @@ from ...loading.selfcheck import MAX_KERNEL_ERROR, TOKENS, reason_of
 WIDEST_ROW = 32768  # a row has to fit one program's registers
 # Rounding twice or once moves a few values to the neighbouring FP8 code, which is an eighth away.
 MAX_CODE_ERROR = 0.02
+
+_destination: ContextVar[Tensor | None] = ContextVar("destination", default=None)
 
 
 @functools.cache
@@ -69,6 +73,22 @@ def add_norm_reference(residual: Tensor, x: Tensor, factor: Tensor, epsilon: flo
     return (residual + _normed(x, factor, epsilon)).to(x.dtype).contiguous()
 
 
+@contextmanager
+def ending_in(destination: Tensor) -> Iterator[None]:
+    """Offers a block's last operation the tensor that its result would be copied to."""
+    token = _destination.set(destination)
+    try:
+        yield
+    finally:
+        _destination.reset(token)
+
+
+def last_add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    out = _destination.get()
+    fits = out is not None and (out.shape, out.dtype) == (x.shape, x.dtype) and out.is_contiguous()
+    return _kernels().add_norm(residual, x, factor, epsilon, out if fits else None)
+
+
 def norm_quantise_reference(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
     """FP8 codes and row scales of `x`, after an RMS norm if there is a factor."""
     return reference.quantise_rows(_normed(x, factor, epsilon).flatten(0, -2).contiguous(), reference.FP8)
@@ -85,6 +105,11 @@ gate_quantise_op = opaque_operator(
 add_norm_op = opaque_operator(
     "add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
     lambda *inputs: _kernels().add_norm(*inputs),
+    add_norm_reference,
+)
+last_add_norm_op = opaque_operator(
+    "last_add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    last_add_norm,
     add_norm_reference,
 )
 norm_quantise_op = opaque_operator(

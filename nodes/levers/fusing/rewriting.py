@@ -158,7 +158,9 @@ class _Rewriter:
         if self._proven("gated norms", operations.check_add_norm, like, int(like.shape[-1])):
             with self.graph.inserting_before(node):
                 inputs = residual, x, self._factor(weight, vector), epsilon
-                self._replace(node, self.graph.call_function(operations.add_norm_op, inputs))
+                last = node.next.op == "output" and node.next.all_input_nodes == [node]
+                operation = operations.last_add_norm_op if last else operations.add_norm_op
+                self._replace(node, self.graph.call_function(operation, inputs))
 
     def normed_input(self, node: Node) -> bool:
         """Inductor reads each row three times after a norm, and twice after attention."""
