@@ -66,7 +66,7 @@ def test_unpacking_matches_the_reference_and_stays_in_its_place(codec):
     chance = random.Random(codec)
     for rank in (0, 0, chance.choice([16, 32, 48]), chance.choice([80, 112])):
         rows, cols, top, left = (
-            chance.randint(1, 80),
+            chance.randint(1, 80) if rank != 32 else chance.randint(257, 300),  # more than one program's
             256 * chance.randint(1, 3),
             chance.randint(0, 3),
             16 * chance.randint(0, 2),

@@ -18,16 +18,16 @@ _BLOCKS |= dict.fromkeys(reference.BYTE_TYPES, (1, 1)) | dict.fromkeys(reference
 
 
 class Tiling(NamedTuple):
-    rows: int
-    cols: int  # at a time
-    turns: int  # from left to right
+    rows: int  # at a time
+    cols: int
+    turns: int  # downwards, so that what depends on the columns is loaded once
     warps: int
     stages: int
 
 
 PLAIN = Tiling(16, 256, 1, 4, 1)
 WITH_FACTORS = Tiling(64, 64, 4, 4, 1)  # `_as_units` relies on the 64
-HELD_RANKS = 64  # of `up`, for all turns
+HELD_RANKS = 64  # of `down`, for all turns
 
 
 @triton.jit
@@ -85,25 +85,27 @@ def dyno_unpack(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TURNS: tl.constexpr, WARPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     # Beyond the edge a program repeats the last row or unit, which spares it a mask on every load.
-    first_row, place = tl.program_id(1) * HEIGHT, tl.arange(0, HEIGHT * WIDTH // 16)
-    row = tl.minimum(first_row + place // (WIDTH // 16), rows - 1)
-    inverse = tl.full(row.shape, 1.0, tl.float32)
-    if out_scale is not None:
-        inverse /= tl.load(out_scale + top + row)
-    gain = inverse if row_scale is None else inverse * tl.load(row_scale + row)
+    first_col, place = tl.program_id(0) * WIDTH, tl.arange(0, HEIGHT * WIDTH // 16)
+    col, unclamped = first_col + tl.arange(0, WIDTH), first_col // 16 + place % (WIDTH // 16)
+    unit = tl.minimum(unclamped, cols // 16 - 1)
+    if col_scale is not None:
+        across = tl.load(col_scale + col, mask=col < cols)
     if down is not None:
-        held = _up(up + top * rank, first_row, rows, rank, 0, HELD, HEIGHT, WARPS)
+        held = _down(down + left, col, cols, out_stride, rank, 0, HELD)
 
     for turn in tl.range(TURNS, num_stages=STAGES):
-        first_col = (tl.program_id(0) * TURNS + turn) * WIDTH
-        col, unclamped = first_col + tl.arange(0, WIDTH), first_col // 16 + place % (WIDTH // 16)
-        unit = tl.minimum(unclamped, cols // 16 - 1)
+        first_row = (tl.program_id(1) * TURNS + turn) * HEIGHT
+        row = tl.minimum(first_row + place // (WIDTH // 16), rows - 1)
+        inverse = tl.full(row.shape, 1.0, tl.float32)
+        if out_scale is not None:
+            inverse /= tl.load(out_scale + top + row)
+        gain = inverse if row_scale is None else inverse * tl.load(row_scale + row)
         values = _values(codes, scales, zeros, row, unit, cols, gain, CODEC, BLOCK, SIZE, GROUP)
         if col_scale is not None:
-            across = tl.load(col_scale + col, mask=col < cols)
             values *= tl.reshape(tl.broadcast_to(across[None, :], (HEIGHT, WIDTH)), values.shape)
         if down is not None:
-            added = tl.dot(held, _down(down + left, col, cols, out_stride, rank, 0, HELD), input_precision="ieee")
+            ups = _up(up + top * rank, first_row, rows, rank, 0, HELD, HEIGHT, WARPS)
+            added = tl.dot(ups, held, input_precision="ieee")
             if MORE:
                 for start in range(HELD, rank, 32):
                     a = _up(up + top * rank, first_row, rows, rank, start, 32, HEIGHT, WARPS)
@@ -125,7 +127,7 @@ def unpack_into(out: Tensor, segment: Segment, out_scale: Tensor | None = None, 
     ranks = 32 if rank <= 32 else HELD_RANKS, rank > HELD_RANKS
     launch(
         dyno_unpack,
-        (-(-cols // (tile.cols * tile.turns)), -(-rows // tile.rows), 1),
+        (-(-cols // tile.cols), -(-rows // (tile.rows * tile.turns)), 1),
         (out, codes, scales, segment.zeros, segment.row_scale, segment.col_scale, out_scale, down, up),
         (rows, cols, segment.top, segment.left, out.stride(0), rank, segment.codec, block, size, group, *ranks, *tile),
         tile.warps,
