@@ -161,6 +161,7 @@ class _Run:
         return {
             "saved_ms": replays + sum(saving.ms * count for saving, count in timed),
             "most_saved_ms": replays + sum(saving.most_ms * count for saving, count in timed),
+            "timed_ms": sum(saving.compiled_ms * count for saving, count in timed) - replays,
         }
 
     def facts(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ def size_of(arguments: Arguments) -> int:
 class Saving:
     ms: float
     most_ms: float  # on the timings that favour compiling most
+    compiled_ms: float
     size: int
 
     def holds_for(self, size: int) -> bool:
@@ -39,4 +40,4 @@ def time_saving(eager: Callable[..., Any], compiled: Callable[..., Any], argumen
 
     timed(eager)  # its first call sets up kernels
     before, after = zip(*((timed(eager), timed(compiled)) for _ in range(TURNS)), strict=True)
-    return Saving(min(before) - min(after), max(before) - min(after), size_of(arguments))
+    return Saving(min(before) - min(after), max(before) - min(after), min(after), size_of(arguments))

@@ -21,6 +21,8 @@ from ..blocks import OVERRIDE, Depth, around_blocks, options_of, repeated_blocks
 from ..journal import Journal
 from . import host_facts
 
+DISTURBED = 1.25
+
 # A graph break is counted only as it is compiled, but costs in every later run.
 _graph_breaks: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
@@ -126,14 +128,17 @@ class _Probe:
             )
         section["recompiles"] += ours.get("recompiles", [])
         section["fallbacks"] += ours.get("fallbacks", [])
-        saved, total = ours.get("saved_ms"), ours.get("total_ms")
+        step_ms, total = run["statistics"]["computed_median_ms"], ours.get("total_ms")
+        # Blocks that were timed as slower than the steps that hold them were timed while something else ran.
+        disturbed = step_ms is not None and ours.get("timed_ms", 0) > DISTURBED * step_ms * len(run["steps"])
+        saved, most = (None if disturbed else ours.get(key) for key in ("saved_ms", "most_saved_ms"))
         repay = math.ceil(total / saved) * self.settings.get("batch", 1) if saved and saved > 0 and total else None
         section["replayed_blocks"] = ours.get("replayed_blocks")
         return section | {
             "remedy": ours.get("remedy"),
             "total_ms": total,
             "saved_ms_per_run": saved,
-            "most_saved_ms_per_run": ours.get("most_saved_ms"),
+            "most_saved_ms_per_run": most,
             "images_to_repay": repay,
         }
 

@@ -181,6 +181,14 @@ def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_i
     assert "compile_wont_repay" not in found(model)
 
 
+def test_timings_that_another_program_slowed_throughout_are_not_reported(generated, monkeypatch):
+    generated(0)
+    readings = itertools.count()
+    monkeypatch.setattr(saving, "now_ms", lambda _: 1e3 * next(readings))  # every call takes a second
+    _, run = profile(FLUX2, lever(DynoCompile, slow_unless_compiled(), cuda_graphs=False), steps=4)
+    assert run["compile"]["saved_ms_per_run"] is None and "compile_wont_repay" not in findings(run)
+
+
 def test_what_a_compile_saves_at_one_size_is_not_claimed_for_another(generated):
     generated(0.1)
     model = lever(DynoCompile, dense_model(), cuda_graphs=False)
