@@ -40,6 +40,7 @@ _serials = itertools.count()
 class Outcome:
     run: dict[str, Any]
     loop_ms: float
+    python_ms: float | None  # to queue one model call. A step cannot be quicker
     digest: str
 
     @property
@@ -49,16 +50,15 @@ class Outcome:
 
 @dataclass
 class Timed:
-    rounds_ms: list[float]  # the median step of each
+    rounds: list[Outcome]
     warm_up: Outcome
-    last: Outcome
 
     @property
     def ms(self) -> float:
-        return statistics.median(self.rounds_ms)
+        return statistics.median(outcome.step_ms for outcome in self.rounds)
 
     def figures(self, baseline_ms: float) -> dict[str, Any]:
-        first, run = self.warm_up.run, self.last.run
+        first, run = self.warm_up.run, self.rounds[-1].run
         memory, figures = (
             run["memory"],
             {"ms": self.ms, "faster": baseline_ms / self.ms, "over_baseline": self.ms / baseline_ms},
@@ -66,7 +66,8 @@ class Timed:
         peak = memory["peak"]["torch_bytes"]
         used = peak and (memory["weights_on_device_bytes"] + peak - memory["after_load"]["torch_bytes"]) / GIB
         more = {
-            "rounds_ms": [round(ms, 1) for ms in self.rounds_ms],
+            "rounds_ms": [round(outcome.step_ms, 1) for outcome in self.rounds],
+            "python_ms": [round(outcome.python_ms, 1) for outcome in self.rounds if outcome.python_ms],
             "memory_gib": used,
             "first_step_s": first["steps"][0]["ms"] / 1e3,
             "findings": [f["id"] for f in run["findings"]],
@@ -156,7 +157,9 @@ class Contender:
             raise UserError("The output is not finite.")
         for report in reports:
             self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
-        return Outcome(reports[0]["runs"][0] if profile else {}, result["loop_ms"], result["digest"])
+        return Outcome(
+            reports[0]["runs"][0] if profile else {}, result["loop_ms"], result["python_ms"], result["digest"]
+        )
 
     async def _send(self, prompt: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         async with new_session() as session:
@@ -227,11 +230,7 @@ class Rig:
         steps = steps or max(6, self.architecture.steps)
         turns = [{name: self.attempt(name, chains[name], steps=steps) for name in warm} for _ in range(rounds)]
         timed = {name: [outcome for turn in turns if (outcome := turn[name])] for name in warm}
-        return {
-            name: Timed([outcome.step_ms for outcome in outcomes], warm[name], outcomes[-1])
-            for name, outcomes in timed.items()
-            if len(outcomes) == rounds
-        }
+        return {name: Timed(outcomes, warm[name]) for name, outcomes in timed.items() if len(outcomes) == rounds}
 
     def stop(self, name: str) -> None:
         self.contenders.pop(name).server.stop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def _rows(results: dict[str, Any], scores: dict[str, float]) -> list[str]:
             phase,
             f"{row['ms']:.1f}",
             f"{row['faster']:.2f}",
+            f"{statistics.median(row['python_ms']):.0f}" if row.get("python_ms") else "",
             memory,
             f"{row['first_step_s']:.1f}",
         )
@@ -54,8 +56,8 @@ def table(folder: Path) -> str:
     for path in sorted(set(folder.glob("*.json")) - {folder / PSNR_FILE}):
         part = json.loads(path.read_text())
         header = (
-            "| Weights | Set-up | ms a step | Speed-up | GiB | First step, "
-            "s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|"
+            "| Weights | Set-up | ms a step | Speed-up | Python, ms | GiB | First step, "
+            "s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|--:|"
         )
         sections.append(
             "\n".join([f"### {part['title']}\n\n{part['machine']}\n", header, *_rows(part["results"], scores)])

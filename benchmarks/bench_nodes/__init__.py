@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import statistics
 import time
 from typing import Any
 
@@ -25,6 +26,7 @@ def _node(inputs: dict[str, str], *outputs: str) -> Any:
 
 NODE_CLASS_MAPPINGS: dict[str, Any] = {}
 _loop_ms: list[float] = []
+_python_ms: list[float] = []
 
 
 @_node({"shapes": "STRING"}, "CONDITIONING", "LATENT")
@@ -40,10 +42,11 @@ class BenchInputs:
 
 @_node({"model": "MODEL", "serial": "INT"}, "MODEL")
 class BenchClock:
-    """One clock around the sampling loop that owes nothing to the Profiler."""
+    """Clocks that owe nothing to the Profiler: around the sampling loop, and around Python's queueing of each call."""
 
     def run(self, model: Any, serial: int) -> Any:
         def timed(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            _python_ms.clear()
             comfy.model_management.synchronize()
             start = time.perf_counter()
             result = executor(*args, **kwargs)
@@ -51,8 +54,15 @@ class BenchClock:
             _loop_ms.append((time.perf_counter() - start) * 1e3)
             return result
 
+        def queued(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = executor(*args, **kwargs)
+            _python_ms.append((time.perf_counter() - start) * 1e3)
+            return result
+
         model = model.clone()
         model.add_wrapper("sampler_sample", timed)
+        model.add_wrapper("diffusion_model", queued)
         return (model,)
 
 
@@ -61,9 +71,8 @@ class BenchResult:
     def run(self, latent: Any) -> Any:
         samples = latent["samples"].unbind()[0].float().cpu()
         digest = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-        return {
-            "ui": {"bench": [{"loop_ms": _loop_ms.pop(), "finite": bool(samples.isfinite().all()), "digest": digest}]}
-        }
+        clocks = {"loop_ms": _loop_ms.pop(), "python_ms": statistics.median(_python_ms) if _python_ms else None}
+        return {"ui": {"bench": [clocks | {"finite": bool(samples.isfinite().all()), "digest": digest}]}}
 
 
 @_node({"model": "MODEL"}, "MODEL")
