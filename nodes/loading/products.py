@@ -136,7 +136,7 @@ def linear(
     branch = None
     if lora is not None:  # eight bits would round a LoRA away, so it keeps a 16-bit branch of its own
         with stage("low rank"):
-            branch = torch.nn.functional.linear(x, lora[0]), lora[1]
+            branch = path.kernels.narrow_product(x, lora[0]), lora[1]
     if path.product == "fp4":
         return _four_bit(x, weight, bias, branch, path.kernels)
     with stage("activation quantise"):

@@ -17,7 +17,7 @@ from comfyui_dyno.nodes.loading.weights import PackedWeight, Segment, join
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
 
-pytest.importorskip("triton")
+product_triton = pytest.importorskip("comfyui_dyno.nodes.loading.kernels.product_triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter rounds to bfloat16 wrongly
@@ -152,6 +152,15 @@ def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
     for kernels, uncompiled in ((reference, False), (triton_kernels(), False), (triton_kernels(), True)):
         out = kernels.scaled_product(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF, uncompiled)
         assert relative_error(out, expected) < 3e-3
+
+
+@pytest.mark.parametrize(("rows", "depth", "rank"), [(9, 80, 16), (130, 384, 64), (600, 272, 144)])
+def test_a_loras_first_product_against_float64(rows, depth, rank, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(product_triton, "tiling", lambda device: product_triton.HOPPER)
+    room, down = (torch.randn(shape, device=DEVICE).to(HALF) for shape in ((rows, 2 * depth), (rank, depth)))
+    for x in (room[:, :depth], room[:, :depth].contiguous()):
+        assert relative_error(triton_kernels().narrow_product(x, down), x.double() @ down.double().T) < 3e-3
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(16, 64), (37, 208), (130, 2304)])

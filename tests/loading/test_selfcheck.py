@@ -13,7 +13,7 @@ from comfyui_dyno.nodes.loading.kernels import reference
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import FLUX2, assert_stands_for, load, write
 
-OPERATIONS = ("unpack_into", "rotate", "quantise_rows_into", "quantise_nvfp4", "scaled_product")
+OPERATIONS = ("unpack_into", "rotate", "quantise_rows_into", "quantise_nvfp4", "narrow_product", "scaled_product")
 TIMES = {"exact (PyTorch)": 9.0, "exact (Triton)": 3.0, "fp8 (Triton)": 2.0, "int8 (Triton)": 2.5, "fp4 (Triton)": 1.0}
 
 

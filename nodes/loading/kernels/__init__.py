@@ -16,5 +16,6 @@ def triton_kernels() -> SimpleNamespace:
         rotate=rows_triton.rotate,
         quantise_rows_into=rows_triton.quantise_rows_into,
         quantise_nvfp4=nvfp4_triton.quantise_nvfp4,
+        narrow_product=product_triton.narrow_product,
         scaled_product=product_triton.scaled_product,
     )

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import reference
 from .launching import launch
 
 
@@ -23,6 +24,7 @@ class Tiling(NamedTuple):
 
 HOPPER = Tiling(128, 256, 128, 8, 4)
 SMALL = Tiling(128, 128, 64, 4, 4)  # fits the 99 KB of shared memory on consumer cards
+NARROW = Tiling(64, 64, 128, 4, 4)  # for a LoRA's first product, on Hopper
 # PyTorch's own kernel has no low-rank branch. It runs a tenth quicker, but takes thrice as long to launch,
 # which is the greater cost where Python launches every product and this one is over in a quarter of a millisecond.
 BRIEF_OPERATIONS = 4e11
@@ -64,7 +66,9 @@ def dyno_gemm(
         x_at += BK
         w_at += BK
 
-    result = total.to(tl.float32) * tl.load(x_scale + m_in)[:, None] * tl.load(w_scale + n_in)[None, :]
+    result = total.to(tl.float32)
+    if x_scale is not None:
+        result = result * tl.load(x_scale + m_in)[:, None] * tl.load(w_scale + n_in)[None, :]
     if hidden is not None:
         BR: tl.constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth  # more would not fit shared memory
         for start in range(0, R, BR):
@@ -76,6 +80,24 @@ def dyno_gemm(
         result += tl.load(bias + n_in).to(tl.float32)[None, :]
     inside = (m[:, None] < M) & (n[None, :] < N)
     tl.store(out + m.to(tl.int64)[:, None] * N + n[None, :], result.to(out.dtype.element_ty), mask=inside)
+
+
+def _product(tile: Tiling, dtype: torch.dtype, *tensors: Tensor | None) -> Tensor:
+    """`tensors` are the kernel's inputs."""
+    x, _, w, *_, up = tensors
+    (rows, depth), cols = x.shape, w.shape[0]
+    out, rank = x.new_empty((rows, cols), dtype=dtype), 0 if up is None else up.shape[1]
+    grid = -(-rows // tile.rows) * -(-cols // tile.cols), 1, 1
+    values = rows, cols, depth, rank, *tile[:3], depth % tile.depth == 0, x.dtype == torch.int8
+    launch(dyno_gemm, grid, (out, *tensors), values, tile.warps, tile.stages)
+    return out
+
+
+def narrow_product(x: Tensor, down: Tensor) -> Tensor:
+    """On Hopper, launching PyTorch's kernel takes several times as long as running it."""
+    if tiling(x.device) is not HOPPER or x.dtype.itemsize != 2 or not (x.is_contiguous() and down.is_contiguous()):
+        return reference.narrow_product(x, down)
+    return _product(NARROW, x.dtype, x, None, down, None, None, None, None)
 
 
 def scaled_product(
@@ -93,14 +115,4 @@ def scaled_product(
     brief = uncompiled and 2 * rows * cols * depth < BRIEF_OPERATIONS
     if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16 and not brief:
         return torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
-    hidden, up = low_rank or (None, None)
-    out = x.new_empty((rows, cols), dtype=dtype)
-    launch(
-        dyno_gemm,
-        (-(-rows // tile.rows) * -(-cols // tile.cols), 1, 1),
-        (out, x, x_scale, w, w_scale, bias, hidden, up),
-        (rows, cols, depth, 0 if up is None else up.shape[1], *tile[:3], depth % tile.depth == 0, integer),
-        tile.warps,
-        tile.stages,
-    )
-    return out
+    return _product(tile, dtype, x, x_scale, w, w_scale, bias, *low_rank or (None, None))

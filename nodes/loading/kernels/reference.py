@@ -122,6 +122,10 @@ def quantise_nvfp4(x: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
     return comfy_kitchen.quantize_nvfp4(for_nvfp4(x), tensor_scale, pad_16x=True)
 
 
+def narrow_product(x: Tensor, down: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, down)
+
+
 def scaled_product(
     x: Tensor,
     x_scale: Tensor,
