@@ -7,6 +7,7 @@ survive `clone(disable_dynamic=True)`.
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,8 +18,9 @@ from ...profiling.finding import Finding
 from ..blocks import set_wrapper
 from ..journal import journal_of
 from ..running_ahead import run_ahead
-from . import routines, scratch
+from . import rotary, routines, scratch
 from .adapters import Adapter
+from .kernels import reference
 from .layer import PackedLinear
 from .planning import Plan, make_plan
 from .storage import packed
@@ -42,6 +44,7 @@ class Engine:
     layers: dict[str, PackedLinear]
     plans: dict[tuple[torch.device, torch.dtype, str], Plan] = field(default_factory=dict)
     compute: str = "auto"
+    uses_triton: bool = False
     bound: object = None  # what the layers were last configured for
 
     def bind(self, patcher: Any, hooks: Any = None) -> Plan:
@@ -50,6 +53,7 @@ class Engine:
         if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
             self.plans[place] = make_plan(self.layers, *place, self.options.product)
         plan = self.plans[place]
+        self.uses_triton = any(path.kernels is not reference for path in plan.paths.values())
         wanted = (place, patcher.patches_uuid, None if hooks is None else object())
         changed, self.bound = self.bound != wanted, None  # a LoRA that is refused leaves the layers half done
         hooked = {} if hooks is None else patcher.get_combined_hook_patches(hooks)
@@ -120,15 +124,16 @@ def _on_run(patcher: Any) -> None:
 
 
 def _on_cleanup(patcher: Any) -> None:
-    if routines.refusals:
-        evidence = f"That was tried on a real layer, and {min(routines.refusals)}."
-        remedy = "The picture is the same. Add Dyno Compile to save Python's time, and report this message."
-        title = "Some layers' launches could not be repeated from notes"
-        journal_of(patcher.model).findings.append(Finding("routine_refused", title, evidence, remedy))
+    refusals = {"Repeating a layer's launches": routines.refusals, "Dyno's rotary embedding": rotary.refusals}
+    if evidence := " ".join(f"{what} was tried, and {min(why)}." for what, why in refusals.items() if why):
+        remedy = "None is needed: the plain code ran, and the picture is the same."
+        journal_of(patcher.model).findings.append(
+            Finding("shortcut_refused", "A shortcut was not used", evidence, remedy)
+        )
 
 
 def _model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    with scratch.reused():
+    with scratch.reused(), rotary.offered() if executor.class_obj.dyno_engine.uses_triton else nullcontext():
         return executor(*args, **kwargs)
 
 

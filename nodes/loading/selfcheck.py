@@ -50,12 +50,8 @@ def _judge(
     try:
         weight, candidate, baseline = set_up()
         weight = replace(weight, input_scale=None)  # a calibrated scale would not suit this input
-        generator = torch.Generator(weight.device).manual_seed(0)  # never the sampler's generator
-        rows, cols = weight.shape
-        x, down, up = (
-            torch.randn(shape, generator=generator, device=weight.device, dtype=dtype)
-            for shape in ((tokens, cols), (16, cols), (rows, 16))
-        )
+        random, (rows, cols) = random_source(weight.device, dtype), weight.shape
+        x, down, up = random(tokens, cols), random(16, cols), random(rows, 16)
         scale = products.weight_scale(weight, candidate, dtype)
 
         def run(path: Path, x: Tensor, lora: LowRank | None = None) -> Tensor:
@@ -95,3 +91,23 @@ def time_against_dense(weight: PackedWeight, path: Path, dtype: torch.dtype) -> 
     ours = partial(products.linear, x, weight, None, path, products.weight_scale(weight, path, dtype))
     dense = partial(torch.nn.functional.linear, x, reference.dense(weight, dtype))
     return time_calls(ours, weight.device), time_calls(dense, weight.device)
+
+
+def random_source(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    generator = torch.Generator(device).manual_seed(0)  # never the sampler's generator
+    return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+
+def objection(ours: Callable[[], Any], plain: Callable[[], Any], bound: float, device: torch.device) -> str | None:
+    """Why a fused kernel must not be used here, or None."""
+
+    def values(result: Any) -> Tensor:
+        return result if isinstance(result, Tensor) else result[0].float() * result[1][:, None]
+
+    try:
+        if (error := relative_error(values(ours()), values(plain()))) > bound:
+            return f"its result was off by {error:.1%}"
+        ms, plain_ms = (time_calls(call, device, device_only=True) for call in (ours, plain))
+        return None if ms < plain_ms else f"it took {ms:.3f} ms where the plain code took {plain_ms:.3f}"
+    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
+        return reason_of(fault)

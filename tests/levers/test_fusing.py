@@ -11,6 +11,7 @@ from architectures import TINY
 from comfyui_dyno.nodes.levers import compiled_kind, compiling
 from comfyui_dyno.nodes.levers.fusing import operations, rewriting
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCompile
+from comfyui_dyno.nodes.loading import rotary, selfcheck
 from comfyui_dyno.nodes.loading.layer import quantise_op
 from comfyui_dyno.nodes.loading.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -21,25 +22,6 @@ pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_rotary_embedding_against_float64(seed):
-    draw, _ = random.Random(seed), torch.manual_seed(seed)
-    batch, tokens, heads, width = (
-        draw.randint(1, 2),
-        draw.randint(2, 9),
-        draw.choice([2, 16, 30]),
-        draw.choice([64, 128]),
-    )
-    x = torch.randn(batch, tokens, 3, heads, width, device=DEVICE).to(HALF)[:, :, 1]
-    angles = torch.randn(draw.choice([1, batch]), tokens, 1, width // 2, 2, 2, device=DEVICE)
-    weight = torch.randn(width, device=DEVICE).to(HALF) if seed % 2 else None
-    if seed & 2:  # heads first, as FLUX has them
-        x, angles = x.transpose(1, 2), angles.transpose(1, 2)
-    normed = x.double() if weight is None else x.double() * (x.double().square().mean(-1, True) + 0.1).rsqrt() * weight
-    expected = (angles.double() @ normed.unflatten(-1, (-1, 2, 1))).flatten(3)
-    assert relative_error(operations.norm_rope(x, angles, weight, 0.1), expected) < 0.004
 
 
 @pytest.mark.parametrize(("width", "lead"), [(16, 0), (682, 0), (1280, 0), (768, 256), (1024, 48)])
@@ -107,13 +89,13 @@ def graphs(monkeypatch):
     monkeypatch.setattr(compiling, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", run)
     monkeypatch.setattr(rewriting, "runs_triton", lambda device: True)
-    monkeypatch.setattr(operations, "TOKENS", 16)
     monkeypatch.setattr(operations, "check_gate_quantise", lambda *_: None)
     monkeypatch.setattr(operations, "check_norm_quantise", lambda *_: None)
-    for check in ("check_norm_rope", "check_add_norm"):
-        monkeypatch.setattr(operations, check, functools.cache(getattr(operations, check).__wrapped__))
+    for module, check in ((rotary, "check_norm_rope"), (operations, "check_add_norm")):
+        monkeypatch.setattr(module, "TOKENS", 16)
+        monkeypatch.setattr(module, check, functools.cache(getattr(module, check).__wrapped__))
     times = iter([1.0, 2.0] * 10)
-    monkeypatch.setattr(operations, "time_calls", lambda *_, **__: next(times))
+    monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: next(times))
     return seen
 
 
@@ -136,7 +118,7 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
 
 
 def test_a_wrong_kernel_is_not_used_and_the_report_says_so(graphs, monkeypatch):
-    monkeypatch.setattr(operations._kernels(), "norm_rope", lambda out, x, *_: out.copy_(x))
+    monkeypatch.setattr(rotary._kernels(), "norm_rope", lambda out, x, *_: out.copy_(x))
     model = dense_model("flux2")
     picture, run = profile(TINY["flux2"], lever(DynoCompile, model), steps=1)
     assert not graphs["norm_rope"] and "was off by" in findings(run)["fusion_refused"]["evidence"]

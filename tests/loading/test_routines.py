@@ -146,7 +146,7 @@ def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
     model = load(write(tmp_path, "gguf")[0])
     journal = model.model.dyno_journal = Journal()
     FLUX2.sample(model, steps=1)
-    (finding,) = (finding for finding in journal.findings if finding.id == "routine_refused")
+    (finding,) = (finding for finding in journal.findings if finding.id == "shortcut_refused")
     assert "its result differed" in finding.evidence
 
 

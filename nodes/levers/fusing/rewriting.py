@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from ...loading import rotary
 from ...loading.layer import quantise_op
 from ...loading.planning import runs_triton
 from ...loading.storage import NAMESPACE
@@ -99,10 +100,9 @@ class _Rewriter:
         table = _value(angles)
         for x, weight, epsilon in inputs:
             like, width = _value(x), int(_value(x).shape[-1])
-            usual = like.ndim == 4 and table.ndim == 6 and table.dtype == torch.float32 and 2 * table.shape[3] == width
-            if not usual or width.bit_count() != 1 or isinstance(epsilon, Node):
+            if not rotary.is_usual(like, table) or isinstance(epsilon, Node):
                 return
-            if not self._proven("rotary embedding", operations.check_norm_rope, like, width, weight is not None):
+            if not self._proven("rotary embedding", rotary.check_norm_rope, like, width, weight is not None):
                 return
         with self.graph.inserting_before(node):
             fused = [self.graph.call_function(operations.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
