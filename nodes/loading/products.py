@@ -45,22 +45,19 @@ def _ready_to_multiply(weight: PackedWeight, product: str) -> bool:
     return len(weight.segments) == 1 and first.codec == _STORED_AS[product] and first.col_scale is None
 
 
-def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> LowRank | None:
-    down, up = weight.down, weight.up
-    if down is None or up is None:
-        return None
-    return (down, up) if down.dtype == up.dtype == dtype else (down.to(dtype), up.to(dtype))
+def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> list[LowRank | None]:
+    return [own and (own[0].to(dtype), own[1].to(dtype)) for own in weight.factors]
 
 
 def _unpacked(
-    weight: PackedWeight, dtype: torch.dtype, path: Path, factors: LowRank | None, scale: Tensor | None = None
+    weight: PackedWeight, dtype: torch.dtype, path: Path, factors: list[LowRank | None], scale: Tensor | None = None
 ) -> Tensor:
     """Factors are added here, in float32, on the way out. That is nearly free, whereas a branch of their
     own would read the input and write the output a second time."""
     with stage("unpack"):
         out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-        for segment in weight.segments:
-            path.kernels.unpack_into(out, segment, scale, factors)
+        for segment, its_factors in zip(weight.segments, factors, strict=True):
+            path.kernels.unpack_into(out, segment, scale, its_factors)
     return out
 
 
@@ -92,7 +89,9 @@ def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank |
     if lora is not None:
         with stage("low rank"):
             down, up = kernels.rotate(lora[0], weight.rotation) if weight.rotation else lora[0], lora[1]
-            factors = (down, up) if factors is None else (torch.cat([factors[0], down]), torch.cat([factors[1], up], 1))
+            factors = [
+                (torch.cat([own[0], down]), torch.cat([own[1], up], 1)) if own else (down, up) for own in factors
+            ]
     if weight.rotation:
         with stage("input scale"):
             x = kernels.rotate(x, weight.rotation)

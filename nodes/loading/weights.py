@@ -57,6 +57,7 @@ class PackedWeight:
     segments: tuple[Segment, ...]
     activations: Activations = "intended"
     rotation: int = 0  # width of the column groups that were rotated before quantising
+    # Where segments have their own, a factor has one more dimension, in front.
     down: Tensor | None = None  # [rank, cols]
     up: Tensor | None = None  # [rows, rank]
     # Calibrated beforehand, for 4-bit activations.
@@ -72,6 +73,14 @@ class PackedWeight:
     def device(self) -> torch.device:
         return self.segments[0].codes.device
 
+    @property
+    def factors(self) -> list[LowRank | None]:
+        """For each segment. It takes its own rows and columns of their product."""
+        down, up = self.down, self.up
+        if down is None or up is None:
+            return [None] * len(self.segments)
+        return [(down[i] if down.ndim == 3 else down, up[i] if up.ndim == 3 else up) for i in range(len(self.segments))]
+
     def to(self, device: torch.device) -> PackedWeight:
         down, up = (None if factor is None else factor.to(device) for factor in (self.down, self.up))
         return replace(self, segments=tuple(segment.to(device) for segment in self.segments), down=down, up=up)
@@ -83,27 +92,36 @@ class PackedWeight:
 
 def can_join(weights: Sequence[object]) -> bool:
     packed = [w for w in weights if isinstance(w, PackedWeight)]
-    return len(packed) == len(weights) and len({w.rotation for w in packed}) == 1
+    simple = all(w.down is None for w in packed) or all(len(w.segments) == 1 for w in packed)
+    return len(packed) == len(weights) and len({w.rotation for w in packed}) == 1 and simple
+
+
+def _joined_factors(weights: Sequence[PackedWeight], dim: int) -> LowRank | tuple[None, None]:
+    if not (known := [w.down for w in weights if w.down is not None]):
+        return None, None
+    rank, downs, ups = max(map(len, known)), [], []
+    for weight in weights:
+        rows, cols = weight.shape
+        ((down, up),) = (own or (known[0].new_zeros(0, cols), known[0].new_zeros(rows, 0)) for own in weight.factors)
+        downs.append(torch.nn.functional.pad(down, (0, 0, 0, rank - len(down))))
+        ups.append(torch.nn.functional.pad(up, (0, rank - len(down))))
+    return (torch.stack(downs), torch.cat(ups)) if dim == 0 else (torch.cat(downs, dim=1), torch.stack(ups))
 
 
 def join(weights: Sequence[PackedWeight], dim: int) -> PackedWeight:
     """The weight that `torch.cat` of the dense ones would give."""
-    rows, cols = (sum(w.shape[d] for w in weights) if d == dim else weights[0].shape[d] for d in (0, 1))
     segments: list[Segment] = []
-    downs, ups = [], []
+    down, up = _joined_factors(weights, dim)
     top = left = 0
     for weight in weights:
         height, width = weight.shape
         segments += [replace(s, top=s.top + top, left=s.left + left) for s in weight.segments]
-        if weight.down is not None and weight.up is not None:
-            downs.append(torch.nn.functional.pad(weight.down, (left, cols - left - width)))
-            ups.append(torch.nn.functional.pad(weight.up, (0, 0, top, rows - top - height)))
         top, left = (top + height, 0) if dim == 0 else (0, left + width)
     return replace(
         weights[0],
         segments=tuple(segments),
         activations="never" if any(w.activations == "never" for w in weights) else weights[0].activations,
-        down=torch.cat(downs) if downs else None,
-        up=torch.cat(ups, dim=1) if ups else None,
+        down=down,
+        up=up,
         input_scale=None,
     )

@@ -180,6 +180,21 @@ def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
 
 
 @pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("ranks", [(32, 32), (16, 48), (0, 16)])
+def test_joined_weights_stand_for_their_parts_and_equal_ranks_take_no_more_room(dim, ranks):
+    parts = [
+        PackedWeight("svdquant", (random_segment("int4", rows, cols),), **factors)
+        for rank, (rows, cols) in zip(ranks, [(64, 128), (64, 192) if dim else (48, 128)], strict=True)
+        for factors in [{"down": torch.randn(rank, cols), "up": torch.randn(rows, rank)} if rank else {}]
+    ]
+    whole = join(parts, dim)
+    expected = [reference.decode(w.segments[0]) + (0 if w.up is None else w.up @ w.down) for w in parts]
+    assert relative_error(reference.dense(whole), torch.cat(expected, dim)) < 1e-6
+    if ranks[0] == ranks[1]:
+        assert whole.down.numel() + whole.up.numel() == sum(w.down.numel() + w.up.numel() for w in parts)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize(
     ("product", "bound"), [("exact", 6e-3), ("int8", 0.03), pytest.param("fp8", 0.05, marks=pytest.mark.gpu)]
 )

@@ -153,6 +153,11 @@ def dense(
         unpack(out, segment)
     if weight.rotation:
         out = rotate(out, weight.rotation)
-    if weight.up is not None and weight.down is not None:
-        out.addmm_(weight.up.float(), weight.down.float())
+    for segment, factors in zip(weight.segments, weight.factors, strict=True):
+        if factors is not None:
+            rows, cols = (
+                slice(segment.top, segment.top + segment.rows),
+                slice(segment.left, segment.left + segment.cols),
+            )
+            out[rows, cols].addmm_(factors[1][rows].float(), factors[0][:, cols].float())
     return out.to(dtype)
