@@ -60,8 +60,8 @@ def _layout(q: Tensor, *_: Any) -> Tensor:
 
 
 def _attend_in_graph(q: Tensor, *rest: Any) -> Tensor:
-    out, promised = _attend(q, *rest), _layout(q)
-    return out if out.stride() == promised.stride() else promised.copy_(out)
+    out, promised = _attend(q, *rest), _layout(torch.empty_strided(q.shape, q.stride(), device="meta"))
+    return out if out.stride() == promised.stride() else _layout(q).copy_(out)
 
 
 # Opaque to the compiler, so that the race and its outcome stay out of the graph.

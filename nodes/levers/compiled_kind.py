@@ -86,6 +86,7 @@ class CompiledKind:
             if fresh:
                 own_args, own_kwargs = copied((args, kwargs))
                 compiled(module, *own_args, **own_kwargs)
+                del own_args, own_kwargs  # the timing sets the run's peak of memory
                 with scratch.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
                     self.saving = time_saving(module, partial(compiled, module), (args, kwargs))
             return compiled(module, *args, **kwargs)

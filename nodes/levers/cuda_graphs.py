@@ -199,9 +199,11 @@ class Graphs(Module):
             raise _Refused(problem)
         return graph
 
-    def _prove(self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor]) -> None:
+    def _prove(
+        self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor], expected: list[Tensor]
+    ) -> None:
         """A replay has to give what the block has just given."""
-        device, expected = inputs[0].device, copied(shape.streams)
+        device = inputs[0].device
         plain_ms = time_calls(lambda: shape.compute(run), device, calls=4)
         give_back_memory(device)
         self.saved_ms[shape.stack.name] = plain_ms - time_calls(graph.replay, device, calls=4)
@@ -212,15 +214,16 @@ class Graphs(Module):
         give_back_memory(device)
         shape.proven, shape.races = True, dict(attention.used)
 
-    def _call_and_record(self, shape: _Shape, key: Hashable, run: Run) -> None:
+    def _call_and_record(self, shape: _Shape, key: Hashable, run: Run, tensors: list[Tensor]) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
-        inputs = None if shape.proven else copied(shape.inputs)
+        own = {buffer.data_ptr() for buffer in shape.inputs}  # the block is about to overwrite these
+        inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
         shape.compute(run)
         results = copied(shape.streams)
         try:
             graph = self._record(shape, run)
             if inputs is not None:
-                self._prove(shape, graph, run, inputs)
+                self._prove(shape, graph, run, inputs, results)
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
             self.refusal = str(fault) if isinstance(fault, _Refused) else reason_of(fault)
             for stream, result in zip(shape.streams, results, strict=True):
@@ -270,5 +273,5 @@ class Graphs(Module):
             graph.replay()
             attention.used.update(shape.races)
         else:
-            _on_side_stream(tensors[0].device, lambda: self._call_and_record(shape, key, run))
+            _on_side_stream(tensors[0].device, lambda: self._call_and_record(shape, key, run, tensors))
         return shape.streams
