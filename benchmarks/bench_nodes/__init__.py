@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import statistics
 import time
 from typing import Any
 
@@ -71,7 +70,8 @@ class BenchResult:
     def run(self, latent: Any) -> Any:
         samples = latent["samples"].unbind()[0].float().cpu()
         digest = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-        clocks = {"loop_ms": _loop_ms.pop(), "python_ms": statistics.median(_python_ms) if _python_ms else None}
+        # Only the first call finds the GPU's queue empty. Later ones may wait for room in it.
+        clocks = {"loop_ms": _loop_ms.pop(), "python_ms": next(iter(_python_ms), None)}
         return {"ui": {"bench": [clocks | {"finite": bool(samples.isfinite().all()), "digest": digest}]}}
 
 
