@@ -13,6 +13,7 @@ import comfy_kitchen
 import torch
 from torch import Tensor
 
+from ..blocks import unrecorded_allocations
 from .selfcheck import MAX_KERNEL_ERROR, TOKENS, objection, random_source
 from .storage import NAMESPACE
 
@@ -53,10 +54,11 @@ def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) 
 @functools.cache
 def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
     """It takes queries out of a fused projection, as models do."""
-    random = random_source(device, dtype)
-    x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
-    inputs = x, angles, random(width) if norm else None, 1e-6
-    return objection(lambda: norm_rope(*inputs), lambda: norm_rope_reference(*inputs), MAX_KERNEL_ERROR, device)
+    with unrecorded_allocations():
+        random = random_source(device, dtype)
+        x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
+        inputs = x, angles, random(width) if norm else None, 1e-6
+        return objection(lambda: norm_rope(*inputs), lambda: norm_rope_reference(*inputs), MAX_KERNEL_ERROR, device)
 
 
 def _rms_rope(

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...profiling.stages import is_watched
+from ..blocks import unrecorded_allocations
 from . import scratch
 from .kernels import launching
 from .kernels.launching import ByAddress, Launch
@@ -241,4 +242,7 @@ def by_routine(form: Hashable, call: Callable[[], Tensor], inputs: Slots) -> Ten
     key = (form, x.shape, x.dtype, device, *[address and address % 16 for address in addresses])
     if routine := _routines.get(key):
         return routine(inputs, addresses, device, stream)
-    return call() if key in _routines else _learn(key, call, inputs, addresses, device, stream)
+    if key in _routines:
+        return call()
+    with unrecorded_allocations():  # no later call allocates as this one does
+        return _learn(key, call, inputs, addresses, device, stream)
