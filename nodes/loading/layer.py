@@ -20,11 +20,12 @@ from .casting import RMSNorm, as_they_lie, dense_as_they_lie
 from .kernels import reference
 from .operators import library, opaque_operator
 from .products import Path
-from .routines import by_routine
+from .routines import Operands
 from .storage import NAMESPACE, form_of, is_packed, packed
 
 _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDictionary()
 _handles = itertools.count()
+_OPERANDS = "_dyno_operands"  # kept on a weight, so that they leave the device with it
 
 
 class Linear(comfy.ops.manual_cast.Linear):
@@ -85,6 +86,8 @@ class PackedLinear(Linear):
     # Under torch.compile, quantise the input in the graph, where it fuses with whatever produced it.
     quantise_in_graph = False
     host_has_patches = False
+    weight_lowvram_function: Any = None
+    _state: object = None  # another one whenever the operands change
 
     def adopt(self, weight: Tensor) -> None:
         self.weight = Parameter(weight, False)
@@ -103,6 +106,8 @@ class PackedLinear(Linear):
     def configure(self, path: Path, adapter: Adapter | None) -> None:
         if path != self.path:
             self.scale = None
+        if (path, adapter) != (self.path, self.adapter):
+            self._forget_operands()
         self.path, self.adapter, self.host_has_patches = path, adapter, False
         self.uncompiled_path = path._replace(uncompiled=True)
         self.decline_host_patches()
@@ -125,15 +130,34 @@ class PackedLinear(Linear):
         tensors = (self.weight._qdata, self.weight_extras, self.bias, self.scale, *(factors or ()))
         return [tensor for tensor in tensors if tensor is not None]
 
+    def _forget_operands(self) -> None:
+        self.weight.__dict__.pop(_OPERANDS, None)
+        self._state = object()  # the host may put back a weight that it has kept aside
+
+    def _repeat(self, x: Tensor) -> Tensor | None:
+        """The last call's launches again, if nothing has touched the layer since. This is most calls of a model
+        that is not compiled, so it asks as little as it can."""
+        state, operands = self._parameters["weight"].__dict__.get(_OPERANDS, (None, None))
+        if operands is None or state is not self._state or "_v" in self.__dict__:
+            return None
+        if self.weight_function or self.bias_function or self.weight_lowvram_function:
+            return None
+        bias = self._parameters.get("bias")
+        if operands.tensors[0] is not bias or (bias is not None and (bias.device, bias.dtype) != (x.device, x.dtype)):
+            return None
+        return operands.repeat(x)
+
     def release(self) -> None:
         self.scale = None
+        self._forget_operands()
         if self.adapter:
             self.adapter.release()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             comfy.ops.run_every_op()
-            return self.run(x, None, x.dtype, self.uncompiled_path)
+            out = self._repeat(x)
+            return self.run(x, None, x.dtype, self.uncompiled_path) if out is None else out
         if self.quantise_in_graph and x.numel() >= products.FEWEST_FAST_ROWS * self.in_features:
             codes, scale = quantise_op(x)
             return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
@@ -149,6 +173,7 @@ class PackedLinear(Linear):
     def work_out_scale(self, into: Tensor, dtype: torch.dtype) -> None:
         found = self._with_weight(into.device, dtype, lambda w, _: products.weight_scale(packed(w), self.path, dtype))
         self.scale = into.copy_(found)
+        self._forget_operands()
 
     def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
@@ -192,8 +217,11 @@ class PackedLinear(Linear):
 
         if not path.uncompiled or path.kernels is reference:
             return multiply()
-        form = form_of(params.plan), path.product, lora and lora[0].shape
-        return by_routine(form, multiply, [x, weight._qdata, params.scale, bias, scale, *(lora or ())])  # type: ignore[attr-defined]
+        form = form_of(params.plan), path.product, lora and lora[0].shape, dtype, x.device
+        operands = Operands(form, [bias, weight._qdata, params.scale, scale, *(lora or ())])  # type: ignore[attr-defined]
+        if weight is self._parameters["weight"]:
+            weight.__dict__[_OPERANDS] = self._state, operands
+        return operands.run(multiply, x)
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:
         if not is_packed(weight):

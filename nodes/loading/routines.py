@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -123,8 +124,10 @@ def _resolved(value: Any, slots: Slots) -> Any:
 
 
 def _allocation(like: Tensor) -> Step:
-    shape, dtype, device = like.shape, like.dtype, like.device
-    return lambda *_: torch.empty(shape, dtype=dtype, device=device)
+    shape, stride, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
+    if device.type == "cuda" and (quickly := getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)):
+        return lambda *_: quickly(shape, stride, dtype)  # as Inductor's code allocates
+    return lambda *_: torch.empty_strided(shape, stride, dtype=dtype, device=device)
 
 
 def _operation(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Step:
@@ -133,10 +136,13 @@ def _operation(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Step:
 
 
 def _launch(launch: Launch, by_address: ByAddress | None, places: list[Any]) -> Step:
-    launch, offsets = launch._replace(tensors=()), [place and place[:2] for place in places]
+    launch = launch._replace(tensors=())
+    # A None was compiled into the kernel, which ignores what is passed in its place.
+    slots, starts = zip(*(place[:2] if place else (0, 0) for place in places), strict=True)
+    bases = itemgetter(*slots, 0)  # of a single item it would give no tuple
 
     def quickly(_: Slots, addresses: list[Any], stream: int) -> None:
-        by_address(stream, [at and addresses[at[0]] + at[1] for at in offsets])  # type: ignore[misc]
+        by_address(stream, map(add, bases(addresses), starts))  # type: ignore[misc]
 
     def through_triton(slots: Slots, *_: Any) -> None:
         launch._replace(tensors=tuple(_resolved(places, slots))).start()
@@ -152,7 +158,7 @@ class _Routine:
         bases: list[_Base] = [(tensor, slot, None) for slot, tensor in enumerate(notes.inputs) if tensor is not None]
         placed = partial(_placed, bases)
         self.steps: list[Step] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes, self.device = 0, result.device
         for event in notes.events:
             if not isinstance(event, _Operation):
                 self.steps.append(_launch(*event, placed(event[0].tensors)))
@@ -161,6 +167,7 @@ class _Routine:
             if function.overloadpacket in _REPEATABLE:
                 self.steps.append(_operation(function, placed(args), {k: placed(v) for k, v in kwargs.items()}))
             elif _holds(made, result):
+                made = result if result.nbytes == made.nbytes and result.is_contiguous() else made  # spares a view
                 self.steps.append(_allocation(made))
             else:
                 bases.append((made, room, self.scratch_bytes))
@@ -169,9 +176,9 @@ class _Routine:
             bases.append((made, last := last + 1, None))
         self.result: _Place = placed(result)
 
-    def __call__(self, slots: Slots, addresses: list[Any], device: torch.device, stream: int) -> Tensor:
-        slots.append(room := scratch.borrowed(self.scratch_bytes, device, stream))
-        addresses.append(room.data_ptr())
+    def __call__(self, x: Tensor, operands: Slots, stream: int) -> Tensor:
+        slots = [x, *operands, scratch.borrowed(self.scratch_bytes, self.device, stream)]
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in slots]
         for step in self.steps:
             if (made := step(slots, addresses, stream)) is not None:
                 slots.append(made)
@@ -179,6 +186,7 @@ class _Routine:
         return self.result.view(slots)
 
 
+_forms: dict[Hashable, int] = {}
 _routines: dict[Hashable, _Routine | None] = {}
 refusals: set[str] = set()  # why routines failed their check
 
@@ -203,16 +211,16 @@ def _noted(call: Callable[[], Tensor], inputs: Slots) -> tuple[_Routine | None, 
     return routine, expected
 
 
-def _learn(key: Hashable, call: Callable[[], Tensor], inputs: Slots, *where: Any) -> Tensor:
+def _learn(key: Hashable, call: Callable[[], Tensor], x: Tensor, operands: Slots, stream: int) -> Tensor:
     """A routine is kept only if it gives the very bytes that the call gave."""
     if len(_routines) >= MOST_ROUTINES:
         _routines.clear()
-    routine, expected = _noted(call, inputs)
+    routine, expected = _noted(call, [x, *operands])
     if routine is None:
         _routines[key] = None
         return expected
     try:
-        result = routine(list(inputs), *where)
+        result = routine(x, operands, stream)
         problem = None if torch.equal(_sample(result), expected) else "its result differed"
     except comfy.model_management.OOM_EXCEPTION:
         raise
@@ -224,25 +232,42 @@ def _learn(key: Hashable, call: Callable[[], Tensor], inputs: Slots, *where: Any
     return call() if problem else result
 
 
-def _stream(device: torch.device) -> int | None:
+def _stream(device: int) -> int | None:
     """None where a routine cannot run. A CUDA graph has to own its scratch."""
-    if device.type != "cuda" or device.index != torch._C._cuda_getDevice() or torch.is_autocast_enabled():
+    if device < 0 or device != torch._C._cuda_getDevice() or torch.is_autocast_enabled():
         return None
-    return None if torch._C._cuda_isCurrentStreamCapturing() else torch._C._cuda_getCurrentRawStream(device.index)
+    return None if torch._C._cuda_isCurrentStreamCapturing() else torch._C._cuda_getCurrentRawStream(device)
 
 
-def by_routine(form: Hashable, call: Callable[[], Tensor], inputs: Slots) -> Tensor:
-    """`call()`, which reads `inputs` alone. The first may have any shape. All else that decides what it
-    launches, the other inputs' shapes and types included, has to be in `form`."""
-    x = inputs[0]
-    stream = _stream(device := x.device)
-    if stream is None or is_watched() or type(x) is not Tensor or not x.is_contiguous():
-        return call()
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
-    key = (form, x.shape, x.dtype, device, *[address and address % 16 for address in addresses])
-    if routine := _routines.get(key):
-        return routine(inputs, addresses, device, stream)
-    if key in _routines:
-        return call()
-    with unrecorded_allocations():  # no later call allocates as this one does
-        return _learn(key, call, inputs, addresses, device, stream)
+class Operands:
+    """Every tensor that a call reads, other than its input. All else that decides what it launches, these
+    tensors' shapes, types and device included, has to be in `form`."""
+
+    def __init__(self, form: Hashable, tensors: Slots) -> None:
+        alignments = [None if tensor is None else tensor.data_ptr() % 16 for tensor in tensors]
+        self.form, self.tensors = _forms.setdefault((form, *alignments), len(_forms)), tensors
+
+    def _key(self, x: Tensor) -> tuple[Hashable, int] | None:
+        """With the stream. None if no routine can take this input now."""
+        if type(x) is not Tensor or x.requires_grad or not x.is_contiguous() or is_watched():
+            return None
+        stream = _stream(device := x.get_device())
+        return None if stream is None else ((self.form, x.shape, x.dtype, device, x.data_ptr() % 16), stream)
+
+    def repeat(self, x: Tensor) -> Tensor | None:
+        """The call's result, if there is a routine for it."""
+        if (found := self._key(x)) and (routine := _routines.get(found[0])):
+            return routine(x, self.tensors, found[1])
+        return None
+
+    def run(self, call: Callable[[], Tensor], x: Tensor) -> Tensor:
+        """`call()`, which reads `x` and these operands alone."""
+        if (found := self._key(x)) is None:
+            return call()
+        key, stream = found
+        if routine := _routines.get(key):
+            return routine(x, self.tensors, stream)
+        if key in _routines:
+            return call()
+        with unrecorded_allocations():  # no later call allocates as this one does
+            return _learn(key, call, x, self.tensors, stream)

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from comfyui_dyno.nodes.journal import Journal
-from comfyui_dyno.nodes.loading import layer as layers
 from comfyui_dyno.nodes.loading import products, routines, scratch
 from comfyui_dyno.nodes.loading.engine import engine_of
 from comfyui_dyno.nodes.loading.kernels import triton_kernels
@@ -81,8 +80,12 @@ def twins(folder, format, product, rank):
 
 def plainly(layer, x, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(layers, "by_routine", lambda form, call, inputs: call())
+        patch.setattr(routines, "_stream", lambda device: None)
         return layer(x)
+
+
+def by_routine(call, x):
+    return routines.Operands("form", []).run(call, x)
 
 
 CASES = [("svdquant", "exact", 4), *itertools.product(["gguf", "int8_rotated"], ["exact", "int8"], [0, 4])]
@@ -96,8 +99,8 @@ def test_one_blocks_routine_gives_the_next_blocks_result(tmp_path, monkeypatch, 
     expected = plainly(first, x, monkeypatch), plainly(second, y, monkeypatch)
     calls = counted(monkeypatch)
     with scratch.reused():
-        results = first(x), second(y)
-    assert all(map(torch.equal, results, expected)) and not torch.equal(*expected)
+        results = first(x), second(y), first(x), second(y)
+    assert all(map(torch.equal, results, 2 * expected)) and not torch.equal(*expected)
     assert len(calls) == 1
 
 
@@ -121,6 +124,39 @@ def test_a_routine_is_not_taken_for_a_call_that_launches_otherwise(tmp_path, mon
         assert torch.equal(layer(input), plainly(layer, input, monkeypatch))
 
 
+def _with_the_weight_put_aside(layer, other):
+    weight, layer.weight = layer.weight, other.weight
+    layer.configure(layer.path, other.adapter)
+    layer.weight = weight
+
+
+CHANGES = {
+    "weight": lambda layer, other: setattr(layer, "weight", other.weight),
+    "bias": lambda layer, other: setattr(layer, "bias", other.bias),
+    "no bias": lambda layer, other: setattr(layer, "bias", None),
+    "the bias's data": lambda layer, other: setattr(layer.bias, "data", other.bias.float()),
+    "LoRA": lambda layer, other: layer.configure(layer.path, other.adapter),
+    "LoRA, with the weight put aside": _with_the_weight_put_aside,
+    "no LoRA": lambda layer, other: layer.configure(layer.path, None),
+    "product": lambda layer, other: layer.configure(layer.path._replace(product="int8"), layer.adapter),
+    "weight function": lambda layer, other: setattr(layer, "weight_function", [torch.neg]),
+    "bias function": lambda layer, other: setattr(layer, "bias_function", [torch.neg]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_layer_that_has_changed_does_not_repeat_its_last_call(tmp_path, monkeypatch, change):
+    layer, other = twins(tmp_path, "gguf", "exact", 4)
+    x = torch.randn(10, layer.in_features).to(DEVICE, HALF)
+    before, _ = layer(x), other(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(layer, "run", None)  # an unchanged one takes the short way
+        assert torch.equal(layer(x), before)
+    CHANGES[change](layer, other)
+    after = layer(x)
+    assert torch.equal(after, plainly(layer, x, monkeypatch)) and not torch.equal(after, before)
+
+
 @pytest.mark.parametrize("deed", ["reads a value", "works in place", "reads another tensor", "is random"])
 def test_a_call_that_notes_cannot_describe_is_made_each_time(deed):
     other = torch.ones(4, 4, device=DEVICE)
@@ -133,7 +169,7 @@ def test_a_call_that_notes_cannot_describe_is_made_each_time(deed):
     made = []
     for value in (1.0, -1.0):
         x = torch.full((4, 4), value, device=DEVICE)
-        assert routines.by_routine("form", lambda x=x: made.append(work(x)) or made[-1], [x]) is made[-1]
+        assert by_routine(lambda x=x: made.append(work(x)) or made[-1], x) is made[-1]
     assert len(made) == 2 and not routines.refusals
 
 
@@ -144,7 +180,7 @@ def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
             return out.copy_(x)
 
     for x in torch.randn(3, 64, 64, device=DEVICE):
-        assert torch.equal(routines.by_routine("form", partial(unseen, x), [x]), x)
+        assert torch.equal(by_routine(partial(unseen, x), x), x)
     model = load(write(tmp_path, "gguf")[0])
     journal = model.model.dyno_journal = Journal()
     FLUX2.sample(model, steps=1)
@@ -156,7 +192,7 @@ def test_newer_hosts_do_not_record_the_call_that_is_noted_down(monkeypatch):
     pauses, x = [], torch.ones(4, 4, device=DEVICE)
     monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", lambda: nullcontext(pauses.append(1)), False)
     for _ in range(3):
-        assert torch.equal(routines.by_routine("form", partial(torch.mm, x, x), [x]), 4 * x)
+        assert torch.equal(by_routine(partial(torch.mm, x, x), x), 4 * x)
     assert len(pauses) == 1
 
 
@@ -168,7 +204,8 @@ def test_a_routine_keeps_no_tensor(tmp_path, monkeypatch):
     gc.disable()  # memory has to come back at once
     try:
         kept = [weakref.ref(tensor.untyped_storage()) for tensor in (layer(x), x, layer.scale)]
-        x = layer.scale = None
+        x = None
+        layer.release()
         assert all(routines._routines.values()) and not any(storage() is not None for storage in kept)
     finally:
         gc.enable()
@@ -182,7 +219,7 @@ def test_routines_change_no_picture(tmp_path, monkeypatch, format, compute):
     model = with_lora(model, lora(weights_of("flux2"), 0.3))
     picture = FLUX2.sample(model)
     assert routines._routines and all(routines._routines.values())
-    monkeypatch.setattr(layers, "by_routine", lambda form, call, inputs: call())
+    monkeypatch.setattr(routines, "_stream", lambda device: None)
     assert torch.equal(FLUX2.sample(model), picture)
 
 

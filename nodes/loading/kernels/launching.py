@@ -3,7 +3,7 @@ and each time Triton would work out again which compiled variant fits the argume
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 
 _MOST_REMEMBERED = 4096
 
-ByAddress = Callable[[int, list[Any]], None]  # takes a stream, and an address or None for each tensor
+ByAddress = Callable[[int, Iterable[Any]], None]  # takes a stream, and an address for each tensor
 
 _variants: dict[Hashable, Any] = {}
 # While one is set, it is handed each launch, and starts it.
