@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -85,12 +86,14 @@ class Formats:
             self.rig.stop(f"{name} default")
 
     def cache(self) -> None:
-        for method in ("first_block", "forecast"):
-            cache = ("DynoCache", {"method": method, "threshold": 10.0, "max_skips": 1})
+        """Python starts on a skip while the GPU is still at a computed step. After another skip it cannot."""
+        for method, skips in itertools.product(("first_block", "forecast"), (1, 3)):
+            cache = ("DynoCache", {"method": method, "threshold": 10.0, "max_skips": skips})
             for name, chain in (("bf16", [stock(), cache]), ("gguf", [*levers("gguf"), cache])):
                 if outcome := self.rig.attempt(name, chain, steps=12):
                     ms = outcome.run["statistics"]["cached_median_ms"]
-                    self.rig.say(f"{method}, {name}", cached_ms=ms, percent_of_computed=100 * ms / outcome.step_ms)
+                    share = 100 * ms / outcome.step_ms
+                    self.rig.say(f"{method}, {skips} in a row, {name}", cached_ms=ms, percent_of_computed=share)
 
     def unpacked(self) -> None:
         self.race("levers + keep_unpacked", {"gguf": levers("gguf", keep_unpacked=True)})

@@ -61,7 +61,7 @@ class BenchClock:
 
         model = model.clone()
         model.add_wrapper("sampler_sample", timed)
-        model.add_wrapper("diffusion_model", queued)
+        model.add_wrapper("apply_model", queued)
         return (model,)
 
 

@@ -103,6 +103,11 @@ class _Override:
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
 
+def is_another_packs(override: Any) -> bool:
+    """Whether this attention override is, or leads to, code that is not Dyno's."""
+    return (override.previous if isinstance(override, _Override) else override) not in (None, host_attention)
+
+
 def only_launches_kernels(options: dict[str, Any]) -> bool:
     """Whether a CUDA graph can hold this model's attention. SageAttention ignores the stream that it is given."""
     override = options.get(OVERRIDE, _Override("auto", False, None))

@@ -9,14 +9,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrappersMP, get_all_wrappers
 from torch import Tensor
 
-from ..blocks import options_of, set_wrapper, unrecorded_allocations, wrap_model_calls
+from ..blocks import OVERRIDE, options_of, set_wrapper, unrecorded_allocations, wrap_model_calls
 from ..journal import journal_of
 from ..running_ahead import run_ahead
+from .attention import is_another_packs
 
 KEY = "dyno.cache"
+_PACKAGE = __name__.removesuffix("levers.cache")
 
 Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
 
@@ -67,7 +69,7 @@ class _Run:
         return output
 
 
-def _read_later(value: Tensor) -> Callable[[], float]:
+def read_later(value: Tensor) -> Callable[[], float]:
     """Reading it then waits for the work that is queued now, and not for what is queued meanwhile."""
     if value.device.type != "cuda":
         return value.item
@@ -87,7 +89,7 @@ class Call:
     skipped: bool = False
 
     def __post_init__(self) -> None:
-        self._read_sigma = _read_later(self.args[1].max())
+        self._read_sigma = read_later(self.args[1].max())
 
     @cached_property
     def sigma(self) -> float:
@@ -106,12 +108,29 @@ class Call:
             self.run.tracks[self.key] = new()
         return self.run.tracks[self.key]
 
-    def decide(self, distance: float | None) -> bool:
-        """Whether to skip. The distance is None while there is nothing to measure."""
+    def would_skip(self, distance: float | None) -> bool:
+        """The distance is None while there is nothing to measure."""
         threshold = self.run.settings.threshold
-        self.distance = distance
-        self.skipped = distance is not None and threshold > 0 and distance <= threshold and self.allowed
+        return distance is not None and threshold > 0 and distance <= threshold and self.allowed
+
+    def decide(self, distance: float | None) -> bool:
+        self.distance, self.skipped = distance, self.would_skip(distance)
         return self.skipped
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """Not if another pack has code inside the call, which may count calls or use up its inputs."""
+        options, patcher = options_of(self.args, self.kwargs), self.executor.class_obj.current_patcher
+        inner = self.executor.wrappers[self.executor.idx + 1 :]
+        return not (
+            any(not getattr(wrapper, "__module__", "").startswith(_PACKAGE) for wrapper in inner)
+            or get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+            or options.get("patches")
+            or options.get("patches_replace")
+            or is_another_packs(options.get(OVERRIDE))
+            or (self.args[4] if len(self.args) > 4 else self.kwargs.get("control")) is not None
+            or any(name.startswith("diffusion_model") for name in patcher.object_patches)
+        )
 
     def compute(self) -> Tensor:
         return self.executor(*self.args, **self.kwargs)
