@@ -23,6 +23,14 @@ def dense_as_they_lie(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | 
     return found if found and found[0].dtype == x.dtype else None
 
 
+def cast_vectors(network: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Under dynamic VRAM the host leaves a norm's weight in the file's type, and casts it in every call."""
+    for module in network.modules():
+        for name, vector in list(module.named_parameters(recurse=False)):
+            if vector.ndim == 1 and vector.dtype != dtype == getattr(module, f"{name}_comfy_model_dtype", None):
+                setattr(module, name, torch.nn.Parameter(vector.to(dtype), False))
+
+
 class RMSNorm(comfy.ops.manual_cast.RMSNorm):
     def forward(self, input: Tensor) -> Tensor:
         if found := dense_as_they_lie(self, input):

@@ -87,7 +87,7 @@ class PackedLinear(Linear):
     quantise_in_graph = False
     host_has_patches = False
     weight_lowvram_function: Any = None
-    _state: object = None  # another one whenever the operands change
+    _last_weight: weakref.ref[Tensor] | None = None  # as cast: under dynamic VRAM it is not the parameter
 
     def adopt(self, weight: Tensor) -> None:
         self.weight = Parameter(weight, False)
@@ -102,6 +102,7 @@ class PackedLinear(Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._take_handle()
+        self._last_weight = None
 
     def configure(self, path: Path, adapter: Adapter | None) -> None:
         if path != self.path:
@@ -131,21 +132,19 @@ class PackedLinear(Linear):
         return [tensor for tensor in tensors if tensor is not None]
 
     def _forget_operands(self) -> None:
-        self.weight.__dict__.pop(_OPERANDS, None)
-        self._state = object()  # the host may put back a weight that it has kept aside
+        if self._last_weight and (weight := self._last_weight()) is not None:
+            weight.__dict__.pop(_OPERANDS, None)
+        self._last_weight = None
 
-    def _repeat(self, x: Tensor) -> Tensor | None:
-        """The last call's launches again, if nothing has touched the layer since. This is most calls of a model
-        that is not compiled, so it asks as little as it can."""
-        state, operands = self._parameters["weight"].__dict__.get(_OPERANDS, (None, None))
-        if operands is None or state is not self._state or "_v" in self.__dict__:
-            return None
-        if self.weight_function or self.bias_function or self.weight_lowvram_function:
-            return None
-        bias = self._parameters.get("bias")
-        if operands.tensors[0] is not bias or (bias is not None and (bias.device, bias.dtype) != (x.device, x.dtype)):
-            return None
-        return operands.repeat(x)
+    def _keep_operands(self, weight: Tensor, operands: Operands) -> None:
+        self._forget_operands()
+        self._last_weight, weight.__dict__[_OPERANDS] = weakref.ref(weight), (self.handle, operands)
+
+    def _repeat(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The last call's launches again, if it had this very weight and bias."""
+        owner, operands = weight.__dict__.get(_OPERANDS, (None, None))
+        same = operands is not None and owner is self.handle and operands.tensors[0] is bias
+        return operands.repeat(x) if same else None
 
     def release(self) -> None:
         self.scale = None
@@ -156,7 +155,8 @@ class PackedLinear(Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             comfy.ops.run_every_op()
-            out = self._repeat(x)
+            untouched = not self.weight_lowvram_function and as_they_lie(self, x.device, x.dtype)
+            out = self._repeat(x, *untouched) if untouched else None  # most calls, so it is asked first
             return self.run(x, None, x.dtype, self.uncompiled_path) if out is None else out
         if self.quantise_in_graph and x.numel() >= products.FEWEST_FAST_ROWS * self.in_features:
             codes, scale = quantise_op(x)
@@ -194,6 +194,8 @@ class PackedLinear(Linear):
     def _apply_weight(
         self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, path: Path, weight: Tensor, bias: Any
     ) -> Tensor:
+        if path.uncompiled and (again := self._repeat(x, weight, bias)) is not None:
+            return again
         adapter = self.adapter if self.adapter and self.adapter.patches else None
         if not is_packed(weight) or x.requires_grad or (adapter and not adapter.is_low_rank):
             with stage("patch"):
@@ -219,8 +221,7 @@ class PackedLinear(Linear):
             return multiply()
         form = form_of(params.plan), path.product, lora and lora[0].shape, dtype, x.device
         operands = Operands(form, [bias, weight._qdata, params.scale, scale, *(lora or ())])  # type: ignore[attr-defined]
-        if weight is self._parameters["weight"]:
-            weight.__dict__[_OPERANDS] = self._state, operands
+        self._keep_operands(weight, operands)
         return operands.run(multiply, x)
 
     def convert_weight(self, weight: Tensor, **kwargs: Any) -> Tensor:

@@ -11,6 +11,7 @@ import comfy.sd
 from torch import Tensor
 
 from . import engine, export, identify, products
+from .casting import cast_vectors
 from .engine import Options
 from .files.errors import BadFile, naming
 from .files.sniff import open_checkpoint
@@ -59,6 +60,7 @@ def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> A
     patcher = comfy.sd.load_diffusion_model_state_dict(
         tensors, model_options, metadata, disable_dynamic=disable_dynamic
     )
+    cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
     checkpoint.release_pages()
     patcher.cached_patcher_init = (load_model, (path, options))
     export.install(patcher.model, engine.attach(patcher, path.name, options, state.findings))

@@ -1,11 +1,13 @@
 """What the packed layers allocate, and when."""
 
+import comfy.model_base
 import pytest
 import torch
 
 from comfyui_dyno.nodes.loading import scratch
 from comfyui_dyno.nodes.loading.engine import _warm_up, engine_of
-from support.models import FLUX2, load, write
+from support import encoders
+from support.models import FLUX2, load, weights_of, write
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -48,3 +50,14 @@ def test_no_row_scale_is_made_between_unpacked_matrices(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: made.append(empty(*args, **kwargs)) or made[-1])
     _warm_up(layers, DEVICE, torch.float32)
     assert [id(layer.scale) for layer in layers] == [id(tensor) for tensor in made[: len(layers)]]
+
+
+def test_norms_are_cast_once_where_the_host_keeps_the_files_types(tmp_path, monkeypatch):
+    weights = {name: weight.half() if weight.ndim == 1 else weight for name, weight in weights_of("flux2").items()}
+    path = encoders.save(tmp_path / "model.safetensors", encoders.with_markers(*encoders.native(weights, "fp8")[:2]))
+    expected, base = FLUX2.sample(load(path)), comfy.model_base.BaseModel
+    real = base.load_model_weights
+    monkeypatch.setattr(base, "load_model_weights", lambda *args, **_: real(*args, assign=True))  # as dynamic VRAM does
+    model = load(path)
+    assert {p.dtype for p in model.model.diffusion_model.parameters() if p.ndim == 1} == {torch.float32}
+    assert torch.equal(FLUX2.sample(model), expected)

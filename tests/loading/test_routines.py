@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import comfy.model_prefetch
+import comfy.ops
 import pytest
 import torch
 
@@ -155,6 +156,23 @@ def test_a_layer_that_has_changed_does_not_repeat_its_last_call(tmp_path, monkey
     CHANGES[change](layer, other)
     after = layer(x)
     assert torch.equal(after, plainly(layer, x, monkeypatch)) and not torch.equal(after, before)
+
+
+def test_a_paged_weight_repeats_its_call_and_keeps_no_lora_once_released(tmp_path, monkeypatch):
+    layer, other = twins(tmp_path, "gguf", "exact", 4)
+    x = torch.randn(10, layer.in_features).to(DEVICE, HALF)
+    expected, layer._v, paged = plainly(layer, x, monkeypatch), "dynamic VRAM", [layer.weight.clone()]
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *_, **__: (paged[-1], layer.bias, None))
+    assert torch.equal(layer(x), expected)
+    with monkeypatch.context() as patch:
+        patch.setattr(layer, "_keep_operands", None)
+        assert torch.equal(layer(x), expected)
+    paged.append(other.weight.clone())
+    assert not torch.equal(layer(x), expected)
+    factor = weakref.ref(layer.adapter.held_factors[0])
+    layer.release()
+    gc.collect()
+    assert factor() is None
 
 
 @pytest.mark.parametrize("deed", ["reads a value", "works in place", "reads another tensor", "is random"])
