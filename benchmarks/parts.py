@@ -42,6 +42,9 @@ def gguf(rig: Rig) -> None:
         steps_over_clock=statistics.median(sum(step["ms"] for step in on.run["steps"]) / on.loop_ms for _, on in pairs),
         same_picture=len({outcome.digest for pair in pairs for outcome in pair}) == 1,
     )
+    timed = rig.race({"bf16 default": [stock()], "gguf default": [dyno("gguf", "fast")]}, rounds=3)
+    if len(timed) == 2:
+        rig.say("fast with default flags, gguf", **timed["gguf default"].figures(timed["bf16 default"].ms))
 
 
 def _side_by_side(rig: Rig, rows: dict[str, Chain], formats: list[str]) -> None:
