@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrappersMP, get_all_wrappers
 
 from ...profiling.finding import Finding
 from ..blocks import OVERRIDE, Depth, around_blocks, options_of, set_wrapper, uncompiled, wrap_model_calls
@@ -122,9 +122,7 @@ class _Run:
                     self.graphs.end_call()
             options = options_of(args, kwargs)
             # Other packs' wrappers and patches may count the calls that timing would add.
-            quiet = not options.get("patches") and not any(
-                options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()
-            )
+            quiet = not options.get("patches") and not get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
             network = model._modules["diffusion_model"]
             model._modules["diffusion_model"] = _WholeModel(network, lambda *a, **k: self._whole(network, a, k, quiet))
             try:

@@ -179,7 +179,7 @@ class PackedLinear(Linear):
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
             self.host_has_patches |= any(getattr(f, "is_lowvram_patch", False) for f in self.weight_function)
             self.decline_host_patches()
-        if self.adapter is None and (self.host_has_patches or getattr(self, "weight_lowvram_function", None)):
+        if self.adapter is None and (self.host_has_patches or self.weight_lowvram_function):
             raise RuntimeError("A LoRA cannot reach this model: a node has rebuilt its patcher. Bypass that node.")
         if found := as_they_lie(self, device, dtype):
             return use(*found)
@@ -220,6 +220,7 @@ class PackedLinear(Linear):
         if not path.uncompiled or path.kernels is reference:
             return multiply()
         form = form_of(params.plan), path.product, lora and lora[0].shape, dtype, x.device
+        # The bias is first, for `_repeat`.
         operands = Operands(form, [bias, weight._qdata, params.scale, scale, *(lora or ())])  # type: ignore[attr-defined]
         self._keep_operands(weight, operands)
         return operands.run(multiply, x)
