@@ -17,8 +17,8 @@ from architectures import Architecture, Shape, is_block_matrix
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
-from comfyui_dyno.nodes.loading.files.safetensors_file import DTYPES
-from comfyui_dyno.nodes.loading.formats import nunchaku
+from comfyui_dyno.nodes.formats import nunchaku
+from comfyui_dyno.nodes.formats.containers.safetensors_file import DTYPES
 from support.encoders import NATIVE, marker
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

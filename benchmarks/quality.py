@@ -23,9 +23,10 @@ from comfy_extras.nodes_easycache import EasyCacheNode  # noqa: E402
 
 from comfyui_dyno.nodes.demo import nodes as demo  # noqa: E402
 from comfyui_dyno.nodes.demo import space  # noqa: E402
-from comfyui_dyno.nodes.journal import Journal  # noqa: E402
-from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile  # noqa: E402
-from comfyui_dyno.nodes.loading.storage import is_packed  # noqa: E402
+from comfyui_dyno.nodes.engine.storage import is_packed  # noqa: E402
+from comfyui_dyno.nodes.host.journal import Journal  # noqa: E402
+from comfyui_dyno.nodes.levers.cache.node import DynoCache  # noqa: E402
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile  # noqa: E402
 from comfyui_dyno.profiling.quality import psnr  # noqa: E402
 from support import encoders, svdquant  # noqa: E402
 from support.models import diffusers_names, load  # noqa: E402

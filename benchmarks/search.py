@@ -21,10 +21,10 @@ from architectures import KLEIN_9B, TINY  # noqa: E402
 
 from comfyui_dyno.nodes.demo.nodes import DynoDemoModel  # noqa: E402
 from comfyui_dyno.nodes.levers.presets import Levers  # noqa: E402
-from comfyui_dyno.nodes.measuring import tuning  # noqa: E402
-from comfyui_dyno.nodes.measuring.comparing import run_trials  # noqa: E402
+from comfyui_dyno.nodes.measuring.compare import tuning  # noqa: E402
+from comfyui_dyno.nodes.measuring.compare.comparing import run_trials  # noqa: E402
+from comfyui_dyno.nodes.measuring.compare.trials import Trial  # noqa: E402
 from comfyui_dyno.nodes.measuring.sampling_setup import Setup, decode  # noqa: E402
-from comfyui_dyno.nodes.measuring.trials import Trial  # noqa: E402
 from comfyui_dyno.profiling.quality import psnr  # noqa: E402
 
 FLOOR = 35.0

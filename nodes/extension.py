@@ -4,13 +4,16 @@ import server
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 
 from .demo.nodes import DynoDemoModel
-from .levers.nodes import DynoAttention, DynoCache, DynoCompile
-from .loading.nodes import DynoLoadModel, DynoLoadTextEncoder, DynoQuantize
-from .measuring.inspection_nodes import DynoCapture, DynoLayerBench, DynoReplay
-from .measuring.node_clock import PromptEvents
-from .measuring.profiler_nodes import DynoProfiler, DynoReport
+from .levers.attention.node import DynoAttention
+from .levers.cache.node import DynoCache
+from .levers.compile.node import DynoCompile
+from .loading.loader_nodes import DynoLoadModel, DynoLoadTextEncoder
+from .making.nodes import DynoQuantize
+from .measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
+from .measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
+from .measuring.profiler.node_clock import PromptEvents
+from .measuring.profiler.nodes import DynoProfiler, DynoReport
 from .measuring.remeasure import forget_change_markers
-from .measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
 
 NODES = [
     DynoLoadModel,

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from . import environment
-from .capture import Capture, annotating, annotating_layers
 from .findings import diagnose
+from .kernel_capture.capture import Capture, annotating, annotating_layers
 from .recorder import Recorder
 from .report import Report, new_report, to_json, write_atomically
 from .timers import now_ms

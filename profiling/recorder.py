@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from . import memory
-from .capture import Capture
 from .compile_watch import CompileWatch, compile_ms
+from .kernel_capture.capture import Capture
 from .report import Run
 from .summary_stats import step_statistics
 from .timers import Mark, Stopwatch, now_ms

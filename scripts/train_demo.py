@@ -21,7 +21,7 @@ from torch import Tensor
 
 host.enter(["--cpu"])
 from comfyui_dyno.nodes.demo import space  # noqa: E402
-from comfyui_dyno.nodes.loading.formats.diffusers_names import to_comfy  # noqa: E402
+from comfyui_dyno.nodes.formats.diffusers_names import to_comfy  # noqa: E402
 
 SIDE = space.SIZE // space.PATCH
 # Every token of a prompt is the same, so most of the training can do with a few of them.

@@ -6,7 +6,7 @@ import torch
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..loading.engine import Options
+from ..engine.binding import Options
 from ..loading.model_loader import load_model
 from . import space
 

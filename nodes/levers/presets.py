@@ -13,9 +13,11 @@ from comfy.patcher_extension import CallbacksMP
 from ...profiling import environment
 from ...profiling.finding import Finding
 from ...profiling.report import write_atomically
-from ..journal import journal_of
-from ..loading.engine import COMPUTE_OPTION
-from .nodes import DEFAULT_MAX_SKIPS, DynoAttention, DynoCache, DynoCompile
+from ..engine.binding import COMPUTE_OPTION
+from ..host.journal import journal_of
+from .attention.node import DynoAttention
+from .cache.node import DEFAULT_MAX_SKIPS, DynoCache
+from .compile.node import DynoCompile
 
 SUFFIX = ".preset.json"
 VERSION = 1

@@ -1,1 +1,1 @@
-"""From a model file to a network of packed layers."""
+"""The loader nodes: they identify a file's network and build it."""

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...profiling.finding import Finding
-from .files.errors import BadFile
-from .layer import Linear, Operations
-from .storage import is_packed
+from ..engine.layer import Linear, Operations
+from ..engine.storage import is_packed
+from ..formats.errors import BadFile
 
 _LORA = re.compile(r"\.(lora_(up|down|A|B)(\.\w+)?\.weight|lora\.(up|down)\.weight|lokr_w[12]|hada_w1_a|diff(_b)?)$")
 _TEXT_ENCODER = re.compile(

@@ -10,17 +10,18 @@ import comfy.model_management
 import comfy.sd
 from torch import Tensor
 
-from . import engine, export, identify, products
-from .casting import cast_vectors
-from .engine import Options
-from .files.errors import BadFile, naming
-from .files.sniff import open_checkpoint
-from .formats import diffusers_names
-from .formats.state import Value
-from .layer import Operations
-from .reading import read_state
-from .storage import is_packed, store
-from .weights import PackedWeight
+from ..engine import binding, export, matmul
+from ..engine.binding import Options
+from ..engine.layer import Operations
+from ..engine.storage import is_packed, store
+from ..formats import diffusers_names
+from ..formats.containers.sniff import open_checkpoint
+from ..formats.errors import BadFile, naming
+from ..formats.reading import read_state
+from ..formats.state import Value
+from ..host.casting import cast_vectors
+from ..kernels.packed_weight import PackedWeight
+from . import identify
 
 
 def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bool = False) -> dict[str, Tensor]:
@@ -29,7 +30,7 @@ def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bo
     for name in list(values):
         value = values.pop(name)
         if unpack and isinstance(value, PackedWeight):
-            value = products.unpacked_to_fp8(value, comfy.model_management.get_torch_device())
+            value = matmul.unpacked_to_fp8(value, comfy.model_management.get_torch_device())
         tensors[name] = store(value) if isinstance(value, PackedWeight) else value
         if isinstance(value, PackedWeight):
             after_layer()
@@ -63,5 +64,5 @@ def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> A
     cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
     checkpoint.release_pages()
     patcher.cached_patcher_init = (load_model, (path, options))
-    export.install(patcher.model, engine.attach(patcher, path.name, options, state.findings))
+    export.install(patcher.model, binding.attach(patcher, path.name, options, state.findings))
     return patcher

@@ -12,15 +12,16 @@ import folder_paths
 import torch
 from torch import Tensor
 
-from . import engine, identify
-from .files.errors import BadFile, ModelFileError, naming
-from .files.sniff import open_checkpoint
-from .formats import gguf_blocks, llama_cpp
-from .formats.state import as_dense
-from .layer import Operations
+from ..engine import binding
+from ..engine.layer import Operations
+from ..engine.storage import is_packed
+from ..formats import gguf_blocks, llama_cpp
+from ..formats.containers.sniff import open_checkpoint
+from ..formats.errors import BadFile, ModelFileError, naming
+from ..formats.reading import read_state
+from ..formats.state import as_dense
+from . import identify
 from .model_loader import stored
-from .reading import read_state
-from .storage import is_packed
 
 _LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias")  # tables, not linear layers
 
@@ -79,7 +80,7 @@ def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, 
     embeddings, clip_type = folder_paths.get_folder_paths("embeddings"), comfy.sd.CLIPType[kind.upper()]
     clip = comfy.sd.load_text_encoder_state_dicts(encoders, embeddings, clip_type, options, disable_dynamic)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu))
-    engine.attach(clip.patcher, paths[0].name, engine.Options("exact"), [])
+    binding.attach(clip.patcher, paths[0].name, binding.Options("exact"), [])
     return clip
 
 

@@ -41,7 +41,7 @@ def names(editor):
 
 
 @pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (True, "light")], ids=["classic", "nodes 2.0"])
-def test_u3_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme):
+def test_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme):
     with Editor(browser, server, vue, theme) as editor:
         open_demo(editor)
         panel = editor.page.locator(".dyno")
@@ -110,7 +110,7 @@ def test_runs_are_overlaid_and_survive_a_reload_and_stay_out_of_the_workflow(bro
         expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
 
 
-def test_u1_a_chart_stays_with_its_workflow(browser, server):
+def test_a_chart_stays_with_its_workflow(browser, server):
     with Editor(browser, server) as editor:
         open_demo(editor, "one")
         ahead = server.queue(with_model(demo_prompt(1000), node("SlowSteps", seconds=0.5)))
@@ -126,7 +126,7 @@ def test_u1_a_chart_stays_with_its_workflow(browser, server):
         expect(editor.find(".dyno-step")).to_have_count(2)
 
 
-def test_u1_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
+def test_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
     with Editor(browser, server) as editor:
         open_demo(editor, steps=2)
         ids = editor.js(
@@ -148,7 +148,7 @@ def test_u1_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
         assert sorted(label.split(" · ")[1] for label in labels) == sorted(f"node {id}" for id in ids)
 
 
-def test_u4_the_html_report_stands_alone_and_shows_names_as_text(browser, server, tmp_path):
+def test_the_html_report_stands_alone_and_shows_names_as_text(browser, server, tmp_path):
     cache = node("DynoCache", threshold=10.0, max_skips=1)
     workflow = saved(tmp_path / "w", with_model(demo_prompt(6, label=MARKUP), cache))
     printed = dyno(

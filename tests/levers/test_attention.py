@@ -6,9 +6,9 @@ import torch
 from architectures import TINY
 from comfy.ldm.modules.attention import attention_basic
 
-from comfyui_dyno.nodes.levers import attention
-from comfyui_dyno.nodes.levers.nodes import DynoAttention
-from comfyui_dyno.profiling import attention_backends
+from comfyui_dyno.nodes.levers.attention import backends as attention_backends
+from comfyui_dyno.nodes.levers.attention import override as attention
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import dense_model
 from support.profiles import findings, lever, profile
@@ -58,7 +58,7 @@ def test_a_quick_back_end_that_is_wrong_loses(sage):
     assert race["chosen"] != "sage" and "off by 50" in race["tried"][-1]["problem"]
 
 
-def test_i1_a_missing_back_end_falls_back_and_says_so(monkeypatch):
+def test_a_missing_back_end_falls_back_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "sageattention", None)
     picture, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), backend="sage"))
     assert "sageattention" in findings(run)["attention_fell_back"]["evidence"]

@@ -7,12 +7,12 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.blocks import wrap_model_calls
+from comfyui_dyno.nodes.blocks.families import family_of, stacks_of
 from comfyui_dyno.nodes.demo import nodes as demo
 from comfyui_dyno.nodes.demo import space
-from comfyui_dyno.nodes.levers import first_block
-from comfyui_dyno.nodes.levers.families import family_of, stacks_of
-from comfyui_dyno.nodes.levers.nodes import DynoCache
+from comfyui_dyno.nodes.host.wrappers import wrap_model_calls
+from comfyui_dyno.nodes.levers.cache import first_block
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.profiling.quality import psnr, relative_error
 from support.models import dense_model, diffusers_names, weights_of
 from support.profiles import before_each_call, findings, lever, profile
@@ -32,7 +32,7 @@ def skips(run):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_k3_zero_reproduces_the_baseline_and_a_generous_threshold_skips(family, method):
+def test_zero_reproduces_the_baseline_and_a_generous_threshold_skips(family, method):
     architecture, model, evaluated = TINY[family], dense_model(family), []
     baseline = architecture.sample(model, steps=6)
     assert torch.equal(architecture.sample(cached(model, method, 0.0), steps=6), baseline)
@@ -185,7 +185,7 @@ def test_the_range_and_the_most_skips_in_a_row():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_k1_no_state_outlives_a_run(method):
+def test_no_state_outlives_a_run(method):
     def cancel(call):
         if call == 2:
             raise comfy.model_management.InterruptProcessingException
@@ -201,7 +201,7 @@ def test_k1_no_state_outlives_a_run(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_k2_prompts_in_separate_calls_are_kept_apart(method):
+def test_prompts_in_separate_calls_are_kept_apart(method):
     model, short = cached(dense_model("flux"), method), [[torch.randn(1, 7, 256), {}]]
     together = FLUX.sample(model, steps=6, cfg=3.0)
     picture, run = profile(FLUX, _with_no_room(model), steps=6, cfg=3.0)
@@ -225,7 +225,7 @@ def _with_no_room(model):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_k2_heun_and_a_batch(method):
+def test_heun_and_a_batch(method):
     pair, model = FLUX.changed(((2, 16, 8, 8),), FLUX.context), dense_model("flux")
     baseline = pair.sample(model, steps=8, sampler_name="heun")
     assert torch.equal(pair.sample(cached(model, method, 0.0), steps=8, sampler_name="heun"), baseline)
@@ -233,7 +233,7 @@ def test_k2_heun_and_a_batch(method):
     assert any(skips(run)) and picture.isfinite().all()
 
 
-def test_k2_restless_sound_stops_a_skip_however_steady_the_picture():
+def test_restless_sound_stops_a_skip_however_steady_the_picture():
     model, h3 = dense_model("minimax_h3"), TINY["minimax_h3"]
     for sound_changes in (False, True):
         patched = model.clone()
@@ -246,7 +246,7 @@ def test_k2_restless_sound_stops_a_skip_however_steady_the_picture():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_k3_a_cache_that_never_hit_names_a_threshold_that_does(method):
+def test_a_cache_that_never_hit_names_a_threshold_that_does(method):
     model = dense_model("flux")
     _, run = profile(FLUX, cached(model, method, 1e-4), steps=6)
     suggested = float(findings(run)["cache_never_hit"]["remedy"].split("threshold of ")[1].split(". ")[0])
@@ -256,7 +256,7 @@ def test_k3_a_cache_that_never_hit_names_a_threshold_that_does(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_k4_newer_hosts_do_not_record_a_cached_call(monkeypatch, method):
+def test_newer_hosts_do_not_record_a_cached_call(monkeypatch, method):
     import contextlib
 
     paused, seen = [], []

@@ -13,9 +13,11 @@ from comfy.ldm.modules import attention as host_attention
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from torch._dynamo import lookup_backend
 
-from comfyui_dyno.nodes.levers import compiled_kind, compiling
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
-from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
+from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import FORMATS, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import findings, lever, profile, profiler
@@ -26,7 +28,7 @@ LORA = lora(weights_of("flux"), 0.2)
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(regional, "_kinds", {})
     torch._dynamo.reset()
 
 
@@ -78,14 +80,14 @@ def chunked(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "graphs"), [("flux", 2), ("z_image", 3), ("qwen_image", 1), ("sdxl", 1)])
-def test_c3_attention_that_sizes_itself_by_free_memory_compiles_once(traced, chunked, family, graphs):
+def test_attention_that_sizes_itself_by_free_memory_compiles_once(traced, chunked, family, graphs):
     model = dense_model(family)
     picture, run = profile(TINY[family], lever(DynoCompile, model))
     assert_clean(run, graphs)
     assert relative_error(picture, TINY[family].sample(model)) < 1e-3
 
 
-def test_c3_a_masked_call_that_dyno_attention_declines_compiles_once(traced, chunked):
+def test_a_masked_call_that_dyno_attention_declines_compiles_once(traced, chunked):
     model = dense_model("qwen_image")
     positive = [[torch.randn(1, 12, 256), {"attention_mask": torch.tensor([[1] * 9 + [0] * 3])}]]
     picture, run = profile(TINY["qwen_image"], lever(DynoCompile, lever(DynoAttention, model)), positive=positive)
@@ -104,7 +106,7 @@ def test_every_format_and_its_loras_share_the_same_graphs(traced, tmp_path):
     assert graphs == [2, 0, 0, 0, 0]
 
 
-def test_c3_what_compiles_again_and_what_does_not(traced, tmp_path):
+def test_what_compiles_again_and_what_does_not(traced, tmp_path):
     base = load(write(tmp_path, "nvfp4", "flux")[0])
 
     def run(architecture=FLUX, strength=1.0, seed=0):
@@ -123,7 +125,7 @@ def test_c3_what_compiles_again_and_what_does_not(traced, tmp_path):
     assert_clean(run(), 0)
 
 
-def test_c2_every_order_gives_one_picture_and_bypassing_restores_the_one_without(traced, tmp_path):
+def test_every_order_gives_one_picture_and_bypassing_restores_the_one_without(traced, tmp_path):
     base = load(write(tmp_path, "gguf", "flux")[0])
     names = list(base.model.state_dict())
     steps = {
@@ -160,7 +162,7 @@ def test_the_whole_model_with_a_cache(traced, method):
 
 
 @pytest.mark.parametrize("lora_first", [True, False])
-def test_c1_the_stock_compile_node(traced, tmp_path, lora_first):
+def test_the_stock_compile_node(traced, tmp_path, lora_first):
     base = load(write(tmp_path, "svdquant", "flux")[0])
     stock = lambda model: lever(TorchCompileModel, model, backend="inductor")  # noqa: E731
     picture, run = profile(
@@ -188,9 +190,10 @@ import importlib, sys, types, host, torch
 host.enter(["--cpu"])
 sys.modules[sys.argv[1]] = pack = types.ModuleType(sys.argv[1])  # ComfyUI names a pack after its path
 pack.__path__ = [str(host.ROOT)]
-kinds, layers = (importlib.import_module(f"{sys.argv[1]}.nodes.{n}") for n in ("levers.compiled_kind", "loading.layer"))
+NAMES = "levers.compile.compiled_kind", "engine.layer"
+kinds, layers = (importlib.import_module(f"{sys.argv[1]}.nodes.{n}") for n in NAMES)
 layer = layers.PackedLinear(256, 256, False)
-layer.adopt(importlib.import_module(f"{sys.argv[1]}.nodes.loading.quantising")._packed(torch.eye(256), "int8", "cpu"))
+layer.adopt(importlib.import_module(f"{sys.argv[1]}.nodes.making.quantising")._packed(torch.eye(256), "int8", "cpu"))
 with torch.inference_mode():
     kinds.CompiledKind("block", "", kinds.CompileSettings())(layer, (torch.ones(2, 256),), {}, [], False)
 print(*(torch._dynamo.utils.counters["inductor"][f"fxgraph_cache_{what}"] for what in ("miss", "hit")))
@@ -204,7 +207,7 @@ def test_the_compile_cache_survives_a_restart_and_a_move(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU Inductor needs Triton, not a C++ compiler")
-def test_c4_without_a_compiler_the_picture_comes_with_the_remedy(monkeypatch, tmp_path):
+def test_without_a_compiler_the_picture_comes_with_the_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     model = dense_model("wan")
     with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
@@ -221,7 +224,7 @@ def test_c4_without_a_compiler_the_picture_comes_with_the_remedy(monkeypatch, tm
         (OSError(36, "File name too long"), "short path"),
     ],
 )
-def test_c4_other_faults_name_their_remedy(monkeypatch, fault, remedy):
+def test_other_faults_name_their_remedy(monkeypatch, fault, remedy):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend=lambda *_: (_ for _ in ()).throw(fault)))
     model = dense_model("wan")

@@ -5,9 +5,12 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.levers import compiled_kind, compiling, cuda_graphs, first_block
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
-from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache import first_block
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, regional
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
+from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import findings, lever, profile
 
@@ -17,7 +20,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def traced(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(regional, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
 
 

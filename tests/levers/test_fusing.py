@@ -8,12 +8,12 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.levers import compiled_kind, compiling
-from comfyui_dyno.nodes.levers.fusing import operations, rewriting
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCompile
-from comfyui_dyno.nodes.loading import rotary, selfcheck
-from comfyui_dyno.nodes.loading.layer import quantise_op
-from comfyui_dyno.nodes.loading.nodes import DynoQuantize
+from comfyui_dyno.nodes.engine.layer import quantise_op
+from comfyui_dyno.nodes.kernels import fused, rope, selfcheck
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.compile import compiled_kind, fusion, regional
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
+from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import dense_model
 from support.profiles import findings, lever, profile
@@ -30,7 +30,7 @@ def test_swiglu_codes_against_float64(width, lead):
     gate, up = (3 * torch.randn(2, 5, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
     before = 40 * torch.randn(2, 5, lead, device=DEVICE).to(HALF)
     expected = torch.cat([before, gate.double() * gate.double().sigmoid() * up], dim=-1).flatten(0, 1)
-    assert_codes(*operations.gate_quantise(gate, up, before if lead else None), expected)
+    assert_codes(*fused.gate_quantise(gate, up, before if lead else None), expected)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -40,15 +40,15 @@ def test_norms_against_float64(seed):
     residual, x = (3 * torch.randn(batch, tokens, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
     factor = torch.randn(draw.choice([1, batch]), 1, width, device=DEVICE)
     normed = x.double() * (x.double().square().mean(-1, True) + 0.5).rsqrt() * factor
-    assert relative_error(operations.add_norm_op(residual, x, factor, 0.5), residual + normed) < 0.004
-    assert_codes(*operations.norm_quantise_op(x, factor, 0.5), normed.flatten(0, 1))
-    assert_codes(*operations.norm_quantise_op(x, None, 0.0), x.double().flatten(0, 1))
+    assert relative_error(fused.add_norm_op(residual, x, factor, 0.5), residual + normed) < 0.004
+    assert_codes(*fused.norm_quantise_op(x, factor, 0.5), normed.flatten(0, 1))
+    assert_codes(*fused.norm_quantise_op(x, None, 0.0), x.double().flatten(0, 1))
 
 
 def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
     residual, x = torch.randn(2, 2, 5, 128, device=DEVICE).to(HALF)
     inputs = residual, x, torch.randn(1, 1, 128, device=DEVICE), 0.5
-    expected, room = operations.add_norm_op(*inputs), torch.empty(2, 5, 256, dtype=HALF, device=DEVICE)
+    expected, room = fused.add_norm_op(*inputs), torch.empty(2, 5, 256, dtype=HALF, device=DEVICE)
     offers = [
         (torch.empty_like(x), True),
         (room, False),
@@ -57,10 +57,10 @@ def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
         (residual, True),
     ]
     for offer, taken in offers:
-        with operations.ending_in(offer):
-            result = operations.last_add_norm_op(*inputs)
+        with fused.ending_in(offer):
+            result = fused.last_add_norm_op(*inputs)
         assert torch.equal(result, expected) and (result.data_ptr() == offer.data_ptr()) == taken
-    assert operations.last_add_norm_op(*inputs).data_ptr() != residual.data_ptr()
+    assert fused.last_add_norm_op(*inputs).data_ptr() != residual.data_ptr()
 
 
 def assert_codes(codes, scale, expected):
@@ -75,23 +75,23 @@ def assert_codes(codes, scale, expected):
 def graphs(monkeypatch):
     """Counts the operators of each rewritten graph, and runs it with the references standing in for Triton."""
     seen = Counter()
-    plain = {operations.gate_quantise_op: operations.gate_quantise_reference}
-    plain[operations.norm_quantise_op] = operations.norm_quantise_reference
+    plain = {fused.gate_quantise_op: fused.gate_quantise_reference}
+    plain[fused.norm_quantise_op] = fused.norm_quantise_reference
 
     def run(graph, *_):
         for node in graph.graph.nodes:
-            seen[rewriting._name(node).rpartition(".")[2]] += 1
+            seen[fusion._name(node).rpartition(".")[2]] += 1
             node.target = plain.get(node.target, node.target) if DEVICE == "cpu" else node.target
         graph.recompile()
         return graph
 
     torch._dynamo.reset()
-    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(regional, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", run)
-    monkeypatch.setattr(rewriting, "runs_triton", lambda device: True)
-    monkeypatch.setattr(operations, "check_gate_quantise", lambda *_: None)
-    monkeypatch.setattr(operations, "check_norm_quantise", lambda *_: None)
-    for module, check in ((rotary, "check_norm_rope"), (operations, "check_add_norm")):
+    monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
+    monkeypatch.setattr(fused, "check_gate_quantise", lambda *_: None)
+    monkeypatch.setattr(fused, "check_norm_quantise", lambda *_: None)
+    for module, check in ((rope, "check_norm_rope"), (fused, "check_add_norm")):
         monkeypatch.setattr(module, "TOKENS", 16)
         monkeypatch.setattr(module, check, functools.cache(getattr(module, check).__wrapped__))
     times = iter([1.0, 2.0] * 10)
@@ -118,7 +118,7 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
 
 
 def test_a_wrong_kernel_is_not_used_and_the_report_says_so(graphs, monkeypatch):
-    monkeypatch.setattr(rotary._kernels(), "norm_rope", lambda out, x, *_: out.copy_(x))
+    monkeypatch.setattr(rope._kernels(), "norm_rope", lambda out, x, *_: out.copy_(x))
     model = dense_model("flux2")
     picture, run = profile(TINY["flux2"], lever(DynoCompile, model), steps=1)
     assert not graphs["norm_rope"] and "was off by" in findings(run)["fusion_refused"]["evidence"]

@@ -4,8 +4,8 @@ import struct
 import pytest
 import torch
 
-from comfyui_dyno.nodes.loading.files.errors import BadFile, ModelFileError
-from comfyui_dyno.nodes.loading.files.sniff import open_checkpoint
+from comfyui_dyno.nodes.formats.containers.sniff import open_checkpoint
+from comfyui_dyno.nodes.formats.errors import BadFile, ModelFileError
 from support import encoders
 from support.models import load, lora, nunchaku_tensors, weights_of, write
 
@@ -45,13 +45,13 @@ def safetensors(header, length=None):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_l4_what_is_not_a_model_is_named(tmp_path, name, content, cause):
+def test_what_is_not_a_model_is_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     assert cause in refusal(tmp_path / name)
 
 
 @pytest.mark.parametrize("format", ["gguf", "nvfp4"])
-def test_l4_a_file_cut_anywhere_is_truncated(tmp_path, format):
+def test_a_file_cut_anywhere_is_truncated(tmp_path, format):
     path, _ = write(tmp_path, format)
     whole = path.read_bytes()
     for size in (5, 12, 30, 1000, len(whole) // 2, len(whole) - 40):
@@ -59,14 +59,14 @@ def test_l4_a_file_cut_anywhere_is_truncated(tmp_path, format):
         assert "truncated" in refusal(tmp_path / "cut.gguf")
 
 
-def test_l1_a_lora_is_named(tmp_path):
+def test_a_lora_is_named(tmp_path):
     assert "is a LoRA" in refusal(encoders.save(tmp_path / "style.safetensors", lora(weights_of("flux2"), 0.1)))
 
 
 @pytest.mark.parametrize(
     "name", ["blk.0.attn_q.weight", "encoder.block.0.layer.0.layer_norm.weight", "model.embed_tokens.weight"]
 )
-def test_l1_a_text_encoder_is_named(tmp_path, name):
+def test_a_text_encoder_is_named(tmp_path, name):
     encoders.write_gguf(tmp_path / "t5.gguf", {name: torch.ones(4)}, lambda *_: "F32")
     assert "is a text encoder" in refusal(tmp_path / "t5.gguf")
 

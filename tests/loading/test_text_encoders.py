@@ -12,8 +12,8 @@ import pytest
 import sentencepiece
 import torch
 
-from comfyui_dyno.nodes.loading.engine import engine_of
-from comfyui_dyno.nodes.loading.files.errors import ModelFileError
+from comfyui_dyno.nodes.engine.binding import engine_of
+from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders

@@ -10,10 +10,12 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.levers import compiled_kind, compiling, saving
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
-from comfyui_dyno.profiling import ceilings
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile import compiled_kind, regional, speedup
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.findings import diagnose
+from comfyui_dyno.profiling.kernel_capture import ceilings
 from comfyui_dyno.profiling.timers import now_ms
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import before_each_call, delayed, findings, lever, profile
@@ -43,7 +45,7 @@ def with_attention(model, attend):
 def generated(monkeypatch):
     """Stands in for Inductor, with code that takes a known time longer."""
     torch._dynamo.reset()
-    monkeypatch.setattr(compiling, "_kinds", {})
+    monkeypatch.setattr(regional, "_kinds", {})
 
     def use(seconds):
         monkeypatch.setattr(
@@ -169,22 +171,22 @@ def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_i
         """Read before and after each call. Once the other program has started, a call takes a second longer."""
         return now_ms(model.load_device) + 1e3 * max(0, next(readings) - 2 * quiet_calls + 1)
 
-    def time_saving(*arguments):
+    def time_speedup(*arguments):
         nonlocal readings
         readings = itertools.count()
-        return saving.time_saving(*arguments)
+        return speedup.time_speedup(*arguments)
 
     generated(0)
     model, readings = lever(DynoCompile, slow_unless_compiled(), cuda_graphs=False), None
-    monkeypatch.setattr(saving, "now_ms", clock)
-    monkeypatch.setattr(compiled_kind, "time_saving", time_saving)
+    monkeypatch.setattr(speedup, "now_ms", clock)
+    monkeypatch.setattr(compiled_kind, "time_speedup", time_speedup)
     assert "compile_wont_repay" not in found(model)
 
 
 def test_timings_that_another_program_slowed_throughout_are_not_reported(generated, monkeypatch):
     generated(0)
     readings = itertools.count()
-    monkeypatch.setattr(saving, "now_ms", lambda _: 1e3 * next(readings))  # every call takes a second
+    monkeypatch.setattr(speedup, "now_ms", lambda _: 1e3 * next(readings))  # every call takes a second
     _, run = profile(FLUX2, lever(DynoCompile, slow_unless_compiled(), cuda_graphs=False), steps=4)
     assert run["compile"]["saved_ms_per_run"] is None and "compile_wont_repay" not in findings(run)
 
@@ -199,7 +201,7 @@ def test_what_a_compile_saves_at_one_size_is_not_claimed_for_another(generated):
     assert run["compile"]["saved_ms_per_run"] is None and "compile_wont_repay" not in findings(run)
 
 
-def test_r3_a_lora_that_matches_nothing_and_one_that_is_merged_each_step(tmp_path):
+def test_a_lora_that_matches_nothing_and_one_that_is_merged_each_step(tmp_path):
     model = load(write(tmp_path, "fp8")[0])
     assert "lora_unmatched" in found(with_lora(model, lora(weights_of("wan"), 0.1)))
     assert "1 layers" in found(with_lora(model, LOKR))["lora_reapplied"]["evidence"]

@@ -4,11 +4,11 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes import outputs
-from comfyui_dyno.nodes.levers.nodes import DynoCache
-from comfyui_dyno.nodes.loading.files.errors import ModelFileError
-from comfyui_dyno.nodes.measuring.block_inputs import layer_inputs
-from comfyui_dyno.nodes.measuring.inspection_nodes import DynoCapture, DynoLayerBench, DynoReplay
+from comfyui_dyno.nodes.formats.errors import ModelFileError
+from comfyui_dyno.nodes.host import outputs
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.measuring.inspect.block_inputs import layer_inputs
+from comfyui_dyno.nodes.measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
 from comfyui_dyno.nodes.measuring.sampling_setup import Setup
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders

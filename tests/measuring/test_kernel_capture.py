@@ -4,9 +4,9 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes import outputs
-from comfyui_dyno.profiling import kernel_table, trace
-from comfyui_dyno.profiling.capture import Capture
+from comfyui_dyno.nodes.host import outputs
+from comfyui_dyno.profiling.kernel_capture import kernel_table, trace
+from comfyui_dyno.profiling.kernel_capture.capture import Capture
 from comfyui_dyno.profiling.report import to_json
 from support.models import dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import profile
@@ -72,19 +72,19 @@ def test_a_known_trace_adds_up():
     assert table["products"] == [{"precision": "bfloat16", "operations": 1e9, "ms": 2.0, "tops": 0.5}]
 
 
-def test_t3_missing_events_are_said_and_never_count_as_zero():
+def test_missing_events_are_said_and_never_count_as_zero():
     kernels = [("gemm", 100 * i, 50) for i in range(3)]
     assert kernel_table.summarise(gpu_trace(*kernels, lost=1), True, "float16")["status"] == "partial"
     nothing = kernel_table.summarise(gpu_trace(*kernels, lost=3), True, "float16")
     assert nothing["status"] == "unavailable" and "CUPTI" in nothing["reason"] and "idle_ms" not in nothing
 
 
-def test_t3_backslashes_and_invalid_bytes():
+def test_backslashes_and_invalid_bytes():
     assert trace.parse(b'{"a": "C:\\Users\\x\\\\y \\"q\\" \xff\x01"}') == {"a": 'C:\\Users\\x\\y "q" \ufffd\x01'}
 
 
 @pytest.mark.parametrize("fault", ["start", "trace"])
-def test_t3_a_broken_profiler_costs_neither_the_timers_nor_the_picture(monkeypatch, fault):
+def test_a_broken_profiler_costs_neither_the_timers_nor_the_picture(monkeypatch, fault):
     if fault == "start":
         monkeypatch.setattr(torch.profiler, "profile", lambda **_: (_ for _ in ()).throw(RuntimeError("no CUPTI")))
     else:
@@ -94,7 +94,7 @@ def test_t3_a_broken_profiler_costs_neither_the_timers_nor_the_picture(monkeypat
     assert run["kernels"]["status"] == "unavailable" and run["statistics"]["median_ms"] > 0
 
 
-def test_u4_ten_thousand_long_names_stay_small():
+def test_ten_thousand_long_names_stay_small():
     table = kernel_table.summarise(gpu_trace(*((f"k{i}<b>{'x' * 3000}", i, 1) for i in range(10_000))), True, "float16")
     assert len(to_json(table)) < 100_000
     assert sum(row["count"] for row in table["rows"]) == 10_000

@@ -58,7 +58,7 @@ def test_the_library_never_imports_comfyui():
 
 
 @pytest.mark.parametrize("real", [False, True], ids=["namesake", "wheel for another torch"])
-def test_i1_nunchaku_is_recognised_and_never_imported(tmp_path, monkeypatch, real):
+def test_nunchaku_is_recognised_and_never_imported(tmp_path, monkeypatch, real):
     (tmp_path / "nunchaku" / ("models" if real else "data")).mkdir(parents=True)
     (tmp_path / "nunchaku" / "__init__.py").write_text("raise SystemExit('undefined symbol')")
     (tmp_path / "nunchaku-1.0.dist-info").mkdir()

@@ -26,7 +26,7 @@ def test_the_picture_is_unchanged(family, kernels):
     assert torch.equal(profile(TINY[family], model, kernels, **settings)[0], TINY[family].sample(model, **settings))
 
 
-def test_t1_known_delays_land_in_their_steps_and_previews_in_none(model):
+def test_known_delays_land_in_their_steps_and_previews_in_none(model):
     start = time.perf_counter()
     _, run = profile(FLUX, delayed(model, lambda call: 400 * (call == 3)), steps=6, callback=lambda *_: time.sleep(0.1))
     outside = (time.perf_counter() - start) * 1e3
@@ -42,7 +42,7 @@ def test_t1_known_delays_land_in_their_steps_and_previews_in_none(model):
 
 
 @pytest.mark.gpu
-def test_t1_asynchronous_work_is_counted_in_the_step_that_queued_it(model):
+def test_asynchronous_work_is_counted_in_the_step_that_queued_it(model):
     cycles = 400_000_000
     torch.cuda._sleep(1000)
     torch.cuda.synchronize()
@@ -57,7 +57,7 @@ def test_t1_asynchronous_work_is_counted_in_the_step_that_queued_it(model):
 
 
 @pytest.mark.parametrize(("sampler", "calls"), [("euler", [1, 1, 1]), ("heun", [1, 2, 2]), ("dpm_fast", [1, 2])])
-def test_t1_steps_and_model_calls_are_counted_apart(model, sampler, calls):
+def test_steps_and_model_calls_are_counted_apart(model, sampler, calls):
     made = []
     _, run = profile(FLUX, before_each_call(model, made.append), sampler_name=sampler)
     assert [step["model_calls"] for step in run["steps"]] == calls
@@ -66,7 +66,7 @@ def test_t1_steps_and_model_calls_are_counted_apart(model, sampler, calls):
 
 @pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("kernels", [False, True])
-def test_t1_too_few_steps_give_nulls(model, steps, kernels):
+def test_too_few_steps_give_nulls(model, steps, kernels):
     _, run = profile(FLUX, model, kernels, sigmas=torch.linspace(1, 0, steps + 1))
     assert len(run["steps"]) == steps
     assert run["statistics"]["median_ms"] is None and run["timing"]["steps_per_second"] is None
@@ -77,7 +77,7 @@ def test_t1_too_few_steps_give_nulls(model, steps, kernels):
     ("fault", "status"), [(ValueError, "failed"), (comfy.model_management.InterruptProcessingException, "cancelled")]
 )
 @pytest.mark.parametrize("at", [2, 3], ids=["timed step", "captured step"])
-def test_t4_a_run_that_stops_keeps_its_steps_and_the_next_one_works(model, fault, status, at):
+def test_a_run_that_stops_keeps_its_steps_and_the_next_one_works(model, fault, status, at):
     def stop(call):
         if call == at:
             raise fault
@@ -94,7 +94,7 @@ def test_t4_a_run_that_stops_keeps_its_steps_and_the_next_one_works(model, fault
     assert profile(FLUX, model)[1]["settings"]["after_capture"]
 
 
-def test_t4_two_profilers(model):
+def test_two_profilers(model):
     first, first_runs = profiler(model, kernels=True)
     second, second_runs = profiler(first, kernels=True)
     FLUX.sample(second)
@@ -103,7 +103,7 @@ def test_t4_two_profilers(model):
     assert sorted(run["kernels"]["status"] for run in (a, b)) == ["complete", "unavailable"]
 
 
-def test_i2_unknown_keywords_reach_the_network(model):
+def test_unknown_keywords_reach_the_network(model):
     seen = []
     model.set_model_unet_function_wrapper(
         lambda apply, call: apply(call["input"], call["timestep"], novel=7, **call["c"])
@@ -121,7 +121,7 @@ def test_the_report_says_what_the_loader_did(tmp_path):
         assert run["memory"]["peak"]["device_bytes"] is None and run["memory"]["peak"]["process_bytes"] > 0
 
 
-def test_u4_what_json_lacks_becomes_null():
+def test_what_json_lacks_becomes_null():
     assert (
         to_json({"a": [float("nan"), float("-inf"), 1.5, True, 2**40]})
         == '{"a": [null, null, 1.5, true, 1099511627776]}'

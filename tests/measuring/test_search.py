@@ -6,12 +6,12 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes import outputs
-from comfyui_dyno.nodes.journal import journal_of
+from comfyui_dyno.nodes.host import outputs
+from comfyui_dyno.nodes.host.journal import journal_of
 from comfyui_dyno.nodes.levers import presets
-from comfyui_dyno.nodes.levers.nodes import DynoCache
-from comfyui_dyno.nodes.measuring import trials, tuning
-from comfyui_dyno.nodes.measuring.search_nodes import DynoCompare, DynoPreset, DynoTune
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.measuring.compare import trials, tuning
+from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
 from comfyui_dyno.profiling.quality import psnr, ssim
 from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import before_each_call, findings, lever, profile, strict
@@ -134,7 +134,7 @@ def test_video_names_its_worst_frame():
     assert row["worst_frame"]["index"] == 1 and row["worst_frame"]["psnr"] < row["psnr"]
 
 
-def test_t5_unfair_comparisons_are_flagged():
+def test_unfair_comparisons_are_flagged():
     narrow, restless = dense_model("flux"), dense_model("flux")
     narrow.set_model_compute_dtype(torch.float16)
     noise = torch.Generator().manual_seed(0)

@@ -94,7 +94,7 @@ def test_a_node_that_outweighs_sampling_leads_the_findings(server, kind, more, p
     assert leading["id"] == f"{finding}_dominates" and leading["cost_ms"] >= 1e3 * seconds
 
 
-def test_t2_the_same_prompt_is_measured_again(server):
+def test_the_same_prompt_is_measured_again(server):
     first = server.run(demo_prompt(2))
     replayed = first["prompt"][2]  # as it is stored in a PNG, with the host's change markers
     json.dumps(replayed, allow_nan=False)
@@ -134,7 +134,7 @@ def test_the_report_is_finished_when_the_run_is_cancelled(server):
     assert server.get("/api/jobs")["jobs"]
 
 
-def test_l6_files_are_found_wherever_they_are_and_the_stock_list_is_unchanged(server):
+def test_files_are_found_wherever_they_are_and_the_stock_list_is_unchanged(server):
     places = {"models/unet": "a.gguf", "models/diffusion_models": "sub/Modèle à moi.GGUF", "elsewhere": "c.gguf"}
     for folder, name in places.items():
         install(server, folder, name)
@@ -143,7 +143,7 @@ def test_l6_files_are_found_wherever_they_are_and_the_stock_list_is_unchanged(se
     assert "gguf" not in json.dumps(server.get("/object_info/UNETLoader")).lower()
 
 
-def test_l4_a_bad_file_is_named_and_a_repaired_one_loads(server):
+def test_a_bad_file_is_named_and_a_repaired_one_loads(server):
     install(server, "models/unet", "broken.gguf")
     (server.base / "models/unet/broken.gguf").write_bytes(WEIGHTS.read_bytes()[:100_000])
     message = server.history(server.queue(loading("broken.gguf")))["status"]["messages"][-1][1]["exception_message"]
@@ -194,7 +194,7 @@ MEMORY_MODES = [["--highvram"], ["--lowvram"], ["--novram"], ["--disable-dynamic
 @pytest.mark.parametrize(
     "flags", [[], *(pytest.param(flags, marks=pytest.mark.gpu) for flags in MEMORY_MODES)], ids=str
 )
-def test_l7_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
+def test_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
     with Server(tmp_path / "base", *flags) if flags else nullcontext(server) as server:
         install(server, "models/unet", "a.gguf")
         install(server, "models/unet", "b.safetensors", write(tmp_path, "svdquant")[0])
@@ -215,7 +215,7 @@ def test_l7_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
 @pytest.mark.parametrize(
     "compile", [node("TorchCompileModel", backend="inductor"), node("DynoCompile")], ids=["stock", "dyno"]
 )
-def test_c1_compile_under_dynamic_vram_keeps_a_lora_on_either_side(server, tmp_path, compile):
+def test_compile_under_dynamic_vram_keeps_a_lora_on_either_side(server, tmp_path, compile):
     install(server, "models/unet", "tiny.gguf", write(tmp_path, "gguf")[0])
     install(server, "models/loras", "tiny.safetensors", encoders.save(tmp_path / "l", lora(weights_of("flux2"), 0.5)))
     add = node("LoraLoaderModelOnly", lora_name="tiny.safetensors", strength_model=1.0)

@@ -7,7 +7,7 @@ import torch
 from architectures import TINY
 from diffusers.loaders import single_file_utils
 
-from comfyui_dyno.nodes.loading.engine import Options
+from comfyui_dyno.nodes.engine.binding import Options
 from comfyui_dyno.nodes.loading.model_loader import load_model
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders, svdquant

@@ -4,7 +4,7 @@ import time
 import jsonschema
 from comfy.patcher_extension import WrappersMP
 
-from comfyui_dyno.nodes.measuring.profiler_nodes import DynoProfiler
+from comfyui_dyno.nodes.measuring.profiler.nodes import DynoProfiler
 from comfyui_dyno.profiling.report import SCHEMA_FILE
 
 

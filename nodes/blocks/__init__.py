@@ -1,0 +1,1 @@
+"""Finds any network's blocks and their streams, and hooks their calls."""

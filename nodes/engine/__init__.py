@@ -1,0 +1,1 @@
+"""The packed layer: its storage, its matmul, its LoRAs, and where its weight lies."""

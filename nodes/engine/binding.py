@@ -1,0 +1,161 @@
+"""Keeps a network's packed layers in step with whichever clone of its patcher is loaded.
+
+It works through the patcher's callbacks, which every clone inherits. A subclass of the patcher would not
+survive `clone(disable_dynamic=True)`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ...profiling.finding import Finding
+from ..host.journal import journal_of
+from ..host.overlap import overlap_steps
+from ..host.wrappers import set_wrapper
+from ..kernels import rope
+from ..kernels.backends import REFERENCE
+from . import routines, workspace
+from .dispatch import Plan, make_plan
+from .layer import PackedLinear
+from .lora import Adapter
+from .storage import packed
+
+KEY = "dyno.loader"
+COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the loader's choice
+
+
+@dataclass(frozen=True)
+class Options:
+    compute: str = "auto"
+    product: str = "auto"
+    keep_unpacked: bool = False
+
+
+@dataclass
+class Engine:
+    source: str
+    options: Options
+    findings: list[Finding]
+    layers: dict[str, PackedLinear]
+    plans: dict[tuple[torch.device, torch.dtype, str], Plan] = field(default_factory=dict)
+    compute: str = "auto"
+    uses_triton: bool = False
+    bound: object = None  # what the layers were last configured for
+
+    def bind(self, patcher: Any, hooks: Any = None) -> Plan:
+        self.compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
+        place = patcher.load_device, _compute_dtype(patcher), self.compute
+        if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
+            self.plans[place] = make_plan(self.layers, *place, self.options.product)
+        plan = self.plans[place]
+        self.uses_triton = any(path.backend is not REFERENCE for path in plan.paths.values())
+        wanted = (place, patcher.patches_uuid, None if hooks is None else object())
+        changed, self.bound = self.bound != wanted, None  # a LoRA that is refused leaves the layers half done
+        hooked = {} if hooks is None else patcher.get_combined_hook_patches(hooks)
+        for name, layer in self.layers.items():
+            key, adapter = f"{name}.weight", layer.adapter
+            if changed:
+                patches = [*patcher.patches.get(key, ()), *hooked.get(key, ())]
+                adapter = Adapter(key, patches, layer.weight.shape) if patches else None
+            layer.configure(plan.paths[name], adapter)
+        self.bound = wanted
+        return plan
+
+    def describe(self) -> dict[str, Any]:
+        weights = [packed(layer.weight) for layer in self.layers.values()]
+        return {
+            "source": self.source,
+            "format": "+".join(sorted({weight.format for weight in weights})) or "as stock",
+            "types": dict(Counter(segment.codec for weight in weights for segment in weight.segments)),
+            "compute": self.compute,
+            "keep_unpacked": self.options.keep_unpacked,
+            "paths": dict(Counter(layer.path.name for layer in self.layers.values())),
+        }
+
+
+def _compute_dtype(patcher: Any) -> torch.dtype:
+    if patcher.is_clip:
+        return torch.float32
+    return patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
+
+
+def engine_of(patcher: Any) -> Engine:
+    return patcher.model.dyno_engine
+
+
+def _on_load(patcher: Any, *_: Any) -> None:
+    engine_of(patcher).bind(patcher)
+
+
+def _on_hooks(patcher: Any, hooks: Any) -> None:
+    patcher.cached_hook_patches.clear()  # they are dense, and cannot be copied into a packed weight
+    engine_of(patcher).bind(patcher, hooks)
+
+
+def _on_detach(patcher: Any, unpatch_all: bool) -> None:
+    if unpatch_all:
+        for layer in engine_of(patcher).layers.values():
+            layer.release()
+
+
+def _warm_up(layers: list[PackedLinear], device: torch.device, dtype: torch.dtype) -> None:
+    """Make what outlives a call now. Newer hosts abort if a block allocates such a tensor."""
+    for layer in layers:
+        if layer.adapter and layer.adapter.patches and layer.adapter.is_low_rank:
+            layer.adapter.factors(device, dtype)
+    # Room for all comes first. Made between unpacked matrices, each would pin down many megabytes of the pool.
+    lacking = [layer for layer in layers if layer.lacks_scale(device)]
+    rooms = [torch.empty(layer.weight.shape[0], dtype=torch.float32, device=device) for layer in lacking]
+    for layer, room in zip(lacking, rooms, strict=True):
+        layer.work_out_scale(room, dtype)
+
+
+def _on_run(patcher: Any) -> None:
+    engine, journal = engine_of(patcher), journal_of(patcher.model)
+    plan = engine.bind(patcher)
+    _warm_up(list(engine.layers.values()), patcher.load_device, _compute_dtype(patcher))
+    journal.settings["loader"] = engine.describe() | {"self_check": [asdict(v) for v in plan.verdicts]}
+    journal.findings += [*engine.findings, *plan.findings]
+
+
+def _on_cleanup(patcher: Any) -> None:
+    refusals = {"Repeating a layer's launches": routines.refusals, "Dyno's rotary embedding": rope.refusals}
+    if evidence := " ".join(f"{what} was tried, and {min(why)}." for what, why in refusals.items() if why):
+        remedy = "None is needed: the plain code ran, and the picture is the same."
+        journal_of(patcher.model).findings.append(
+            Finding("shortcut_refused", "A shortcut was not used", evidence, remedy)
+        )
+
+
+def _model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    with workspace.reused(), rope.offered() if executor.class_obj.dyno_engine.uses_triton else nullcontext():
+        return executor(*args, **kwargs)
+
+
+def add_callbacks(patcher: Any) -> None:
+    for event, callback in (
+        (CallbacksMP.ON_LOAD, _on_load),
+        (CallbacksMP.ON_APPLY_HOOKS, _on_hooks),
+        (CallbacksMP.ON_DETACH, _on_detach),
+        (CallbacksMP.ON_PRE_RUN, _on_run),
+        (CallbacksMP.ON_CLEANUP, _on_cleanup),
+    ):
+        patcher.remove_callbacks_with_key(event, KEY)
+        patcher.add_callback_with_key(event, KEY, callback)
+    if not patcher.is_clip:
+        set_wrapper(patcher, WrappersMP.APPLY_MODEL, KEY, _model_call)
+        overlap_steps(patcher)
+
+
+def attach(patcher: Any, source: str, options: Options, findings: list[Finding]) -> Engine:
+    layers = {name: module for name, module in patcher.model.named_modules() if isinstance(module, PackedLinear)}
+    patcher.model.dyno_engine = engine = Engine(source, options, findings, layers)
+    add_callbacks(patcher)
+    engine.bind(patcher)
+    return engine

@@ -1,0 +1,61 @@
+"""Reads safetensors. The library refuses bytes after the last tensor, which published models have."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from typing import Any
+
+import torch
+
+from ..errors import BadFile
+from .checkpoint import MAX_HEADER_BYTES, MAX_TENSORS, Checkpoint, absurd, check_apart, element_count
+
+_TORCH_NAMES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "BOOL": "bool",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+}  # fmt: skip
+DTYPES = {name: getattr(torch, attribute) for name, attribute in _TORCH_NAMES.items() if hasattr(torch, attribute)}
+
+
+def parse_json(text: Any, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise BadFile(f"is damaged: {what} is not a JSON object")
+    return value
+
+
+def read(memory: mmap.mmap) -> Checkpoint:
+    length = int.from_bytes(memory[:8], "little")
+    if length > MAX_HEADER_BYTES:
+        raise absurd(f"the absurd size of {length:,} bytes")
+    if 8 + length > len(memory):
+        raise BadFile(f"is truncated: its header needs {8 + length:,} bytes and the file has {len(memory):,}")
+    header = parse_json(memory[8 : 8 + length], "its header")
+    metadata = header.pop("__metadata__", None)
+    if len(header) > MAX_TENSORS:
+        raise absurd(f"{len(header):,} tensors")
+
+    checkpoint = Checkpoint(memory, "safetensors", metadata if isinstance(metadata, dict) else {})
+    spans = []
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(kind), "shape": shape, "data_offsets": [int(start), int(end)]} if start >= 0:
+                count = element_count(name, shape)
+            case _:
+                raise absurd(f"a tensor {name[:200]} without a type, a shape and a place")
+        if kind not in DTYPES:
+            raise BadFile(
+                f"stores {name[:200]} as {kind[:40]}, which Dyno cannot read", "Use another file of this model."
+            )
+        if end - start != count * DTYPES[kind].itemsize:
+            raise absurd(f"{end - start:,} bytes for {name[:200]}, whose shape is {shape}")
+        checkpoint.tensors[name] = checkpoint.view(name, 8 + length + start, end - start, DTYPES[kind]).view(shape)
+        spans.append((start, end, name))
+    check_apart(spans)
+    return checkpoint

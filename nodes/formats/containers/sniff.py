@@ -1,0 +1,40 @@
+"""Opens a model file by what it holds, whatever it is called."""
+
+from __future__ import annotations
+
+import mmap
+from pathlib import Path
+
+from ..errors import BadFile
+from . import gguf_file, safetensors_file
+from .checkpoint import Checkpoint
+
+
+def _impostor(start: bytes) -> BadFile:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return BadFile("is a Git LFS pointer, not the model", "Run `git lfs pull`, or use the page's download button.")
+    if text.startswith((b"<", b'{"', b"entry not found", b"invalid username", b"access to model")):
+        remedy = "Sign in if the model is gated, and use the page's download button."
+        return BadFile("is a web page or a server's error message, not a model", remedy)
+    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
+        remedy = "Use a .safetensors or .gguf file of this model."
+        return BadFile("is a pickle or a zip archive, which Dyno never opens because it can run code", remedy)
+    if len(start) < 9:
+        return BadFile(f"is truncated: it has only {len(start)} bytes")
+    return BadFile("is neither GGUF nor safetensors: its first bytes are wrong")
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    with path.open("rb") as file:
+        start = file.read(512)
+        if not start:
+            raise BadFile("is empty")
+        if start.startswith(b"GGUF"):
+            read = gguf_file.read
+        elif start[8:9] == b"{" and not start[:8].decode("latin-1").replace("\n", " ").isprintable():
+            read = safetensors_file.read
+        else:
+            raise _impostor(start)
+        # Copy-on-write, because the host may write to a weight in place.
+        return read(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))

@@ -1,0 +1,118 @@
+"""Nunchaku's SVDQuant and AWQ layers. Every tensor in them is stored in the order that one GPU
+instruction wants; here they are put back in rows. Each permutation names the stored axes, outermost first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import dequantise
+from ..kernels.packed_weight import PackedWeight, Segment
+from .errors import BadFile
+
+# What Nunchaku's int4 kernel adds to a GELU's output to make it unsigned. The stored bias allows for it.
+GELU_SHIFT = 0.171875
+
+Layer = tuple[PackedWeight, Tensor | None]  # weight and bias
+
+
+def _reorder(stored: Tensor, axes: str, wanted: str, **sizes: int) -> Tensor:
+    names = axes.split()
+    view = stored.reshape([sizes[name] if name in sizes else int(name.lstrip("nkr_")) for name in names])
+    return view.permute([names.index(name) for name in wanted.split()]).contiguous()
+
+
+def _vector(stored: Tensor) -> Tensor:
+    return _reorder(stored, "N n4 n_2 n2", "N n_2 n4 n2", N=stored.numel() // 16).view(-1)
+
+
+def _codes(stored: Tensor) -> Tensor:
+    rows, cols = stored.shape[0], stored.shape[1] * 2
+    words = stored.reshape(-1).clone().view(torch.int32) if stored.data_ptr() % 4 else stored.view(torch.int32)
+    words = _reorder(words, "N K n_8 n8 k4 n2 k2", "N n_8 n2 n8 K k2 k4", N=rows // 128, K=cols // 64)
+    return words.view(rows, -1).view(torch.uint8)
+
+
+def _scales(stored: Tensor, rows: int, cols: int) -> Tensor:
+    sizes = {"N": rows // 128, "K": cols // 64}
+    if stored.dtype.itemsize == 1:
+        return _reorder(stored.view(torch.uint8), "N K n8 n4 n_4 k4", "N n_4 n4 n8 K k4", **sizes).view(rows, -1)
+    return _reorder(stored, "N K n8 n4 n_2 n2", "N n8 n_2 n4 n2 K", **sizes).view(rows, -1)
+
+
+def _factors(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    (cols, rank), rows = down.shape, up.shape[0]
+    return (
+        _reorder(down, "K R r8 k4 r2 k_2 k2", "R r2 r8 K k_2 k4 k2", K=cols // 16, R=rank // 16).view(rank, cols),
+        _reorder(up, "N R n8 r4 n2 r_2 r2", "N n2 n8 R r_2 r4 r2", N=rows // 16, R=rank // 16).view(rows, rank),
+    )
+
+
+def _require(name: str, parts: dict[str, Tensor], shapes: dict[str, Any], optional: tuple[str, ...]) -> None:
+    for key, shape in shapes.items():
+        if key not in parts and key not in optional:
+            raise BadFile(f"lacks {name}.{key}")
+        if key in parts and tuple(parts[key].shape) != shape:
+            raise BadFile(f"is damaged: {name}.{key} has the shape {list(parts[key].shape)}, not {list(shape)}")
+    if unknown := parts.keys() - shapes.keys():
+        raise BadFile(f"has {name}.{min(unknown)}, which Dyno does not know", "Use a file as Nunchaku publishes them.")
+
+
+def read_svdquant(name: str, parts: dict[str, Tensor], after_gelu: bool, device: torch.device) -> Layer:
+    rows, cols = parts["qweight"].shape[0], parts["qweight"].shape[1] * 2
+    fp4 = "wscales" in parts and parts["wscales"].dtype.itemsize == 1
+    rank = parts["proj_down"].shape[-1] if "proj_down" in parts and parts["proj_down"].ndim else 0
+    if rows % 128 or cols % 128 or rank % 16:
+        raise BadFile(f"is damaged: {name} is {rows} by {cols} with rank {rank}, sizes that Nunchaku never writes")
+    if "wtscale" in parts:
+        parts["wtscale"] = parts["wtscale"].reshape(-1)
+    shapes = {
+        "qweight": (rows, cols // 2), "wscales": (cols // (16 if fp4 else 64), rows), "smooth_factor": (cols,),
+        "proj_down": (cols, rank), "proj_up": (rows, rank), "wcscales": (rows,), "wtscale": (1,), "bias": (rows,),
+    }  # fmt: skip
+    _require(name, parts, shapes, ("wcscales", "wtscale", "bias", *(() if rank else ("proj_down", "proj_up"))))
+
+    row_scale = None
+    if "wcscales" in parts or "wtscale" in parts:
+        row_scale = _vector(parts["wcscales"]).float() if "wcscales" in parts else torch.ones(rows)
+        row_scale = row_scale * parts.get("wtscale", torch.ones(1)).float()
+    segment = Segment(
+        "e2m1" if fp4 else "int4",
+        _codes(parts["qweight"]),
+        cols,
+        scales=_scales(parts["wscales"], rows, cols),
+        row_scale=row_scale,
+        col_scale=_vector(parts["smooth_factor"]).float().reciprocal(),
+    )
+    bias = _vector(parts["bias"]).float() if "bias" in parts else None
+    if after_gelu and not fp4:
+        # (x + shift) @ W.T is x @ W.T plus a constant, so the shift costs nothing at run time.
+        sums = dequantise.dense(PackedWeight("svdquant", (segment.to(device),))).sum(dim=1).cpu()
+        bias = GELU_SHIFT * sums + (0 if bias is None else bias)
+    down, up = _factors(parts["proj_down"], parts["proj_up"]) if rank else (None, None)
+    return PackedWeight("svdquant", (segment,), down=down, up=up), bias
+
+
+def read_awq(name: str, parts: dict[str, Tensor]) -> Layer:
+    """A modulation layer. Its outputs are interleaved, and its bias holds the 1 of `1 + scale`."""
+    rows, cols = parts["qweight"].shape[0] * 4, parts["qweight"].shape[1] * 2
+    chunks, groups = rows // max(cols, 1), cols // 64
+    if chunks not in (3, 6) or rows != chunks * cols or cols % 64:
+        raise BadFile(f"has {name} in AWQ with a shape that is not a modulation layer's", "Use a file as published.")
+    padded = (max(groups, len(parts.get("wscales", ()))), rows)
+    _require(name, parts, {"qweight": (rows // 4, cols // 2), "wscales": padded, "wzeros": padded, "bias": (rows,)}, ())
+
+    # A stored byte holds columns k and k + 8; we want k and k + 1.
+    stored = _reorder(
+        parts["qweight"].view(torch.uint8), "N K n4 k2 k4 k_2 k__2", "k_2 N n4 K k2 k__2 k4", N=rows // 4, K=groups
+    )
+    even, odd = stored
+    codes = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-2).view(rows, cols // 2)
+    segment = Segment("uint4", codes, cols, scales=parts["wscales"][:groups].T, zeros=parts["wzeros"][:groups].T)
+
+    order = torch.arange(rows).view(cols, chunks).T.reshape(-1)
+    bias = parts["bias"][order].float().view(chunks, cols)
+    bias[1::3] -= 1
+    return PackedWeight("svdquant", (segment.take_rows(order),), activations="never"), bias.view(-1)

@@ -1,0 +1,1 @@
+"""All that we assume about ComfyUI and torch's private parts, the journal, and output files."""

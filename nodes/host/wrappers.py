@@ -1,0 +1,33 @@
+"""The patcher's wrappers, and the options that travel with a model call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+
+OVERRIDE = "optimized_attention_override"  # the key of the host's attention hook in `transformer_options`
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def set_wrapper(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
+    patcher.remove_wrappers_with_key(kind, key)
+    patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+def wrap_model_calls(
+    extra_args: dict[str, Any], key: str, wrapper: Callable[..., Any], outermost: bool = False
+) -> None:
+    """From a SAMPLER_SAMPLE wrapper, for this run alone: these options are the run's own copy."""
+    wrappers = extra_args["model_options"]["transformer_options"].setdefault("wrappers", {})
+    others = wrappers.get(WrappersMP.APPLY_MODEL, {})
+    wrappers[WrappersMP.APPLY_MODEL] = {key: [wrapper], **others} if outermost else {**others, key: [wrapper]}
+
+
+def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The `transformer_options` of an APPLY_MODEL call."""
+    return args[5] if len(args) > 5 else kwargs.get("transformer_options", {})

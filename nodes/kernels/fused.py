@@ -1,0 +1,125 @@
+"""The fused operations: a plain reference of each, the operator that a graph calls, and its self-check."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..host.custom_ops import opaque_operator
+from . import quantise
+from .rope import norm_rope
+from .selfcheck import MAX_KERNEL_ERROR, TOKENS, objection, random_source
+
+WIDEST_ROW = 32768  # a row has to fit one program's registers
+# Rounding twice or once moves a few values to the neighbouring FP8 code, which is an eighth away.
+MAX_CODE_ERROR = 0.02
+
+_destination: ContextVar[Tensor | None] = ContextVar("destination", default=None)
+
+
+@functools.cache
+def _kernels() -> Any:
+    from . import fused_triton
+
+    return fused_triton
+
+
+def gate_quantise_reference(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of a SwiGLU's output, with the columns of `lead` before it."""
+    gated = torch.nn.functional.silu(gate.float()) * up
+    x = gated if lead is None else torch.cat([lead, gated], dim=-1)
+    return quantise.quantise_rows(x.flatten(0, -2), quantise.FP8)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -2)
+
+
+def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _kernels().gate_quantise(_rows(gate), _rows(up), None if lead is None else _rows(lead))
+
+
+def _normed(x: Tensor, factor: Tensor | None, epsilon: float) -> Tensor:
+    return x if factor is None else torch.nn.functional.rms_norm(x.float(), x.shape[-1:], None, epsilon) * factor
+
+
+def add_norm_reference(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    """`residual` plus an RMS norm of `x`. `factor` is the norm's weight times its gate, in float32."""
+    return (residual + _normed(x, factor, epsilon)).to(x.dtype).contiguous()
+
+
+@contextmanager
+def ending_in(destination: Tensor) -> Iterator[None]:
+    """Offers a block's last operation the tensor that its result would be copied to."""
+    token = _destination.set(destination)
+    try:
+        yield
+    finally:
+        _destination.reset(token)
+
+
+def last_add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+    out = _destination.get()
+    fits = out is not None and (out.shape, out.dtype) == (x.shape, x.dtype) and out.is_contiguous()
+    return _kernels().add_norm(residual, x, factor, epsilon, out if fits else None)
+
+
+def norm_quantise_reference(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of `x`, after an RMS norm if there is a factor."""
+    return quantise.quantise_rows(_normed(x, factor, epsilon).flatten(0, -2).contiguous(), quantise.FP8)
+
+
+norm_rope_op = opaque_operator(
+    "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor",
+    norm_rope,
+    lambda x, *_: torch.empty_like(x),
+)
+gate_quantise_op = opaque_operator(
+    "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
+)
+add_norm_op = opaque_operator(
+    "add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    lambda *inputs: _kernels().add_norm(*inputs),
+    add_norm_reference,
+)
+last_add_norm_op = opaque_operator(
+    "last_add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    last_add_norm,
+    add_norm_reference,
+)
+norm_quantise_op = opaque_operator(
+    "norm_quantise(Tensor x, Tensor? factor, float epsilon) -> (Tensor, Tensor)",
+    lambda *inputs: _kernels().norm_quantise(*inputs),
+    norm_quantise_reference,
+)
+
+
+@functools.cache
+def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int) -> str | None:
+    random, rows = random_source(device, dtype), TOKENS // 16  # the reference holds several float32 copies
+    inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
+    return objection(lambda: gate_quantise(*inputs), lambda: gate_quantise_reference(*inputs), MAX_CODE_ERROR, device)
+
+
+@functools.cache
+def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    random = random_source(device, dtype)
+    inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
+    return objection(
+        lambda: _kernels().add_norm(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device
+    )
+
+
+@functools.cache
+def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
+    random = random_source(device, dtype)
+    inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
+    return objection(
+        lambda: _kernels().norm_quantise(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device
+    )

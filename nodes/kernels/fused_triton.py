@@ -1,0 +1,113 @@
+# mypy: ignore-errors
+"""The fused kernels. `operations` has the plain reference of each."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import quantise
+from .decode_triton import narrow
+
+
+@triton.jit
+def _gated(gate, up, col, COLS: tl.constexpr):
+    g = tl.load(gate + col, mask=col < COLS, other=0.0).to(tl.float32)
+    root = tl.rsqrt(1.0 + tl.exp2(g * -1.4426950408889634))  # of the sigmoid; tl.sigmoid takes twice the instructions
+    return g * root * root * tl.load(up + col, mask=col < COLS, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dyno_gate_quantise(
+    out, out_scale, gate, up, lead, gate_stride, up_stride, lead_stride,
+    COLS: tl.constexpr, LEAD: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, LEAD_WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr, SMALLEST: tl.constexpr,
+):  # fmt: skip
+    # Two pieces, because widths such as 10240 would waste much of the next power of two.
+    row = tl.program_id(0).to(tl.int64)
+    col_a, col_b = tl.arange(0, FIRST), FIRST + tl.arange(0, SECOND)
+    a = _gated(gate + row * gate_stride, up + row * up_stride, col_a, COLS)
+    b = _gated(gate + row * gate_stride, up + row * up_stride, col_b, COLS)
+    peak = tl.maximum(tl.max(tl.abs(a), axis=0), tl.max(tl.abs(b), axis=0))
+    if lead is not None:
+        col = tl.arange(0, LEAD_WIDTH)
+        c = tl.load(lead + row * lead_stride + col, mask=col < LEAD, other=0.0).to(tl.float32)
+        peak = tl.maximum(peak, tl.max(tl.abs(c), axis=0))
+    scale = tl.maximum(peak, SMALLEST) / LARGEST
+    tl.store(out_scale + row, scale)
+    start, inverse = out + row * (LEAD + COLS), 1.0 / scale
+    tl.store(start + LEAD + col_a, narrow(a * inverse, out.dtype.element_ty), mask=col_a < COLS)
+    tl.store(start + LEAD + col_b, narrow(b * inverse, out.dtype.element_ty), mask=col_b < COLS)
+    if lead is not None:
+        tl.store(start + col, narrow(c * inverse, out.dtype.element_ty), mask=col < LEAD)
+
+
+def _power_from(n: int) -> int:
+    return 1 << (max(n, 16) - 1).bit_length()
+
+
+def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    """All are matrices whose rows are contiguous."""
+    (rows, cols), before = gate.shape, 0 if lead is None else lead.shape[1]
+    out = torch.empty((rows, before + cols), dtype=quantise.FP8, device=gate.device)
+    scale = torch.empty(rows, dtype=torch.float32, device=gate.device)
+    first = _power_from(cols) // 2
+    dyno_gate_quantise[(rows,)](
+        out, scale, gate, up, lead, gate.stride(0), up.stride(0), 0 if lead is None else lead.stride(0),
+        cols, before, first, _power_from(cols - first), _power_from(before),
+        quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK, num_warps=8 if cols <= 16384 else 16,
+    )  # fmt: skip
+    return out, scale
+
+
+@triton.jit
+def _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS: tl.constexpr):
+    values = tl.load(x + row * COLS + col, mask=col < COLS, other=0.0).to(tl.float32)
+    if factor is not None:
+        factors = tl.load(factor + row // tokens * factor_stride + col, mask=col < COLS, other=0.0)
+        values *= factors * tl.rsqrt(tl.sum(values * values, axis=0) / COLS + epsilon)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def dyno_add_norm(out, residual, x, factor, factor_stride, epsilon, tokens, COLS: tl.constexpr, WIDTH: tl.constexpr):
+    row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    before = tl.load(residual + row * COLS + col, mask=col < COLS, other=0.0)
+    total = before.to(tl.float32) + _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    tl.store(out + row * COLS + col, total.to(out.dtype.element_ty), mask=col < COLS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def dyno_norm_quantise(
+    out, out_scale, x, factor, factor_stride, epsilon, tokens,
+    COLS: tl.constexpr, WIDTH: tl.constexpr, LARGEST: tl.constexpr, SMALLEST: tl.constexpr,
+):  # fmt: skip
+    row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    values = _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
+    tl.store(out_scale + row, scale)
+    tl.store(out + row * COLS + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < COLS)
+
+
+def _over_rows(kernel, first: Tensor, second: Tensor, x: Tensor, factor: Tensor | None, epsilon: float, *more) -> None:
+    """`x` is [batch, tokens, width], and `factor` [batch or 1, 1, width]."""
+    batch, tokens, cols = x.shape
+    stride = 0 if factor is None or len(factor) == 1 else cols
+    kernel[(batch * tokens,)](
+        first, second, x.contiguous(), None if factor is None else factor.contiguous(), stride, epsilon, tokens,
+        cols, _power_from(cols), *more, num_warps=4 if cols <= 4096 else 16,
+    )  # fmt: skip
+
+
+def add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float, out: Tensor | None = None) -> Tensor:
+    out = x.new_empty(x.shape) if out is None else out
+    _over_rows(dyno_add_norm, out, residual.contiguous(), x, factor, epsilon)
+    return out
+
+
+def norm_quantise(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    out = x.new_empty((x.shape[0] * x.shape[1], x.shape[2]), dtype=quantise.FP8)
+    scale = x.new_empty(len(out), dtype=torch.float32)
+    limits = quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK
+    _over_rows(dyno_norm_quantise, out, scale, x, factor, epsilon, *limits)
+    return out, scale

@@ -1,0 +1,87 @@
+"""Rotary embedding with its norm, in one kernel. It is offered to comfy-kitchen as a back end for the length of
+a model call, because on Z-Image comfy-kitchen's own takes a twentieth of the GPU's time and a sixth of Python's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+
+from ..host.custom_ops import NAMESPACE
+from ..host.malloc_graph import unrecorded_allocations
+from .selfcheck import MAX_KERNEL_ERROR, TOKENS, objection, random_source
+
+refusals: set[str] = set()  # why the kernel failed its check
+
+
+@functools.cache
+def _kernels() -> Any:
+    from . import rope_triton
+
+    return rope_triton
+
+
+def is_usual(x: Tensor, angles: Tensor) -> bool:
+    """Whole heads, of a width that the kernel takes."""
+    width = int(x.shape[-1])
+    shaped = x.ndim == 4 and angles.ndim == 6 and 2 * angles.shape[3] == width
+    return bool(shaped) and angles.dtype == torch.float32 and width.bit_count() == 1
+
+
+def norm_rope_reference(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight."""
+    if weight is None:
+        return comfy_kitchen.apply_rope1(x, angles)
+    return comfy_kitchen.rms_rope1(x, angles, weight, epsilon)
+
+
+def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    out, axis = torch.empty_like(x), 2 if angles.shape[1] == 1 else 1
+    shared = angles.shape[3 - axis] == 1 and angles.shape[axis] == x.shape[axis] and len(angles) in (1, len(x))
+    aligned = not (angles.storage_offset() | angles.stride(0) | angles.stride(axis)) % 2  # read two at a time
+    if not shared or not aligned or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
+        return out.copy_(norm_rope_reference(x, angles, weight, epsilon))
+    _kernels().norm_rope(out, x, angles, weight, epsilon, axis)
+    return out
+
+
+@functools.cache
+def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
+    """It takes queries out of a fused projection, as models do."""
+    with unrecorded_allocations():
+        random = random_source(device, dtype)
+        x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
+        inputs = x, angles, random(width) if norm else None, 1e-6
+        return objection(lambda: norm_rope(*inputs), lambda: norm_rope_reference(*inputs), MAX_KERNEL_ERROR, device)
+
+
+def _rms_rope(
+    q: Tensor, k: Tensor, freqs_cis: Tensor, q_scale: Tensor, k_scale: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    weights = q_scale, q_scale if k_scale is None else k_scale
+    usable = is_usual(q, freqs_cis) and (k.shape, k.dtype) == (q.shape, q.dtype)
+    usable = usable and all(w.shape == q.shape[3:] and w.is_contiguous() and w.device == q.device for w in weights)
+    if usable and (problem := check_norm_rope(q.device, q.dtype, q.shape[3], True)):
+        usable = False
+        refusals.add(problem)
+    turn = norm_rope if usable else norm_rope_reference
+    return turn(q, freqs_cis, weights[0], epsilon), turn(k, freqs_cis, weights[1], epsilon)
+
+
+@functools.cache
+def _registered() -> bool:
+    """It is on no list of priorities, so other models never get it. A version with other arguments is left alone."""
+    if inspect.signature(comfy_kitchen.rms_rope).parameters.keys() != inspect.signature(_rms_rope).parameters.keys():
+        return False
+    comfy_kitchen.registry.register(NAMESPACE, SimpleNamespace(rms_rope=_rms_rope), {"rms_rope": None})
+    return True
+
+
+def offered() -> AbstractContextManager[Any]:
+    return comfy_kitchen.use_backend(NAMESPACE) if _registered() else nullcontext()

@@ -1,0 +1,27 @@
+"""Matmuls of 8-bit operands with a scale for each row, and a LoRA's first matmul."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def low_rank_mm(x: Tensor, down: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, down)
+
+
+def scaled_mm(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    low_rank: tuple[Tensor, Tensor] | None,
+    dtype: torch.dtype,
+    uncompiled: bool = False,
+) -> Tensor:
+    """`x @ w.T` from 8-bit codes and row scales, plus the bias, plus `low_rank[0] @ low_rank[1].T`."""
+    out = (x.float() @ w.float().T) * x_scale[:, None] * w_scale
+    if low_rank is not None:
+        out += low_rank[0].float() @ low_rank[1].float().T
+    return (out if bias is None else out + bias).to(dtype)

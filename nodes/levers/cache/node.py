@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from comfy_api.latest import io
+
+from ...blocks.families import FAMILIES, family_of
+from ..inputs import model_input
+from .first_block import first_block
+from .forecast import forecast
+from .run import CacheSettings, add_cache
+
+# A forecast cannot see that it has gone wrong until it computes again; first_block looks at every step.
+DEFAULT_MAX_SKIPS = {"forecast": 3, "first_block": 0}
+
+
+class DynoCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        def number(name: str, default: float, most: float, tooltip: str) -> Any:
+            return io.Float.Input(
+                name, default=default, min=0.0, max=most, step=0.01, round=0.0001, optional=True, tooltip=tooltip
+            )
+
+        return io.Schema(
+            node_id="DynoCache",
+            display_name="Dyno Cache",
+            category="Dyno",
+            description=(
+                "Skips steps that can be predicted. "
+                "It changes the picture, and needs a dozen steps or more to gain much."
+            ),
+            inputs=[
+                model_input(),
+                io.Combo.Input(
+                    "method",
+                    options=list(DEFAULT_MAX_SKIPS),
+                    default="forecast",
+                    optional=True,
+                    tooltip="forecast extrapolates from earlier steps, for any model. "
+                    "first_block repeats the last computed step while the first block's output is steady.",
+                ),
+                number(
+                    "threshold",
+                    0.12,
+                    10.0,
+                    "Higher skips more. 0 skips nothing. The Profiler shows each step's distance.",
+                ),
+                number("start_percent", 0.0, 1.0, "Steps before this share of the run are always computed."),
+                number("end_percent", 1.0, 1.0, "Steps after this share of the run are always computed."),
+                io.Int.Input(
+                    "max_skips",
+                    default=0,
+                    min=0,
+                    max=10000,
+                    optional=True,
+                    tooltip="The most steps to skip in a row. 0 means 3 for forecast, and no limit for first_block.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, method: str = "forecast", threshold: float = 0.12, start_percent: float = 0.0,
+        end_percent: float = 1.0, max_skips: int = 0,
+    ) -> io.NodeOutput:  # fmt: skip
+        if start_percent > end_percent:
+            raise ValueError(f"start_percent, {start_percent}, is after end_percent, {end_percent}. Swap them.")
+        family = family_of(model.get_model_object("diffusion_model"))
+        if method == "first_block" and family is None:
+            known = ", ".join(family.name for family in FAMILIES)
+            raise ValueError(
+                f"first_block does not know this model's blocks; it knows {known}. Set method to forecast."
+            )
+        model = model.clone()
+        model.model_options["dyno_block_cache"] = method == "first_block"
+        settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips or DEFAULT_MAX_SKIPS[method])
+        add_cache(model, settings, partial(first_block, family) if family and method == "first_block" else forecast)
+        return io.NodeOutput(model)

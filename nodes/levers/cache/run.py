@@ -1,0 +1,151 @@
+"""What both caches share: the state of one sampling run, and who may be skipped when."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from torch import Tensor
+
+from ...host.journal import journal_of
+from ...host.malloc_graph import unrecorded_allocations
+from ...host.overlap import overlap_steps
+from ...host.wrappers import OVERRIDE, options_of, set_wrapper, wrap_model_calls
+from ..attention.override import is_another_packs
+
+KEY = "dyno.cache"
+_PACKAGE = __name__.removesuffix("levers.cache.run")
+
+Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    method: str
+    threshold: float
+    start_percent: float
+    end_percent: float
+    max_skips: int  # in a row; 0 for any number
+
+
+def relative_change(new: Tensor, old: Tensor) -> Tensor:
+    return (new - old).abs().mean(dtype=torch.float32) / old.abs().mean(dtype=torch.float32)
+
+
+class _Run:
+    def __init__(self, settings: CacheSettings, sigmas: Tensor, method: Callable[[Call], Tensor]) -> None:
+        self.settings, self.sigmas, self.method = settings, sigmas.tolist(), method
+        self.tracks: dict[Hashable, Any] = {}
+        self.skips_in_a_row: Counter[Hashable] = Counter()
+        self.sigma: float | None = None
+        self.calls_at_sigma: Counter[Hashable] = Counter()
+
+    def identity(self, x: Tensor, options: dict[str, Any], sigma: float) -> Hashable:
+        """Heun, tiles and guidance passes call the model again at one sigma. Each such call has its own track."""
+        if sigma != self.sigma:
+            self.sigma, self.calls_at_sigma = sigma, Counter()
+        patched = tuple(key for patches in options.get("patches_replace", {}).values() for key in patches)
+        who = tuple(options.get("uuids", ())), tuple(options.get("cond_or_uncond", ())), x.shape, x.device, patched
+        self.calls_at_sigma[who] += 1
+        return who, self.calls_at_sigma[who]
+
+    def may_skip(self, key: Hashable, sigma: float) -> bool:
+        steps, settings = len(self.sigmas) - 1, self.settings
+        step = min(steps - 1, sum(later >= sigma * (1 - 1e-6) for later in self.sigmas[1:]))
+        rested = not settings.max_skips or self.skips_in_a_row[key] < settings.max_skips
+        return rested and settings.start_percent <= step / steps and (step + 1) / steps <= settings.end_percent + 1e-9
+
+    def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
+        call = Call(self, executor, args, kwargs)
+        with unrecorded_allocations():
+            output = self.method(call)
+        decision = {"skipped": call.skipped, "distance": call.distance, "allowed": call.allowed}
+        self.skips_in_a_row[call.key] = self.skips_in_a_row[call.key] + 1 if call.skipped else 0
+        journal_of(executor.class_obj).events.append(decision)
+        return output
+
+
+def read_later(value: Tensor) -> Callable[[], float]:
+    """Reading it then waits for the work that is queued now, and not for what is queued meanwhile."""
+    if value.device.type != "cuda":
+        return value.item
+    copy, copied = value.to("cpu", non_blocking=True), torch.cuda.current_stream(value.device).record_event()
+    return lambda: copied.synchronize() or copy.item()
+
+
+@dataclass
+class Call:
+    """One model call. Reading its sigma waits for the GPU, so that is put off until a method needs it."""
+
+    run: _Run
+    executor: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    distance: float | None = None
+    skipped: bool = False
+
+    def __post_init__(self) -> None:
+        self._read_sigma = read_later(self.args[1].max())
+
+    @cached_property
+    def sigma(self) -> float:
+        return self._read_sigma()
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.run.identity(self.args[0], options_of(self.args, self.kwargs), self.sigma)
+
+    @property
+    def allowed(self) -> bool:
+        return self.run.may_skip(self.key, self.sigma)
+
+    def track(self, new: Callable[[], Track]) -> Track:
+        if self.key not in self.run.tracks:
+            self.run.tracks[self.key] = new()
+        return self.run.tracks[self.key]
+
+    def would_skip(self, distance: float | None) -> bool:
+        """The distance is None while there is nothing to measure."""
+        threshold = self.run.settings.threshold
+        return distance is not None and threshold > 0 and distance <= threshold and self.allowed
+
+    def decide(self, distance: float | None) -> bool:
+        self.distance, self.skipped = distance, self.would_skip(distance)
+        return self.skipped
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """Not if another pack has code inside the call, which may count calls or use up its inputs."""
+        options, patcher = options_of(self.args, self.kwargs), self.executor.class_obj.current_patcher
+        inner = self.executor.wrappers[self.executor.idx + 1 :]
+        return not (
+            any(not getattr(wrapper, "__module__", "").startswith(_PACKAGE) for wrapper in inner)
+            or get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+            or options.get("patches")
+            or options.get("patches_replace")
+            or is_another_packs(options.get(OVERRIDE))
+            or (self.args[4] if len(self.args) > 4 else self.kwargs.get("control")) is not None
+            or any(name.startswith("diffusion_model") for name in patcher.object_patches)
+        )
+
+    def compute(self) -> Tensor:
+        return self.executor(*self.args, **self.kwargs)
+
+
+def add_cache(patcher: Any, settings: CacheSettings, method: Callable[[Call], Tensor]) -> None:
+    def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
+        run = _Run(settings, sigmas, method)
+        journal_of(guider.model_patcher.model).settings["cache"] = asdict(settings)
+        wrap_model_calls(extra_args, KEY, run.model_call)
+        try:
+            return executor(guider, sigmas, extra_args, *rest, **more)
+        finally:
+            run.tracks.clear()  # a cancelled run's traceback would keep them on the device
+
+    set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+    overlap_steps(patcher)

@@ -1,0 +1,277 @@
+"""Records each compiled block's launches once, and replays them. On a quick GPU, Python takes longer to
+launch a block's kernels than they take to run.
+
+Inductor's own CUDA graphs refuse ComfyUI's default allocator, so these are plain ones. All blocks of a list
+share one set of input buffers, and each leaves its result there for the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ....profiling.quality import relative_error
+from ....profiling.timers import time_calls
+from ...blocks.arguments import Arguments, copied, mapped, tensors_in
+from ...blocks.families import Stack
+from ...engine.layer import PackedLinear
+from ...host.triton_capture import launching_by_address
+from ...kernels.fused import ending_in
+from ...kernels.selfcheck import MAX_KERNEL_ERROR, reason_of
+from ..attention import override as attention
+
+# Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
+MOST_INPUT_BYTES = 64 << 20
+LEAST_FREE_BYTES = 4 << 30
+MOST_SHAPES = 8
+MOST_GRAPHS = 256  # for one shape
+
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Refused(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _collecting_only_its_own_garbage() -> Iterator[Callable[[], int]]:
+    """Freeing an older tensor or graph while recording would spoil the recording."""
+    was_on = gc.isenabled()
+    gc.disable()
+    gc.collect(0)
+    try:
+        yield functools.partial(gc.collect, 0)
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
+    """All that a graph of these modules has built in, or None if they do more than launch kernels."""
+    found: list[Hashable] = []
+    for module in modules:
+        own = module.__dict__
+        if any(map(own.get, ("weight_function", "bias_function", "_forward_hooks", "_forward_pre_hooks", "forward"))):
+            return None
+        if isinstance(module, PackedLinear):
+            if module.merges_each_step:
+                return None
+            found.append(module.path.name)
+            tensors = module.working_tensors()
+        else:
+            tensors = [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+        for tensor in tensors:
+            if type(tensor) not in (Tensor, Parameter) or tensor.device != device:
+                return None
+            found += (tensor.data_ptr(), tensor.shape, tensor.dtype)
+    return tuple(found)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def give_back_memory(device: torch.device) -> None:
+    """Under cudaMallocAsync the driver keeps a pool for graphs, which `empty_cache` does not reach."""
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index or 0)
+
+
+def _on_side_stream(device: torch.device, work: Callable[[], Any]) -> Any:
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            return work()
+    finally:
+        main.wait_stream(side)
+
+
+@dataclass
+class _Shape:
+    """The buffers for one list of blocks at one size, and the graphs that use them."""
+
+    arguments: Arguments
+    stack: Stack
+    graphs: dict[Hashable, torch.cuda.CUDAGraph] = field(default_factory=dict)
+    races: dict[Hashable, Any] = field(default_factory=dict)
+    # What blocks only read, such as positions, is copied in once a model call.
+    sources: dict[int, Tensor] = field(default_factory=dict)
+    proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
+
+    def __post_init__(self) -> None:
+        self.inputs, self.streams = tensors_in(self.arguments), self.stack.inputs(*self.arguments)
+
+    def fill(self, tensors: list[Tensor]) -> None:
+        for index, (buffer, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
+            if buffer is not tensor and self.sources.get(index) is not tensor:
+                buffer.copy_(tensor)
+                if not any(buffer is stream for stream in self.streams):
+                    self.sources[index] = tensor
+
+    def compute(self, run: Run) -> None:
+        for stream, result in zip(self.streams, tensors_in(run(*self.arguments)), strict=True):
+            if result.data_ptr() != stream.data_ptr():
+                stream.copy_(result)
+
+
+class Graphs(Module):
+    """Those of one network. As a child of the host's model it hears when that is unloaded, by whichever patcher."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: dict[str, _Shape] = {}
+        self.in_this_run: set[str] = set()
+        self.refusal: str | None = None
+        self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
+        self._parts: dict[str, list[Module]] = {}
+        self._pool: Any = None
+        self._replaying = False
+
+    def __deepcopy__(self, _: Any) -> Graphs:
+        return Graphs()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # CUDA may have shut down
+            self.release()
+
+    def _apply(self, *_: Any, **__: Any) -> Graphs:
+        self.release()
+        return self
+
+    def _turn_to(self, replaying: bool, device: torch.device) -> None:
+        """Called and replayed blocks take their working memory from different pools. Only one is kept."""
+        if replaying != self._replaying:
+            self._replaying = replaying
+            give_back_memory(device)
+
+    def start_run(self) -> None:
+        self.in_this_run, self._parts = set(), {}
+        for shape in self.shapes.values():
+            shape.proven = False
+
+    def end_call(self) -> None:
+        for shape in self.shapes.values():
+            shape.sources.clear()
+
+    def release(self) -> None:
+        devices = {shape.streams[0].device for shape in self.shapes.values()}
+        self.shapes, self._pool, self._parts = {}, None, {}
+        for device in devices:
+            give_back_memory(device)
+
+    def _record(self, shape: _Shape, run: Run) -> torch.cuda.CUDAGraph:
+        """This launches nothing. The block must have run before, so that it has nothing left to compile or tune."""
+        if not any(other.graphs for other in self.shapes.values()):  # a pool ends with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
+        graph, problem = torch.cuda.CUDAGraph(), None
+        with _collecting_only_its_own_garbage() as collect, launching_by_address():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the server's thread uses CUDA too
+            # What is made while recording must be freed while recording, or the process aborts. So no
+            # traceback, with its tensors, may leave here.
+            try:
+                with ending_in(shape.streams[0]):
+                    shape.compute(run)
+            except Exception as fault:
+                problem = reason_of(fault)
+            finally:
+                collect()
+                graph.capture_end()
+        if problem:
+            raise _Refused(problem)
+        return graph
+
+    def _prove(
+        self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor], expected: list[Tensor]
+    ) -> None:
+        """A replay has to give what the block has just given."""
+        device = inputs[0].device
+        plain_ms = time_calls(lambda: shape.compute(run), device, calls=4)
+        give_back_memory(device)
+        self.saved_ms[shape.stack.name] = plain_ms - time_calls(graph.replay, device, calls=4)
+        shape.fill(inputs)
+        graph.replay()
+        if (error := max(map(relative_error, shape.streams, expected))) > MAX_KERNEL_ERROR:
+            raise _Refused(f"its result was off by {error:.1%}")
+        give_back_memory(device)
+        shape.proven, shape.races = True, dict(attention.used)
+
+    def _call_and_record(self, shape: _Shape, key: Hashable, run: Run, tensors: list[Tensor]) -> None:
+        """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
+        own = {buffer.data_ptr() for buffer in shape.inputs}  # the block is about to overwrite these
+        inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
+        shape.compute(run)
+        results = copied(shape.streams)
+        try:
+            graph = self._record(shape, run)
+            if inputs is not None:
+                self._prove(shape, graph, run, inputs, results)
+        except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
+            self.refusal = str(fault) if isinstance(fault, _Refused) else reason_of(fault)
+            for stream, result in zip(shape.streams, results, strict=True):
+                stream.copy_(result)
+            return
+        if len(shape.graphs) >= MOST_GRAPHS:
+            del shape.graphs[next(iter(shape.graphs))]
+        shape.graphs[key] = graph
+
+    def _shape(self, stack: Stack, kind: str, arguments: Arguments, tensors: list[Tensor]) -> _Shape | None:
+        key = f"{stack.name} {kind} {mapped(arguments, lambda t: (t.shape, t.stride(), t.dtype))}"
+        if key not in self.shapes:
+            device, idle = tensors[0].device, [other for other in self.shapes if other not in self.in_this_run]
+            if (
+                any(t.device != device or 0 in t.stride() for t in tensors)
+                or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
+            ):
+                return None
+            if (
+                len(self.shapes) - len(idle) >= MOST_SHAPES
+                or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES
+            ):
+                return None
+            if len(self.shapes) >= MOST_SHAPES:
+                del self.shapes[idle[0]]
+            self.shapes[key] = _Shape(copied(arguments), stack)
+        self.in_this_run.add(key)
+        return self.shapes[key]
+
+    def replay(
+        self, stack: Stack, name: str, block: Module, kind: str, run: Run, arguments: Arguments
+    ) -> list[Tensor] | None:
+        """The block's results, in buffers that the next block overwrites. None if it has to be called."""
+        tensors = tensors_in(arguments)
+        # A kernel capture has to see which layer launched what.
+        if self.refusal or not _has_graphs(tensors[0].device) or torch.autograd._profiler_enabled():
+            return None
+        if name not in self._parts:
+            self._parts[name] = list(block.modules())
+        addresses = _addresses(self._parts[name], tensors[0].device)
+        if addresses is None or (shape := self._shape(stack, kind, arguments, tensors)) is None:
+            return None
+        shape.fill(tensors)
+        graph = shape.graphs.get(key := (name, addresses))
+        self._turn_to(graph is not None, tensors[0].device)
+        if graph:
+            graph.replay()
+            attention.used.update(shape.races)
+        else:
+            _on_side_stream(tensors[0].device, lambda: self._call_and_record(shape, key, run, tensors))
+        return shape.streams

@@ -1,0 +1,9 @@
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+
+def model_input() -> Any:
+    return io.Model.Input("model", tooltip="Any model. Levers and LoRAs can come in any order.")

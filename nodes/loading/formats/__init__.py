@@ -1,1 +1,0 @@
-"""Formats: named tensors to packed weights under ComfyUI's names."""

@@ -1,0 +1,1 @@
+"""Dyno Compare, Dyno Tune and Dyno Preset."""

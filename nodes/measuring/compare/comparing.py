@@ -1,0 +1,76 @@
+"""Runs variants on the same noise, and lays their pictures side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from io import BytesIO
+from typing import Any, TypeVar
+
+import comfy.model_management
+import comfy.utils
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...engine.binding import COMPUTE_OPTION
+from .trials import Trial
+
+WIDEST_TILE = 512
+Item = TypeVar("Item")
+
+
+def _set_up_for(model: Any) -> tuple[Any, Any]:
+    return model.patches_uuid, model.model_options.get(COMPUTE_OPTION)
+
+
+def can_interleave(trials: Sequence[Trial]) -> bool:
+    """Whether going from one variant to the next loads nothing."""
+    models = [trial.model for trial in trials]
+    networks = {id(model.model): model for model in models}
+    if any(_set_up_for(model) != _set_up_for(networks[id(model.model)]) for model in models):
+        return False  # one network, to be set up anew each time
+    room = (
+        comfy.model_management.get_total_memory(models[0].load_device)
+        - 2 * comfy.model_management.minimum_inference_memory()
+    )
+    return len(networks) == 1 or sum(model.model_size() for model in networks.values()) < room
+
+
+def in_turns(items: Sequence[Item], rounds: int, interleaved: bool) -> list[tuple[Item, int]]:
+    """Each item with each round's number. Interleaving spreads a drifting clock over all items alike."""
+    if not interleaved:
+        return [(item, number) for item in items for number in range(rounds)]
+    # Each round starts one item later, so that none always follows the same one.
+    return [(items[(i + number) % len(items)], number) for number in range(rounds) for i in range(len(items))]
+
+
+def run_trials(trials: Sequence[Trial], vae: Any, repeats: int) -> bool:
+    """Gives whether the repeats were interleaved."""
+    interleaved = can_interleave(trials)
+    turns = in_turns(trials, repeats + 1, interleaved)
+    progress = comfy.utils.ProgressBar(len(turns))
+    for trial, repeat in turns:
+        # Decoding can push a model out of memory, so it is done after the warm-up and the last run only.
+        trial.sample(vae if repeat in (0, repeats) else None, timed=repeat > 0)
+        progress.update(1)
+    return interleaved
+
+
+def sheet(trials: Sequence[Trial], baseline: Trial, frame: int) -> Tensor:
+    """One picture of each variant in a row, above its difference from the baseline's. A failed one is grey."""
+    reference = baseline.pictures[baseline.setup.seed]
+    columns = []
+    for trial in trials:
+        pictures = trial.pictures.get(baseline.setup.seed)
+        if trial.problem or pictures is None or pictures.shape != reference.shape:
+            columns.append(torch.full_like(reference[0], 0.5).repeat(2, 1, 1))
+        else:
+            columns.append(torch.cat([pictures[frame], 4 * (pictures[frame] - reference[frame]).abs()]))
+    return torch.cat(columns, dim=1).clamp(0, 1)[None, ..., :3]
+
+
+def as_png(picture: Tensor, columns: int) -> bytes:
+    image, data = Image.fromarray((picture[0] * 255).round().byte().numpy()), BytesIO()
+    image.thumbnail((WIDEST_TILE * columns, 8 * WIDEST_TILE))
+    image.save(data, "PNG")
+    return data.getvalue()

@@ -1,0 +1,192 @@
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ....profiling.findings import diagnose
+from ....profiling.report import new_report, to_json, write_atomically
+from ...host import outputs
+from ...host.facts import describe_environment
+from ...levers import presets
+from ..remeasure import AlwaysMeasures
+from ..sampling_setup import Setup, setup_inputs
+from . import comparing
+from .trials import Trial
+from .tuning import Limits, Tuner
+
+MOST_MODELS = 100
+
+
+def _publish(
+    name: str, trials: list[Trial], rows: list[dict[str, Any]], baseline: Trial, **more: Any
+) -> tuple[Path, Any, str]:
+    frames = [row["worst_frame"] for row in rows if row.get("worst_frame")]
+    picture = comparing.sheet(trials, baseline, min(frames, key=lambda frame: frame["psnr"])["index"] if frames else 0)
+    path = outputs.new_path(name, ".json")
+    write_atomically(path.with_suffix(".png"), comparing.as_png(picture, len(trials)))
+    last_runs = [trial.runs[-1] | {"findings": diagnose(trial.runs[-1], [])} for trial in trials if trial.runs]
+    comparison = {"rows": rows, "sheet": path.with_suffix(".png").name, **more}
+    runs = sorted(last_runs, key=lambda run: run["started_at"])
+    text = to_json(new_report(describe_environment(baseline.model.load_device), runs, "success", comparison=comparison))
+    write_atomically(path, text)
+    return path, picture, text
+
+
+def _vae_input() -> Any:
+    return io.Vae.Input("vae", tooltip="Decodes the pictures that are compared.")
+
+
+class DynoCompare(AlwaysMeasures):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        model = io.Model.Input("model", tooltip="Any loader, any levers. The first is the baseline.")
+        return io.Schema(
+            node_id="DynoCompare",
+            display_name="Dyno Compare",
+            category="Dyno",
+            description="Samples several models on the same noise, and compares their speed, memory and pictures.",
+            inputs=[
+                io.Autogrow.Input(
+                    "models", io.Autogrow.TemplatePrefix(model, "model", min=1, max=MOST_MODELS), tooltip=model.tooltip
+                ),
+                _vae_input(),
+                *setup_inputs(),
+                io.String.Input(
+                    "labels", default="", optional=True, tooltip="A name for each model, with commas between."
+                ),
+                io.Int.Input(
+                    "repeats", default=5, min=2, max=100, optional=True, tooltip="Timed runs of each, after a warm-up."
+                ),
+                io.Float.Input(
+                    "fewer_steps",
+                    default=0.5,
+                    min=0.0,
+                    max=1.0,
+                    step=0.05,
+                    optional=True,
+                    tooltip="Adds a row for the first model with this share of the steps. 0 leaves it out.",
+                ),
+            ],
+            outputs=[io.Image.Output("sheet", display_name="sheet"), io.String.Output("json", display_name="json")],
+            hidden=outputs.ORIGIN,
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        models: dict[str, Any],
+        vae: Any,
+        labels: str = "",
+        repeats: int = 5,
+        fewer_steps: float = 0.5,
+        **sampling: Any,
+    ) -> io.NodeOutput:
+        setup, names = (
+            Setup(**sampling),
+            itertools.chain((label.strip() for label in labels.split(",")), itertools.repeat("")),
+        )
+        trials = [Trial(next(names) or socket, model, setup) for socket, model in models.items() if model is not None]
+        if 0 < (steps := round(fewer_steps * setup.steps)) < setup.steps:
+            trials.append(Trial(f"{trials[0].label}, {steps} steps", trials[0].model, replace(setup, steps=steps)))
+        interleaved = comparing.run_trials(trials, vae, repeats)
+        baseline = next((trial for trial in trials if not trial.problem), None)
+        if baseline is None:
+            raise ValueError(f"Every variant failed. The first: {trials[0].problem}")
+        notes = {
+            f"The first variant failed, so {baseline.label} is the baseline.": baseline is not trials[0],
+            (
+                "The variants ran one after another, since they cannot all stay loaded; "
+                "a drift in speed would count as a difference."
+            ): not interleaved,
+        }
+        conclusion = " ".join(note for note, holds in notes.items() if holds) or None
+        rows = [trial.row(baseline) for trial in trials]
+        path, picture, text = _publish(
+            "compare", trials, rows, baseline, interleaved=interleaved, conclusion=conclusion
+        )
+        return io.NodeOutput(picture, text, ui=outputs.report_ui(path, cls.hidden))
+
+
+class DynoTune(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        def limit(name: str, default: float, most: float, tooltip: str) -> Any:
+            return io.Float.Input(name, default=default, min=0.0, max=most, step=0.5, optional=True, tooltip=tooltip)
+
+        return io.Schema(
+            node_id="DynoTune",
+            display_name="Dyno Tune",
+            category="Dyno",
+            description=(
+                "Finds the quickest compute mode, attention, compile and "
+                "cache that keep the picture, and saves a preset."
+            ),
+            inputs=[
+                io.Model.Input("model", tooltip="With its LoRAs, and without levers."),
+                _vae_input(),
+                *setup_inputs(),
+                limit(
+                    "min_psnr",
+                    Limits.min_psnr,
+                    100.0,
+                    "The floor for likeness to the untuned model's pictures, in dB.",
+                ),
+                limit(
+                    "max_memory_gib", Limits.max_memory_gib, 4096.0, "Weights and working memory together. 0 for any."
+                ),
+                limit(
+                    "time_budget_s", Limits.time_budget_s, 86400.0, "No new setting is tried after this many seconds."
+                ),
+            ],
+            outputs=[io.Model.Output(), io.String.Output("json", display_name="json")],
+            hidden=outputs.ORIGIN,
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, model: Any, vae: Any, **inputs: Any) -> io.NodeOutput:
+        limits = Limits(**{name: inputs.pop(name) for name in Limits.__annotations__ if name in inputs})
+        tuner = Tuner(model, Setup(**inputs), vae, limits)
+        winner, trials = tuner.run(), list(tuner.trials.values())
+        presets.save(preset := outputs.new_path("tuned", presets.SUFFIX), winner, model)
+        rows = [trial.row(tuner.baseline) | {"problem": tuner.objection(trial)} for trial in trials]
+        conclusion = f"{tuner.conclusion(winner)} The preset is {preset.name}."
+        path, _, text = _publish(
+            "tune", trials, rows, tuner.baseline, conclusion=conclusion, winner=str(winner), preset=preset.name
+        )
+        ui = outputs.report_ui(path, cls.hidden) | {"dyno_preset": [outputs.entry(preset)]}
+        return io.NodeOutput(tuner.trials[winner].model, text, ui=ui)
+
+
+class DynoPreset(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoPreset",
+            display_name="Dyno Preset",
+            category="Dyno",
+            description="Applies what Dyno Tune found, and warns if the GPU or the model is another.",
+            inputs=[
+                io.Model.Input("model", tooltip="The model that was tuned, without levers."),
+                io.Combo.Input(
+                    "preset",
+                    options=outputs.list_saved(presets.SUFFIX),
+                    tooltip="From output/dyno or the input folder.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, preset: str | None = None, **_: Any) -> int:
+        return outputs.find_saved(preset).stat().st_mtime_ns if preset else 0
+
+    @classmethod
+    def execute(cls, model: Any, preset: str) -> io.NodeOutput:
+        model, status = presets.apply(outputs.find_saved(preset), model)
+        return io.NodeOutput(model, ui={"dyno_status": status})

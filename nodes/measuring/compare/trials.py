@@ -1,0 +1,131 @@
+"""A variant of a model under test: its timed runs, and how its pictures compare with the baseline's."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+
+from ....profiling.quality import psnr, ssim
+from ....profiling.report import Run
+from ....profiling.summary_stats import ratio_interval
+from ..profiler.sampling_probe import watch_sampling
+from ..sampling_setup import Setup, decode
+
+# Two copies of one model can differ by this much for good, through where their weights lie in memory.
+SMALLEST_DIFFERENCE = 0.01
+_FIGURES = ("ms", "spread_ms", "speedup", "speedup_interval", "verdict", "first_run_ms", "peak_bytes", "psnr", "ssim")
+
+
+@dataclass
+class Trial:
+    label: str
+    model: Any
+    setup: Setup
+    warm_up: Run | None = None
+    runs: list[Run] = field(default_factory=list)
+    pictures: dict[int, Tensor] = field(default_factory=dict)  # by seed
+    repeat_psnr: float = math.inf  # between two runs with one seed
+    problem: str | None = None
+
+    def sample(self, vae: Any, seed: int | None = None, timed: bool = True) -> None:
+        """Does nothing once the variant has failed. Without `vae` no picture is kept."""
+        if self.problem:
+            return
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        seed, model, done = self.setup.seed if seed is None else seed, self.model.clone(), []
+        watch_sampling(model, self.label, False, lambda: None, lambda run, _: done.append(run))
+        try:
+            latent = replace(self.setup, seed=seed).sample(model)
+            pictures = None if vae is None else decode(vae, latent)
+            if pictures is not None and not pictures.isfinite().all():
+                raise ValueError("its pictures are not finite")
+        except Exception as fault:
+            out_of_memory = isinstance(fault, comfy.model_management.OOM_EXCEPTION)
+            self.problem = (
+                "It ran out of memory." if out_of_memory else f"{type(fault).__name__}: {str(fault).strip()[:400]}"
+            )
+            comfy.model_management.unload_all_models()
+            return
+        if timed:
+            self.runs.append(done[-1])
+        else:
+            self.warm_up = self.warm_up or done[-1]
+        if pictures is not None:
+            if seed in self.pictures:
+                self.repeat_psnr = psnr(pictures, self.pictures[seed])
+            self.pictures[seed] = pictures
+
+    @property
+    def times(self) -> list[float]:
+        return [run["timing"]["sampling_ms"] for run in self.runs]
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.times)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """Its own weights and working memory. The device's figure would count the other variants too."""
+        memory = self.runs[-1]["memory"]
+        if memory["peak"]["torch_bytes"] is None:
+            return None
+        return memory["weights_on_device_bytes"] + memory["peak"]["torch_bytes"] - memory["after_load"]["torch_bytes"]
+
+    def psnrs(self, baseline: Trial) -> list[float]:
+        return [psnr(pictures, baseline.pictures[seed]) for seed, pictures in self.pictures.items()]
+
+    def _quality(self, baseline: Trial) -> dict[str, Any]:
+        ours, theirs = (torch.cat([trial.pictures[seed] for seed in self.pictures]) for trial in (self, baseline))
+        if ours.shape != theirs.shape:
+            return {"problem": "Its pictures have another size than the first's, so they cannot be compared."}
+        frames = [
+            psnr(*pair) for pair in zip(self.pictures[self.setup.seed], baseline.pictures[self.setup.seed], strict=True)
+        ]
+        worst = (
+            {"index": frames.index(min(frames)), "psnr": min(frames)}
+            if len(frames) > 1 and min(frames) < math.inf
+            else None
+        )
+        lowest = min(self.psnrs(baseline))
+        return {"psnr": lowest, "identical": lowest == math.inf, "ssim": ssim(ours, theirs), "worst_frame": worst}
+
+    def _unfair(self, baseline: Trial) -> list[str]:
+        ours, theirs = self.runs[-1]["settings"], baseline.runs[-1]["settings"]
+        doubts = [
+            f"its {key.replace('_', ' ')} is {ours[key]} and the first's is {theirs[key]}"
+            for key in ("memory_mode", "dtype", "model")
+            if ours[key] != theirs[key]
+        ]
+        if bool(ours["weights"]["streamed_bytes"]) != bool(theirs["weights"]["streamed_bytes"]):
+            doubts.append("only one of the two streams its weights")
+        if any(step["compile_ms"] for run in self.runs for step in run["steps"]):
+            doubts.append("it was still compiling after its warm-up")
+        if self.repeat_psnr < math.inf:
+            doubts.append(f"it differs from itself at a fixed seed, by {self.repeat_psnr:.1f} dB")
+        return doubts
+
+    def row(self, baseline: Trial) -> dict[str, Any]:
+        row = {"label": self.label, "status": "failed", "problem": self.problem, **dict.fromkeys(_FIGURES)}
+        if self.problem or self.warm_up is None:
+            return row
+        speedup, low, high = ratio_interval(self.times, baseline.times)
+        clear = low is not None and high is not None and not low <= 1 <= high and abs(speedup - 1) > SMALLEST_DIFFERENCE
+        verdict = "no difference" if not clear else "faster" if speedup > 1 else "slower"
+        return row | self._quality(baseline) | {
+            "status": "success",
+            "ms": self.ms,
+            "spread_ms": (max(self.times) - min(self.times)) / 2,
+            "samples_ms": self.times,
+            "speedup": speedup,
+            "speedup_interval": None if low is None or self is baseline else [low, high],
+            "verdict": "baseline" if self is baseline else verdict,
+            "first_run_ms": self.warm_up["timing"]["load_ms"] + self.warm_up["timing"]["sampling_ms"],
+            "peak_bytes": self.peak_bytes,
+            "unfair": self._unfair(baseline),
+        }  # fmt: skip

@@ -1,0 +1,1 @@
+"""Dyno Layer Bench, Dyno Capture and Dyno Replay."""

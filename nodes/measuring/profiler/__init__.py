@@ -1,0 +1,1 @@
+"""Dyno Profiler and Dyno Report."""

@@ -1,0 +1,139 @@
+"""Times every node of a prompt that holds a Profiler, and says when that prompt ends.
+
+The host has no hook for this. Its progress handlers come nearest, but it discards them as each prompt
+starts, just after it has told the cache providers. So a provider that caches nothing adds the handler back.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import nodes as host_nodes
+from comfy_api.latest import Caching
+from comfy_execution import progress
+
+from ....profiling.timers import synchronise
+
+PROFILER = "DynoProfiler"
+_MODELS = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET"}
+
+
+def _kind(node: dict[str, Any]) -> str:
+    name = node["class_type"]
+    gives = set(map(str, getattr(host_nodes.NODE_CLASS_MAPPINGS.get(name), "RETURN_TYPES", ())))
+    takes = node.get("inputs", {}).keys()
+    if gives & _MODELS and ("Load" in name or not takes & {"model", "clip", "vae"}):
+        return "loading"
+    if "CONDITIONING" in gives and "clip" in takes:
+        return "text_encoding"
+    if gives & {"IMAGE", "AUDIO"} and "vae" in takes:
+        return "vae_decode"
+    return "sampling" if "LATENT" in gives and takes & {"model", "guider"} else "other"
+
+
+class NodeClock(progress.ProgressHandler):
+    current: NodeClock | None = None
+
+    def __init__(self, prompt_id: str, graph: Any, started: float) -> None:
+        super().__init__("dyno")
+        self.prompt_id, self.graph, self.started = prompt_id, graph, started
+        self.times: dict[str, float] = {}
+        self.finished: set[str] = set()
+        self.running: tuple[str, float] | None = None
+        self.not_the_users_ms = 0.0
+        self.on_end: list[Callable[[], None]] = []
+
+    def _lap(self) -> float:
+        """Lazy and expanding nodes start twice, so a node's time is the sum of its stretches."""
+        with contextlib.suppress(RuntimeError):  # a device fault is the host's to report
+            synchronise(comfy.model_management.get_torch_device())
+        now = time.perf_counter() * 1e3
+        if self.running is not None:
+            self.times[self.running[0]] += now - self.running[1]
+            self.running = None
+        return now
+
+    def start_handler(self, node_id: str, *_: Any, **__: Any) -> None:
+        self.times.setdefault(node_id, 0.0)
+        self.running = node_id, self._lap()
+
+    def finish_handler(self, node_id: str, *_: Any, **__: Any) -> None:
+        self._lap()
+        self.finished.add(node_id)
+
+    def leave_out(self, ms: float) -> None:
+        """Time that a kernel capture took from the running node."""
+        self.not_the_users_ms += ms
+        if self.running is not None:
+            self.times[self.running[0]] -= ms
+
+    def elapsed_ms(self) -> float:
+        running = self.running
+        now = self._lap()
+        self.running = running and (running[0], now)
+        return now - self.started - self.not_the_users_ms
+
+    def all_finished(self) -> bool:
+        return self.times.keys() <= self.finished
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Nodes in the order in which they ran, then those whose results came from the cache."""
+        wanted = [*self.times, *sorted(self.finished - self.times.keys())]
+        seen, rows = set(wanted), []
+        for node_id in wanted:
+            node = self.graph.get_node(node_id)
+            if node_id in self.finished:
+                links = [value[0] for value in node.get("inputs", {}).values() if isinstance(value, list) and value]
+                for source in (s for s in links if isinstance(s, str) and s not in seen and self.graph.has_node(s)):
+                    seen.add(source)
+                    wanted.append(source)
+            status = "cached" if node_id not in self.times else "ran" if node_id in self.finished else "unfinished"
+            meta = node.get("_meta")
+            title = str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:200]
+            rows.append(
+                {
+                    "id": node_id,
+                    "type": node["class_type"],
+                    "title": title,
+                    "kind": _kind(node),
+                    "status": status,
+                    "ms": self.times.get(node_id),
+                }
+            )
+        return rows
+
+
+class PromptEvents(Caching.CacheProvider):
+    async def on_lookup(self, context: Any) -> None:
+        return None
+
+    async def on_store(self, context: Any, value: Any) -> None:
+        return None
+
+    def should_cache(self, context: Any, value: Any = None) -> bool:
+        return False
+
+    def on_prompt_start(self, prompt_id: str) -> None:
+        asyncio.get_running_loop().call_soon(self._attach, prompt_id, time.perf_counter() * 1e3)
+
+    def _attach(self, prompt_id: str, started: float) -> None:
+        graph = progress.get_progress_state().dynprompt
+        if any(graph.get_node(node_id).get("class_type") == PROFILER for node_id in graph.all_node_ids()):
+            NodeClock.current = NodeClock(prompt_id, graph, started)
+            progress.add_progress_handler(NodeClock.current)
+
+    def on_prompt_end(self, prompt_id: str) -> None:
+        clock, NodeClock.current = NodeClock.current, None
+        for finish in clock.on_end if clock else ():
+            try:
+                finish()
+            except Exception:
+                logging.exception("Dyno could not finish a report")
+        if clock:
+            clock.on_end.clear()

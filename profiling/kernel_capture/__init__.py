@@ -1,0 +1,1 @@
+"""From torch.profiler's trace to a table of kernels."""

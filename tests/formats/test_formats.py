@@ -1,0 +1,215 @@
+import json
+
+import comfy.sd
+import pytest
+import torch
+from architectures import TINY, is_block_matrix
+from comfy.quant_ops import QuantizedTensor
+
+from comfyui_dyno.nodes.engine.binding import Options, engine_of
+from comfyui_dyno.nodes.engine.storage import packed
+from comfyui_dyno.nodes.formats.errors import ModelFileError
+from comfyui_dyno.nodes.kernels import dequantise
+from comfyui_dyno.nodes.loading.model_loader import load_model
+from comfyui_dyno.profiling.quality import relative_error
+from support import encoders
+from support.encoders import as_modelopt, native, save, with_markers
+from support.models import FLUX2, assert_stands_for, diffusers_names, load, nunchaku_tensors, weights_of, write
+
+PREFIX = "model.diffusion_model."
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def prefixed(mapping, prefix=PREFIX):
+    return {prefix + name: value for name, value in mapping.items()}
+
+
+def header(markers):
+    return {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": markers})}
+
+
+def test_a_dense_file_gives_the_stock_loaders_output_bit_for_bit(path):
+    save(path, weights_of("flux2"))
+    assert torch.equal(FLUX2.sample(load(path)), FLUX2.sample(comfy.sd.load_diffusion_model(str(path))))
+
+
+def test_a_whole_checkpoint_gives_its_diffusion_model(path):
+    others = {"vae.decoder.conv_in.weight": torch.ones(4), "text_encoders.t5.shared.weight": torch.ones(4, 4).char()}
+    assert_stands_for(load(save(path, prefixed(weights_of("flux2")) | others)), weights_of("flux2"))
+
+
+@pytest.mark.parametrize("format", encoders.NATIVE)
+def test_native_formats(tmp_path, format):
+    path, dense = write(tmp_path, format)
+    model = load(path)
+    assert len(engine_of(model).layers) == 20
+    assert_stands_for(model, dense)
+
+
+@pytest.mark.parametrize("family", ["minimax_h3", "hunyuan_video", "wan", "flux"])
+@pytest.mark.parametrize("format", ["nvfp4", "int8_rotated"])
+def test_other_families(tmp_path, family, format):
+    path, dense = write(tmp_path, format, family)
+    assert_stands_for(load(path), dense, family)
+
+
+DIALECTS = {
+    "header only": lambda t, m: (t, header(m)),
+    "header of plain strings": lambda t, m: (with_markers(t, m), header({k: v["format"] for k, v in m.items()})),
+    "prefix on keys only": lambda t, m: (prefixed(t), header(m)),
+    "prefix in header only": lambda t, m: (t, header(prefixed(m))),
+    "short prefix on both": lambda t, m: (prefixed(t, "diffusion_model."), header(prefixed(m, "diffusion_model."))),
+    "markers without a format": lambda t, m: (
+        with_markers(t, {k: dict(list(v.items())[1:]) for k, v in m.items()}),
+        None,
+    ),
+    "nested options": lambda t, m: (
+        with_markers(t, {k: {"format": v["format"], "params": v} for k, v in m.items()}),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8_rotated", "fp8"])
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_dialects(path, format, dialect):
+    tensors, markers, dense = native(weights_of("flux2"), format)
+    assert_stands_for(load(save(path, *DIALECTS[dialect](tensors, markers))), dense)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8_tensor", "fp8"])
+def test_scales_alone(path, format):
+    tensors, _, dense = native(weights_of("flux2"), format)
+    assert_stands_for(load(save(path, tensors)), dense)
+
+
+@pytest.mark.parametrize("format", ["int8_row", "int8_rotated"])
+def test_unmarked_int8_by_row_has_two_readings(path, format):
+    with pytest.raises(ModelFileError, match="two ways.*may or may not be rotated"):
+        load(save(path, native(weights_of("flux2"), format)[0]))
+
+
+@pytest.mark.parametrize("metadata", [None, {"quantization": "nvfp4"}])
+def test_modelopt_nvfp4_with_input_smoothing(path, metadata):
+    tensors, markers, dense = native(weights_of("flux2"), "nvfp4")
+    for layer in list(markers)[::2]:
+        smoothing = torch.rand(dense[f"{layer}.weight"].shape[1], generator=torch.Generator().manual_seed(0)) + 0.5
+        tensors |= {f"{layer}.pre_quant_scale": smoothing, f"{layer}.input_scale": torch.tensor(0.01)}
+        dense[f"{layer}.weight"] = dense[f"{layer}.weight"] * smoothing
+    assert_stands_for(load(save(path, as_modelopt(tensors, markers), metadata)), dense)
+
+
+def test_nvfp4_whose_markers_contradict_its_scales_is_refused(path):
+    tensors, markers, _ = native(weights_of("flux2"), "nvfp4")
+    with pytest.raises(ModelFileError, match="two ways.*ModelOpt"):
+        load(save(path, with_markers(as_modelopt(tensors, markers), markers)))
+
+
+def test_nvfp4_that_shows_neither_layout_is_refused(path):
+    tensors, markers, _ = native(weights_of("flux2"), "nvfp4")
+    for layer in markers:
+        tensors[f"{layer}.weight"] = torch.randint_like(tensors[f"{layer}.weight"], 256)
+    with pytest.raises(ModelFileError, match="two ways: nothing in it tells"):
+        load(save(path, tensors))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8_row"])
+def test_layers_that_detection_reads_may_be_packed(path, format):
+    tensors, markers, dense = native(weights_of("flux2"), format, packs=lambda name, shape: len(shape) == 2)
+    model = load(save(path, with_markers(tensors, markers)))
+    assert model.model.diffusion_model.params.context_in_dim == 256
+    assert_stands_for(model, dense)
+
+
+@pytest.mark.parametrize("extra", [1, 65, 4096])
+def test_bytes_after_the_last_tensor(tmp_path, extra):
+    path, dense = write(tmp_path, "nvfp4")
+    path.write_bytes(path.read_bytes() + b"x" * extra)
+    assert_stands_for(load(path), dense)
+
+
+@pytest.mark.parametrize("flag_size", [0, 2])
+def test_legacy_scaled_fp8(path, flag_size):
+    tensors, markers, dense = native(weights_of("flux2"), "fp8")
+    legacy = {name.replace("weight_scale", "scale_weight"): tensor for name, tensor in tensors.items()}
+    legacy |= {f"{layer}.scale_input": torch.ones(()) for layer in markers}
+    save(path, legacy | {"scaled_fp8": torch.zeros(flag_size, dtype=torch.float8_e4m3fn)})
+    assert_stands_for(load(path), dense)
+    paths = engine_of(load(path, "fast", "int8")).describe()["paths"]
+    assert [name.split()[0] for name in paths] == ["exact" if flag_size == 2 else "int8"]
+
+
+def test_a_plain_cast_to_fp8(path):
+    cast = {name: weight.to(torch.float8_e4m3fn) for name, weight in weights_of("flux").items()}
+    assert_stands_for(load(save(path, cast)), {name: weight.float() for name, weight in cast.items()}, "flux")
+
+
+def test_full_precision_layers_are_never_given_quantised_activations(path):
+    tensors, markers, dense = native(weights_of("flux2"), "nvfp4")
+    markers = {layer: marker | {"full_precision_matrix_mult": True} for layer, marker in markers.items()}
+    assert_stands_for(load(save(path, with_markers(tensors, markers)), "fast", "fp8"), dense)
+
+
+@pytest.mark.parametrize("stray", ["weight_scale_inv", "zero_point"])
+def test_scales_are_never_discarded(path, stray):
+    tensors, markers, _ = native(weights_of("flux2"), "fp8")
+    tensors[f"double_blocks.0.img_attn.qkv.{stray}"] = torch.ones(6, 2)
+    with pytest.raises(ModelFileError, match=f"{stray}, which Dyno cannot apply"):
+        load(save(path, with_markers(tensors, markers)))
+
+
+def test_a_format_that_only_core_has_goes_to_core(path):
+    tensors, markers = {}, {}
+    for name, weight in weights_of("flux2").items():
+        if is_block_matrix(name, weight.shape):
+            tensors |= QuantizedTensor.from_float(weight, "TensorCoreMXFP8Layout").state_dict(name)
+            markers[name.removesuffix(".weight")] = {"format": "mxfp8"}
+        else:
+            tensors[name] = weight
+    tensors = {name: t.view(torch.uint8) if name.endswith("_scale") else t for name, t in tensors.items()}
+    model = load(save(path, tensors, header(markers)))
+    assert [finding.id for finding in engine_of(model).findings] == ["core_loader"]
+    assert torch.equal(FLUX2.sample(model), FLUX2.sample(comfy.sd.load_diffusion_model(str(path))))
+
+
+def test_a_format_that_nobody_has_is_named(path):
+    tensors, markers, _ = native(weights_of("flux2"), "int8_row")
+    with pytest.raises(ModelFileError, match="int8_blockwise, which neither Dyno nor this ComfyUI knows"):
+        load(save(path, with_markers(tensors, dict.fromkeys(markers, {"format": "int8_blockwise"}))))
+
+
+@pytest.mark.parametrize("family", ["flux2", "flux", "z_image", "wan"])
+def test_diffusers_names(path, detect_as, family):
+    if family == "z_image":
+        detect_as(TINY[family])
+    save(path, diffusers_names(family, weights_of(family)))
+    assert_stands_for(load(path), weights_of(family), family, 1e-6)
+
+
+@pytest.mark.parametrize("fp4", [False, True], ids=["int4", "fp4"])
+@pytest.mark.parametrize("family", ["flux2", "flux", "z_image", "qwen_image"])
+def test_nunchaku_files(path, detect_as, family, fp4):
+    if family in ("z_image", "qwen_image"):
+        detect_as(TINY[family])
+    tensors, dense = nunchaku_tensors(family, fp4)
+    model = load(save(path, tensors))
+    assert engine_of(model).describe()["format"] == "svdquant"
+    assert_stands_for(model, dense, family, 1.5e-3)  # the file's biases and zero points are 16-bit
+    for name, layer in engine_of(model).layers.items():
+        expected = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
+        assert relative_error(layer.weight.to(torch.float32).dequantize().cpu(), expected) < 1e-3
+
+
+@pytest.mark.parametrize("format", ["gguf", "svdquant", "int8_rotated"])
+def test_keep_unpacked_holds_what_the_fp8_product_would_unpack(tmp_path, format):
+    path, dense = write(tmp_path, format)
+    kept = load_model(path, Options("fast", "fp8", keep_unpacked=True))
+    for name, layer in engine_of(kept).layers.items():
+        assert [segment.codec for segment in packed(layer.weight).segments] == ["e4m3"]
+        weight = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
+        assert relative_error(dequantise.dense(packed(layer.weight)).cpu(), weight) < 0.03  # three bits of mantissa
+    assert relative_error(FLUX2.sample(kept, steps=1), FLUX2.sample(load(path, "fast", "fp8"), steps=1)) < 0.02
