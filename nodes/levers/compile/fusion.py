@@ -104,12 +104,12 @@ class _Rewriter:
             if not self._proven("rotary embedding", rope.check_norm_rope, like, width, weight is not None):
                 return
         with self.graph.inserting_before(node):
-            fused = [self.graph.call_function(fused.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
-        if len(fused) == 1:
-            self._replace(node, fused[0])
+            calls = [self.graph.call_function(fused.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
+        if len(calls) == 1:
+            self._replace(node, calls[0])
         elif all(user.target is operator.getitem for user in node.users):
             for user in list(node.users):
-                self._replace(user, fused[user.args[1]])  # type: ignore[index]
+                self._replace(user, calls[user.args[1]])  # type: ignore[index]
             self.graph.erase_node(node)
 
     def gated(self, node: Node) -> None:
