@@ -15,6 +15,7 @@ class Journal:
     settings: dict[str, Any] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     compile: dict[str, Any] = field(default_factory=dict)  # what only Dyno Compile knows of its own work
+    streaming: dict[str, Any] | None = None  # where the blocks lay, if some did not fit on the card
     # A cache's decisions, in order. The Profiler files each under its step.
     events: list[dict[str, Any]] = field(default_factory=list)
 

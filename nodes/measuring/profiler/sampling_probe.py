@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +14,18 @@ import comfy.model_management
 from comfy.patcher_extension import WrappersMP
 
 from ....profiling.finding import Finding
-from ....profiling.kernel_capture.capture import Capture, annotate, annotating_layers
+from ....profiling.kernel_capture.capture import Capture, annotating_layers
 from ....profiling.recorder import Recorder
 from ....profiling.report import Run
-from ...blocks.hooks import Depth, around_blocks, repeated_blocks
 from ...host import facts as host_facts
 from ...host.journal import Journal
-from ...host.wrappers import OVERRIDE, options_of, wrap_model_calls
+from ...host.wrappers import options_of, wrap_model_calls
+from .labels import labelled
 
 DISTURBED = 1.25
 
 # A graph break is counted only as it is compiled, but costs in every later run.
 _graph_breaks: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-
-
-def _labelled_block(name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with annotate("block", name):
-        return call(*args, **kwargs)
-
-
-def _labelled_attention(previous: Any) -> Callable[..., Any]:
-    def attend(default: Any, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Any:
-        shapes = [t.shape if t.ndim == 4 else (len(t), heads, t.shape[1], t.shape[2] // heads) for t in (q, k)]
-        masked = kwargs.get("mask", args[0] if args else None) is not None  # a race without the mask would be unfair
-        with annotate("attention", *([] if masked else (",".join(map(str, shape)) for shape in shapes))):
-            return (
-                previous(default, q, k, v, heads, *args, **kwargs)
-                if previous
-                else default(q, k, v, heads, *args, **kwargs)
-            )
-
-    return attend
 
 
 class _Probe:
@@ -62,16 +43,6 @@ class _Probe:
     def _layer_labels(self) -> Any:
         return ExitStack() if self.compiled else annotating_layers(self.patcher.model.diffusion_model)
 
-    @contextmanager
-    def _call_labels(self, network: Any, options: dict[str, Any]) -> Iterator[None]:
-        with ExitStack() as labels:
-            whole = hasattr(network, "_orig_mod") or self.journal.settings.get("compile", {}).get("scope") == "model"
-            if not whole:
-                labels.enter_context(around_blocks(repeated_blocks(network), Depth.LABEL, _labelled_block))
-            if not self.compiled:  # these options are this call's own
-                options[OVERRIDE] = _labelled_attention(options.get(OVERRIDE))
-            yield
-
     def _timed_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         seen = len(self.journal.events)
         with self.recorder.model_call():
@@ -82,7 +53,8 @@ class _Probe:
     def _labelled_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self.capture is None or not self.capture.active:
             return executor(*args, **kwargs)
-        with self._call_labels(executor.class_obj.diffusion_model, options_of(args, kwargs)):
+        scope = self.journal.settings.get("compile", {}).get("scope")
+        with labelled(executor.class_obj.diffusion_model, options_of(args, kwargs), scope, self.compiled):
             return executor(*args, **kwargs)
 
     def loop(
