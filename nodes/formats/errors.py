@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 DOWNLOAD_AGAIN = "Download it again, and compare its size with the one on its page."
+ANOTHER_FILE = "Use another file of this model, or quantise the dense one with Dyno Quantize."
 
 
 class BadFile(ValueError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+import gguf
 import torch
 from torch import Tensor
 
@@ -26,12 +27,10 @@ def _common(blocks: Blocks) -> Value:
 
 
 def _rare(name: str, blocks: Blocks) -> Tensor:
-    import gguf
-
     kind = gguf.GGMLQuantizationType[blocks.type]
     try:
         values = gguf.quants.dequantize(blocks.data.view(-1, gguf.GGML_QUANT_SIZES[kind][1]).numpy(), kind)
-    except (NotImplementedError, AttributeError):
+    except NotImplementedError:
         raise BadFile(
             f"stores {name} as {blocks.type}, which neither Dyno nor the installed gguf package can decode",
             "Run `pip install -U gguf` in ComfyUI's Python, or use a Q4_K_M or Q8_0 file of this model.",

@@ -6,38 +6,23 @@ and row-major scales.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from comfy_kitchen.float_utils import from_blocked, roundup, swap_nibbles, to_blocked
 from torch import Tensor
 
 from ..kernels import quantise
-from ..kernels.packed_weight import Segment
+from ..kernels.packed_weight import PackedWeight, Segment
 from .errors import BadFile
+from .marked_layer import MarkedLayer, Written, by_the_host, one_scale
 
 Layout = Literal["comfy", "modelopt"]
 
 # A layout's fit is in standard errors, and is about 0 when wrong. One layer of the smallest size gives 25.
 _CLEAR_FIT = 8.0
 _SAMPLED_LAYERS = 8
-
-
-def _tiled_shape(rows: int, groups: int) -> tuple[int, int]:
-    return rows + -rows % 128, groups + -groups % 4
-
-
-def untile(scales: Tensor, rows: int, groups: int) -> Tensor:
-    height, width = _tiled_shape(rows, groups)
-    tiles = scales.reshape(height // 128, width // 4, 32, 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).reshape(height, width)[:rows, :groups].contiguous()
-
-
-def tile(scales: Tensor) -> Tensor:
-    rows, groups = scales.shape
-    height, width = _tiled_shape(rows, groups)
-    padded = torch.nn.functional.pad(scales, (0, width - groups, 0, height - rows))
-    return padded.view(height // 128, 4, 32, width // 4, 4).permute(0, 3, 2, 1, 4).reshape(height, width)
+GROUP = 16
 
 
 def _readings(codes: Tensor, scales: Tensor) -> dict[Layout, Tensor]:
@@ -45,9 +30,8 @@ def _readings(codes: Tensor, scales: Tensor) -> dict[Layout, Tensor]:
     rows, groups = codes.shape[0], codes.shape[1] // 8
     readings: dict[Layout, Tensor] = {}
     if scales.dtype in (torch.uint8, quantise.FP8) and codes.shape[1] % 8 == 0:
-        height, width = _tiled_shape(rows, groups)
-        if scales.numel() == height * width:
-            readings["comfy"] = untile(scales.view(torch.uint8), rows, groups)
+        if scales.numel() == roundup(rows, 128) * roundup(groups, 4):
+            readings["comfy"] = from_blocked(scales.view(torch.uint8), rows, groups).contiguous()
         if scales.shape == (rows, groups):
             readings["modelopt"] = scales.view(torch.uint8)
     return readings
@@ -61,10 +45,17 @@ def _fit(codes: Tensor, scales: Tensor) -> float:
     return -float((a * b).sum() / (a.norm() * b.norm()).clamp(min=1e-9)) * a.numel() ** 0.5
 
 
-def choose_layout(layers: Iterable[tuple[Tensor, Tensor]], marked: bool, header_says_modelopt: bool) -> Layout:
+def choose_layout(layers: list[MarkedLayer], metadata: dict[str, Any]) -> Layout:
+    """One for the whole file."""
+    layers = [layer for layer in layers if layer.format == "nvfp4" and layer.get("weight_scale") is not None]
+    if not layers:
+        return "comfy"
+    marked = any(layer.marker is not None for layer in layers)
+    header_says_modelopt = str(metadata.get("quantization", "")).lower() == "nvfp4"
     fits: dict[Layout, list[float]] = {"comfy": [], "modelopt": []}
-    for _, (codes, scales) in zip(range(_SAMPLED_LAYERS), layers, strict=False):
-        readings = _readings(codes, scales)
+    for layer in layers[:_SAMPLED_LAYERS]:
+        codes = layer.tensors[f"{layer.name}.weight"].view(torch.uint8)
+        readings = _readings(codes, layer.tensors[f"{layer.name}.weight_scale"])
         if len(readings) == 1:
             fits[next(iter(readings))].append(float("inf"))
             continue
@@ -85,15 +76,29 @@ def choose_layout(layers: Iterable[tuple[Tensor, Tensor]], marked: bool, header_
     raise BadFile("can be read in two ways: nothing in it tells ComfyUI's NVFP4 layout from ModelOpt's", remedy)
 
 
-def segment(name: str, codes: Tensor, scales: Tensor, layout: Layout) -> Segment:
+def read(layer: MarkedLayer, layout: Layout = "comfy") -> PackedWeight:
+    codes, scales = layer.codes(torch.int8), layer.take("weight_scale")
     row_major = _readings(codes, scales).get(layout)
     if row_major is None:
-        raise BadFile(f"is damaged: the scales of {name}, {list(scales.shape)}, do not fit its weight")
-    return Segment("e2m1_high_first" if layout == "comfy" else "e2m1", codes, codes.shape[1] * 2, scales=row_major)
+        raise BadFile(f"is damaged: the scales of {layer.name}, {list(scales.shape)}, do not fit its weight")
+    codec, row_scale = "e2m1_high_first" if layout == "comfy" else "e2m1", layer.vector("weight_scale_2", len(codes))
+    return layer.weight("nvfp4", Segment(codec, codes, codes.shape[1] * 2, scales=row_major, row_scale=row_scale))
 
 
 def in_comfy_layout(segment: Segment) -> tuple[Tensor, Tensor]:
     """The segment's codes and block scales as ComfyUI stores and multiplies them."""
-    assert segment.scales is not None
-    codes = segment.codes if segment.codec == "e2m1_high_first" else (segment.codes << 4) | (segment.codes >> 4)
-    return codes, tile(segment.scales).view(quantise.FP8)
+    codes = segment.codes if segment.codec == "e2m1_high_first" else swap_nibbles(segment.codes)
+    return codes, to_blocked(segment.scales, flatten=False).view(quantise.FP8)
+
+
+def write(weight: PackedWeight) -> Written | None:
+    (segment,) = weight.segments
+    if (scale := one_scale(segment)) is None:
+        return None
+    codes, scales = in_comfy_layout(segment)
+    codes = torch.nn.functional.pad(codes, (0, 0, 0, -segment.rows % GROUP))
+    return Written({"format": "nvfp4"}, {"weight": codes, "weight_scale": scales, "weight_scale_2": scale})
+
+
+def encode(matrix: Tensor) -> Written:
+    return by_the_host(quantise.for_nvfp4(matrix), {"format": "nvfp4"}, "TensorCoreNVFP4Layout")

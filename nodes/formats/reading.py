@@ -6,7 +6,7 @@ import comfy.model_management
 from comfy.quant_ops import QUANT_ALGOS
 
 from ...profiling.finding import Finding
-from . import gguf_blocks, markers, native, nunchaku
+from . import bitsandbytes, gguf_blocks, markers, native, nunchaku
 from .containers.checkpoint import Checkpoint
 from .errors import BadFile
 from .state import State
@@ -40,10 +40,13 @@ def read_state(checkpoint: Checkpoint) -> State:
         return gguf_blocks.read(tensors)
     if nunchaku.is_nunchaku(tensors):
         return nunchaku.read(tensors, comfy.model_management.get_torch_device(), checkpoint.release_pages)
+    four_bit = bitsandbytes.extract(tensors)
     found = markers.extract(tensors, checkpoint.metadata)
     formats = native.formats_of(tensors, found)
     # Banks of experts are marked like layers, but have three dimensions.
-    foreign = {f for layer, f in formats.items() if f not in native.CODECS or "num_experts" in found.get(layer, {})}
+    foreign = {f for layer, f in formats.items() if f not in native.READERS or "num_experts" in found.get(layer, {})}
     if foreign:
         return _leave_to_core(checkpoint, formats, found, foreign)
-    return native.read(tensors, formats, found, checkpoint.metadata, checkpoint.release_pages)
+    state = native.read(tensors, formats, found, checkpoint.metadata, checkpoint.release_pages)
+    state.values |= four_bit
+    return state

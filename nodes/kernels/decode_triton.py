@@ -169,11 +169,32 @@ def decode_bytes(codes, row_start, unit, gain, CODEC: tl.constexpr):
     words = _aligned_words(codes, row_start + unit * 16, 4)
     if CODEC == "int8":
         values = _integers(words ^ (EACH_BYTE * 128 - (1 << 32)), gain, 128, 8)
-    elif CODEC == "e4m3":
+    elif CODEC == "e4m3" or CODEC == "mxfp8":
         values = e4m3(_bytes(words)) * gain[:, None]
     else:
         values = (_bytes(words) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * gain[:, None]
     return values
+
+
+@triton.jit
+def _one_of_eight(code, a, b, c, d, e, f, g, h):
+    """A table that costs no load. The code's three lowest bits choose."""
+    odd, second = (code & 1) != 0, (code & 2) != 0
+    low = tl.where(second, tl.where(odd, d, c), tl.where(odd, b, a))
+    return tl.where((code & 4) != 0, tl.where(second, tl.where(odd, h, g), tl.where(odd, f, e)), low)
+
+
+@triton.jit
+def _nf4(code):
+    low = _one_of_eight(code, -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0)
+    high = _one_of_eight(code, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0)
+    return tl.where((code & 8) != 0, high, low)
+
+
+@triton.jit
+def _bnb_fp4(code):
+    size = _one_of_eight(code, 0.0, 0.0625 / 12, 8 / 12, 1.0, 4 / 12, 0.5, 2 / 12, 0.25)
+    return tl.where((code & 8) != 0, -size, size)
 
 
 @triton.jit
@@ -183,6 +204,9 @@ def decode_nibbles(codes, row_start, unit, gain, CODEC: tl.constexpr):
         values = _integers(words ^ (EACH_BYTE * 0x88 - (1 << 32)), gain, 8, 4)
     elif CODEC == "uint4":
         values = _integers(words, gain, 0, 4)
+    elif CODEC == "nf4" or CODEC == "bnb_fp4":
+        code = _as_units(words[:, :, None] >> (4 * (tl.arange(0, 8) ^ 1))[None, None, :])
+        values = (_nf4(code) if CODEC == "nf4" else _bnb_fp4(code)) * gain[:, None]
     else:
         nibble = tl.arange(0, 8)[None, None, :] ^ (1 if CODEC == "e2m1_high_first" else 0)
         values = _as_units(_small_float(words[:, :, None] << (28 - 4 * nibble), 4, 2)) * gain[:, None]

@@ -13,13 +13,22 @@ from .quantise import FP8, narrow, rotate
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_VALUES = (*_E2M1, *(-v for v in _E2M1))
+# bitsandbytes' two tables. NF4's are quantiles of the normal distribution.
+NF4_VALUES = (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+)  # fmt: skip
+BNB_FP4_VALUES = tuple(sign * v / 12 for sign in (1, -1) for v in (0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0))
 NIBBLE_VALUES = {
     "int4": (*range(8), *range(-8, 0)),
     "uint4": tuple(range(16)),
     "e2m1": E2M1_VALUES,
     "e2m1_high_first": E2M1_VALUES,
+    "nf4": NF4_VALUES,
+    "bnb_fp4": BNB_FP4_VALUES,
 }
-BYTE_TYPES = {"int8": torch.int8, "e4m3": FP8, "e5m2": torch.float8_e5m2}
+HIGH_NIBBLE_FIRST = ("e2m1_high_first", "nf4", "bnb_fp4")
+BYTE_TYPES = {"int8": torch.int8, "e4m3": FP8, "e5m2": torch.float8_e5m2, "mxfp8": FP8}
 
 # Decoding goes through several float32 temporaries, so it works on this many weights at a time.
 _CHUNK = 1 << 22
@@ -31,7 +40,9 @@ def _bytes_as(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.view(dtype).float()
 
 
-def _per_group(values: Tensor) -> Tensor:
+def _per_group(values: Tensor, codec: str) -> Tensor:
+    if codec == "mxfp8":  # a bare exponent
+        return (values.int() << 23).view(torch.float32)[..., None]
     return (_bytes_as(values, FP8) if values.dtype == torch.uint8 else values.float())[..., None]
 
 
@@ -43,13 +54,13 @@ def decode(segment: Segment) -> Tensor:
     elif codec in BYTE_TYPES:
         values = _bytes_as(codes, BYTE_TYPES[codec])
     else:
-        pair = (codes >> 4, codes & 15) if codec == "e2m1_high_first" else (codes & 15, codes >> 4)
+        pair = (codes >> 4, codes & 15) if codec in HIGH_NIBBLE_FIRST else (codes & 15, codes >> 4)
         table = torch.tensor(NIBBLE_VALUES[codec], dtype=torch.float32, device=codes.device)
         values = table[torch.stack(pair, dim=-1).int()]
     if segment.scales is not None:
-        values = values.reshape(*segment.scales.shape, -1) * _per_group(segment.scales)
+        values = values.reshape(*segment.scales.shape, -1) * _per_group(segment.scales, codec)
     if segment.zeros is not None:
-        values = values + _per_group(segment.zeros)
+        values = values + _per_group(segment.zeros, codec)
     values = values.reshape(segment.rows, -1)[:, : segment.cols]
     if segment.row_scale is not None:
         values = values * segment.row_scale[:, None]

@@ -38,7 +38,9 @@ def _values(
     start, group, scaled = row * (cols // BLOCK * SIZE), row * (cols // GROUP) + unit // (GROUP // 16), gain
     if scales is not None:
         scale = tl.load(scales + group)
-        if scale.dtype == tl.uint8:
+        if CODEC == "mxfp8":
+            scaled *= (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        elif scale.dtype == tl.uint8:
             scaled *= e4m3(scale.to(tl.int32))
         else:
             scaled *= scale.to(tl.float32)

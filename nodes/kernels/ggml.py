@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import gguf
 import torch
 from torch import Tensor
 
@@ -63,25 +64,26 @@ def _iq4_xs(b: Tensor) -> Tensor:
 
 
 class BlockType(NamedTuple):
-    id: int
     weights: int
     size: int
     decode: Callable[[Tensor], Tensor]
 
 
+_DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q4_0": lambda b: _half(b, 0) * (_planes(b[:, 2:], 4, 16) - 8.0),
+    "Q4_1": lambda b: _half(b, 0) * _planes(b[:, 4:], 4, 16) + _half(b, 2),
+    "Q5_0": lambda b: _half(b, 0) * (_five_bits(b[:, 2:]) - 16.0),
+    "Q5_1": lambda b: _half(b, 0) * _five_bits(b[:, 4:]) + _half(b, 2),
+    "Q8_0": lambda b: _half(b, 0) * b[:, 2:].view(torch.int8),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda b: _k_affine(b, _planes(b[:, 16:], 4, 32)),
+    "Q5_K": lambda b: _k_affine(b, _planes(b[:, 48:], 4, 32) + 16 * _planes(b[:, 16:48], 1, 32)),
+    "Q6_K": _q6_k,
+    "IQ4_NL": lambda b: _half(b, 0) * _iq4(_planes(b[:, 2:], 4, 16)),
+    "IQ4_XS": _iq4_xs,
+}
 BLOCK_TYPES = {
-    "Q4_0": BlockType(2, 32, 18, lambda b: _half(b, 0) * (_planes(b[:, 2:], 4, 16) - 8.0)),
-    "Q4_1": BlockType(3, 32, 20, lambda b: _half(b, 0) * _planes(b[:, 4:], 4, 16) + _half(b, 2)),
-    "Q5_0": BlockType(6, 32, 22, lambda b: _half(b, 0) * (_five_bits(b[:, 2:]) - 16.0)),
-    "Q5_1": BlockType(7, 32, 24, lambda b: _half(b, 0) * _five_bits(b[:, 4:]) + _half(b, 2)),
-    "Q8_0": BlockType(8, 32, 34, lambda b: _half(b, 0) * b[:, 2:].view(torch.int8)),
-    "Q2_K": BlockType(10, 256, 84, _q2_k),
-    "Q3_K": BlockType(11, 256, 110, _q3_k),
-    "Q4_K": BlockType(12, 256, 144, lambda b: _k_affine(b, _planes(b[:, 16:], 4, 32))),
-    "Q5_K": BlockType(
-        13, 256, 176, lambda b: _k_affine(b, _planes(b[:, 48:], 4, 32) + 16 * _planes(b[:, 16:48], 1, 32))
-    ),
-    "Q6_K": BlockType(14, 256, 210, _q6_k),
-    "IQ4_NL": BlockType(20, 32, 18, lambda b: _half(b, 0) * _iq4(_planes(b[:, 2:], 4, 16))),
-    "IQ4_XS": BlockType(23, 256, 136, _iq4_xs),
+    name: BlockType(*gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]], decode)
+    for name, decode in _DECODERS.items()
 }

@@ -31,7 +31,7 @@ class Segment:
     cols: int
     top: int = 0
     left: int = 0
-    scales: Tensor | None = None  # [rows, groups]; 16-bit float, or E4M3 held as uint8
+    scales: Tensor | None = None  # [rows, groups]; floats, or bytes that hold E4M3 (for mxfp8, E8M0)
     zeros: Tensor | None = None  # like scales
     row_scale: Tensor | None = None  # float32 [rows]
     col_scale: Tensor | None = None  # float32 [cols]
@@ -53,7 +53,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    format: str  # gguf, nvfp4, svdquant, int8 or fp8
+    format: str  # gguf, nvfp4, svdquant, int8, fp8 and so on
     segments: tuple[Segment, ...]
     activations: Activations = "intended"
     rotation: int = 0  # width of the column groups that were rotated before quantising

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...profiling.finding import Finding
 from ..engine.layer import Linear, Operations
-from ..engine.storage import is_packed
+from ..engine.storage import is_packed, packed, store
+from ..formats import native
 from ..formats.errors import BadFile
 
 _LORA = re.compile(r"\.(lora_(up|down|A|B)(\.\w+)?\.weight|lora\.(up|down)\.weight|lokr_w[12]|hada_w1_a|diff(_b)?)$")
@@ -110,12 +111,14 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
                 raise BadFile(
                     f"has {name}, which Dyno cannot apply and will not ignore", "Use another file of this model."
                 )
-        elif id(tensor) in stored_as:
+        elif stored := stored_as.get(id(tensor)):
+            if is_packed(tensor) and (cut := native.unpadded(packed(tensor), shapes[name])):
+                tensor = tensors[stored] = store(cut)
             if not _same_order(tensor.shape, shapes[name]):
                 raise BadFile(f"is damaged: {name} has the shape {list(tensor.shape)}, not {list(shapes[name])}")
             if tuple(tensor.shape) != shapes[name] or (is_packed(tensor) and name not in linear):
                 dense = tensor.to(torch.float32).dequantize() if is_packed(tensor) else tensor
-                tensors[stored_as[id(tensor)]] = dense.reshape(shapes[name])
+                tensors[stored] = dense.reshape(shapes[name])
 
     missing = sorted(shapes.keys() - renamed.keys())
     if in_blocks := [name for name in missing if re.match(r"\w*(blocks|layers)\.\d+\.", name)]:

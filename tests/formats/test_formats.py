@@ -3,18 +3,31 @@ import json
 import comfy.sd
 import pytest
 import torch
-from architectures import TINY, is_block_matrix
-from comfy.quant_ops import QuantizedTensor
+from architectures import TINY
 
 from comfyui_dyno.nodes.engine.binding import Options, engine_of
 from comfyui_dyno.nodes.engine.storage import packed
 from comfyui_dyno.nodes.formats.errors import ModelFileError
+from comfyui_dyno.nodes.formats.marked_layer import MarkedLayer
+from comfyui_dyno.nodes.formats.native import READERS
+from comfyui_dyno.nodes.formats.native import write as write_layer
 from comfyui_dyno.nodes.kernels import dequantise
 from comfyui_dyno.nodes.loading.model_loader import load_model
 from comfyui_dyno.profiling.quality import relative_error
-from support import encoders
+from support import bitsandbytes, encoders
 from support.encoders import as_modelopt, native, save, with_markers
-from support.models import FLUX2, assert_stands_for, diffusers_names, load, nunchaku_tensors, weights_of, write
+from support.models import (
+    FLUX2,
+    assert_stands_for,
+    dense_model,
+    diffusers_names,
+    load,
+    lora,
+    nunchaku_tensors,
+    weights_of,
+    with_lora,
+    write,
+)
 
 PREFIX = "model.diffusion_model."
 
@@ -162,18 +175,52 @@ def test_scales_are_never_discarded(path, stray):
         load(save(path, with_markers(tensors, markers)))
 
 
-def test_a_format_that_only_core_has_goes_to_core(path):
-    tensors, markers = {}, {}
-    for name, weight in weights_of("flux2").items():
-        if is_block_matrix(name, weight.shape):
-            tensors |= QuantizedTensor.from_float(weight, "TensorCoreMXFP8Layout").state_dict(name)
-            markers[name.removesuffix(".weight")] = {"format": "mxfp8"}
-        else:
-            tensors[name] = weight
-    tensors = {name: t.view(torch.uint8) if name.endswith("_scale") else t for name, t in tensors.items()}
-    model = load(save(path, tensors, header(markers)))
+def test_a_format_that_only_core_has_goes_to_core(tmp_path, monkeypatch):
+    monkeypatch.delitem(READERS, "mxfp8")  # as with a format that a newer ComfyUI adds
+    path, _ = write(tmp_path, "mxfp8")
+    model = load(path)
     assert [finding.id for finding in engine_of(model).findings] == ["core_loader"]
     assert torch.equal(FLUX2.sample(model), FLUX2.sample(comfy.sd.load_diffusion_model(str(path))))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_layers_that_the_encoder_padded(path, format):
+    """Their sizes are no multiples of a block."""
+    network = TINY["wan"].changed(((1, 16, 2, 8, 8),), (1, 12, 4096), ffn_dim=500, num_layers=1)
+    tensors, markers, dense = native(dict(network.weights()), format, lambda name, shape: name.endswith("ffn.2.weight"))
+    expected = network.sample(network.patcher(dense), steps=1)
+    assert relative_error(network.sample(load(save(path, with_markers(tensors, markers))), steps=1), expected) < 2e-4
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "convrot_w4a4", "nf4"])
+def test_loras_and_eight_bit_products_reach_the_rarer_formats(path, format):
+    if format == "nf4":
+        tensors, dense = bitsandbytes.model(weights_of("flux2"))
+    else:
+        tensors, markers, dense = native(weights_of("flux2"), format)
+        tensors = with_markers(tensors, markers)
+    save(path, tensors)
+    style = lora(dense, 0.2)
+    expected = FLUX2.sample(with_lora(dense_model("flux2", dense), style), steps=1)
+    assert relative_error(FLUX2.sample(with_lora(load(path), style), steps=1), expected) < 2e-4
+    for product, bound in (("int8", 0.01), ("fp8", 0.03)):
+        model = load(path, "fast", product)
+        assert [name.split()[0] for name in engine_of(model).describe()["paths"]] == [product]
+        assert 1e-4 < relative_error(FLUX2.sample(with_lora(model, style), steps=1), expected) < bound
+
+
+@pytest.mark.parametrize("format", encoders.NATIVE)
+def test_a_layer_is_written_as_the_host_would_write_it(format):
+    tensors, markers, _ = native({"w.weight": torch.randn(160, 512)}, format, lambda *_: True)
+    marker = markers["w"] | ({"linear_dtype": "int8"} if format == "convrot_w4a4" else {})
+    written = write_layer(READERS[marker["format"]](MarkedLayer(dict(tensors), "w", marker["format"], marker)))
+    assert json.loads(bytes(written.pop("comfy_quant"))).items() >= marker.items()
+    assert {f"w.{part}" for part in written} == tensors.keys()
+    for part, tensor in written.items():
+        theirs = tensors[f"w.{part}"]
+        assert (
+            tensor.view(torch.uint8) == theirs.view(torch.uint8) if tensor.itemsize == 1 else tensor == theirs
+        ).all()
 
 
 def test_a_format_that_nobody_has_is_named(path):

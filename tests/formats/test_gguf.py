@@ -1,6 +1,6 @@
 import itertools
-import sys
 
+import gguf
 import pytest
 import torch
 from architectures import TINY
@@ -88,11 +88,9 @@ def test_a_rare_type_loads_and_says_that_it_is_slow(tmp_path):
     assert_stands_for(model, dense)
 
 
-def test_only_rare_types_need_the_gguf_package(tmp_path, monkeypatch):
-    dense = encoders.write_gguf(tmp_path / "common.gguf", weights_of("flux2"), encoders.blocks_as("IQ4_XS"))
+def test_a_type_that_the_installed_gguf_package_lacks_is_named(tmp_path, monkeypatch):
     encoders.write_gguf(tmp_path / "rare.gguf", weights_of("flux2"), encoders.blocks_as("TQ2_0"))
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    assert_stands_for(load(tmp_path / "common.gguf"), dense)
+    monkeypatch.delitem(gguf.GGML_QUANT_SIZES, encoders.GGML.TQ2_0)
     with pytest.raises(ModelFileError, match=r"rare.gguf.*GGML type 35.*pip install -U gguf"):
         load(tmp_path / "rare.gguf")
 

@@ -40,11 +40,15 @@ def random_segment(codec, rows, cols):
         blocks = blocks[block.decode(blocks).abs().amax(dim=1) < 6e4][: rows * cols // block.weights]
         return Segment(codec, blocks.reshape(rows, -1), cols)
     extras = {"row_scale": torch.rand(rows) + 0.5, "col_scale": torch.rand(cols) + 0.5}
+    if codec == "mxfp8":
+        extras["scales"] = torch.randint(110, 130, (rows, cols // 32), dtype=torch.uint8)
     if codec in dequantise.BYTE_TYPES:
         values = (torch.randn(rows, cols) * 30).clamp(-127, 127).to(dequantise.BYTE_TYPES[codec])
         return Segment(codec, values.view(torch.uint8), cols, **extras)
     if codec.startswith("e2m1"):
         extras["scales"] = torch.randint(0, 127, (rows, cols // 16), dtype=torch.uint8)
+    elif codec in ("nf4", "bnb_fp4"):
+        extras["scales"] = torch.rand(rows, cols // 64)
     else:
         extras["scales"] = torch.randn(rows, cols // 64).half()
     if codec == "uint4":
@@ -89,7 +93,7 @@ def test_unpacking_matches_the_reference_and_stays_in_its_place(codec):
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT)
-@pytest.mark.parametrize("codec", ["Q4_K", "Q8_0", "int4", "e2m1_high_first", "int8"])
+@pytest.mark.parametrize("codec", ["Q4_K", "Q8_0", "int4", "e2m1_high_first", "int8", "nf4", "mxfp8"])
 def test_unpacking_to_eight_bits(codec, dtype):
     segment = random_segment(codec, 9, 512).to(DEVICE)
     scale = quantise.row_scales(dequantise.decode(segment), dtype)
@@ -98,6 +102,13 @@ def test_unpacking_to_eight_bits(codec, dtype):
     dequantise.dequantise_into(expected, segment, scale)
     assert (out.float() != expected.float()).float().mean() < 0.01  # ties may fall either way
     assert relative_error(out, expected) < 0.01
+
+
+def test_four_bit_codes_with_only_a_scale_for_each_row():
+    segment = replace(random_segment("int4", 20, 512), scales=None, col_scale=None).to(DEVICE)
+    out = torch.empty(20, 512, device=DEVICE)
+    triton_backend().dequantise_into(out, segment)
+    torch.testing.assert_close(out, dequantise.decode(segment))
 
 
 @pytest.mark.parametrize("offset", [2, 4, 16])

@@ -20,6 +20,8 @@ NATIVE = {
     "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8E4M3Layout", {"scale": "recalculate"}),
     "fp8_e5m2": ({"format": "float8_e5m2"}, "TensorCoreFP8E5M2Layout", {"scale": "recalculate"}),
     "nvfp4": ({"format": "nvfp4"}, "TensorCoreNVFP4Layout", {}),
+    "mxfp8": ({"format": "mxfp8"}, "TensorCoreMXFP8Layout", {}),
+    "convrot_w4a4": ({"format": "convrot_w4a4"}, "TensorCoreConvRotW4A4Layout", {}),
     "int8_tensor": ({"format": "int8_tensorwise"}, "TensorWiseINT8Layout", {}),
     "int8_row": ({"format": "int8_tensorwise"}, "TensorWiseINT8Layout", {"per_channel": True}),
     "int8_rotated": (

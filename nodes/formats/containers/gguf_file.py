@@ -6,9 +6,9 @@ import mmap
 import struct
 from typing import Any
 
+import gguf
 import torch
 
-from ...kernels.ggml import BLOCK_TYPES
 from ..errors import BadFile
 from .checkpoint import (
     MAX_DIMENSIONS,
@@ -30,7 +30,6 @@ _PLAIN_TYPES = {
     0: torch.float32, 1: torch.float16, 30: torch.bfloat16, 28: torch.float64,
     24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64,
 }  # fmt: skip
-_BLOCK_TYPES = {block.id: (name, block.weights, block.size) for name, block in BLOCK_TYPES.items()}
 
 
 class _Header:
@@ -72,16 +71,15 @@ class _Header:
         return [self.value(kind, depth + 1) for _ in range(length)]
 
 
-def _rare_type(name: str, type_id: int) -> tuple[str, int, int]:
-    remedy = "Run `pip install -U gguf` in ComfyUI's Python, or use a Q4_K_M or Q8_0 file of this model."
-    try:
-        import gguf
-
-        kind = gguf.GGMLQuantizationType(type_id)
-        return (kind.name, *gguf.GGML_QUANT_SIZES[kind])
-    except (ImportError, ValueError, KeyError):
-        cause = f"stores {name[:200]} as GGML type {type_id}, which the installed gguf package does not know"
-        raise BadFile(cause, remedy) from None
+def _block_type(name: str, type_id: int) -> tuple[str, int, int]:
+    """Its name, and the weights and bytes in a block."""
+    if type_id not in gguf.GGML_QUANT_SIZES:
+        raise BadFile(
+            f"stores {name[:200]} as GGML type {type_id}, which the installed gguf package does not know",
+            "Run `pip install -U gguf` in ComfyUI's Python, or use a Q4_K_M or Q8_0 file of this model.",
+        )
+    kind = gguf.GGMLQuantizationType(type_id)
+    return kind.name, *gguf.GGML_QUANT_SIZES[kind]
 
 
 def read(memory: mmap.mmap) -> Checkpoint:
@@ -119,7 +117,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
             size = count * dtype.itemsize
             checkpoint.tensors[name] = checkpoint.view(name, data_start + offset, size, dtype).view(shape)
         else:
-            kind, weights, block_size = _BLOCK_TYPES.get(type_id) or _rare_type(name, type_id)
+            kind, weights, block_size = _block_type(name, type_id)
             if count % weights or not count:
                 raise absurd(f"that {name[:200]} has {count} weights in blocks of {weights}")
             size = count // weights * block_size
