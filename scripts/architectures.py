@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+Draw = Callable[..., Tensor]  # seeded normal noise of the given sizes
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,28 @@ class Architecture:
     latents: tuple[Shape, ...]
     context: Shape
     steps: int = 3
+    title: str = ""
+    hints: Callable[[Draw], dict[str, Any]] = lambda draw: {}  # what the network's own nodes add to a conditioning
+    shrink: Callable[[Any], None] = lambda network: None  # for the large parts whose size no setting reaches
+    beside: Callable[[], dict[str, Tensor]] = dict  # what a checkpoint holds for the model outside its network
 
     def changed(self, latents: tuple[Shape, ...], context: Shape, **settings: Any) -> Architecture:
         return replace(self, settings=self.settings | settings, latents=latents, context=context, steps=3)
 
     def config(self, dtype: torch.dtype = torch.float32) -> Any:
         config = getattr(comfy.supported_models, self.kind)(dict(self.settings))
+        config.unet_config |= self.settings  # some classes overwrite the sizes
         config.set_inference_dtype(dtype, None)
         return config
 
+    def model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Any:
+        model = self.config(dtype).get_model(self.beside(), "", device=device)
+        self.shrink(model.diffusion_model)
+        return model
+
     def shapes(self) -> dict[str, Shape]:
-        network = self.config().get_model({}, "", device=torch.device("meta")).diffusion_model
+        # ACE-Step 1.5 reads a tensor while it is built, which the meta device cannot do.
+        network = self.model(device=torch.device("cpu" if self.kind == "ACEStep15" else "meta")).diffusion_model
         return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
 
     def weights(self, device: str = "cpu", seed: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -48,15 +60,17 @@ class Architecture:
 
     def patcher(self, weights: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> Any:
         """A stock dense model, built without detection, which knows some networks at true size only."""
-        model = self.config(dtype).get_model(weights, "")
+        model = self.model(dtype)
         model.diffusion_model.load_state_dict(weights)
         memory = comfy.model_management
         return comfy.model_patcher.ModelPatcher(model, memory.get_torch_device(), memory.unet_offload_device())
 
     def conditioning(self, seed: int = 1) -> list[Any]:
         generator = torch.Generator().manual_seed(seed)
-        pooled = torch.randn(1, 1280 if self.kind == "SDXL" else 768, generator=generator)
-        return [[torch.randn(self.context, generator=generator), {"pooled_output": pooled}]]
+        pooled = torch.randn(1, 1280 if self.kind.startswith("SDXL") else 768, generator=generator)
+        context = torch.randn(self.context, generator=generator)
+        hints = self.hints(lambda *sizes: torch.randn(sizes, generator=generator))
+        return [[context, {"pooled_output": pooled} | hints]]
 
     def latent(self) -> Any:
         parts = [torch.zeros(shape) for shape in self.latents]
