@@ -56,7 +56,7 @@ def _add_pack(custom_nodes: Path) -> None:
 
 
 class LocalServer:
-    def __init__(self, base: Path, flags: Sequence[str] = (), environment: dict[str, str] | None = None) -> None:
+    def __init__(self, base: Path, flags: Sequence[str] = (), environment: dict[str, str] | None = None, api_nodes: bool = False) -> None:
         comfyui, self.base, self.log = find_comfyui(), base, base / "server.log"
         _add_pack(base / "custom_nodes")
         with socket.socket() as probe:
@@ -64,7 +64,8 @@ class LocalServer:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, str(comfyui / "main.py"), "--port", str(port), "--base-directory", str(base), *flags]
-        command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
+        command += ["--database-url", "sqlite:///:memory:", "--disable-auto-launch"]
+        command += [] if api_nodes else ["--disable-api-nodes"]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 command, cwd=base, stdout=log, stderr=log, env=os.environ | (environment or {})
