@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -39,6 +40,7 @@ class _Evidence:
         self.kernels: dict[str, Any] = kernels if kernels and kernels["status"] == "complete" else {}
         self.step_ms = run["statistics"]["computed_median_ms"] or self.kernels.get("step_ms") or 0.0
         self.computed = sum(not step["cached"] for step in run["steps"])
+        self.streaming = run["memory"].get("streaming")  # whoever streamed the blocks has noted what that cost
         self.on_gpu = self.kernels.get("unit") == "kernel"
 
     def spent(self, *categories: str) -> float | None:
@@ -46,7 +48,8 @@ class _Evidence:
 
     def waiting(self) -> float | None:
         """In a timed step: capturing slows Python down, so the captured step's own idle time is too high."""
-        return max(0.0, self.step_ms - self.kernels["busy_ms"]) if self.on_gpu else None
+        for_copies = ((self.streaming or {}).get("wait_ms") or 0.0) / max(1, self.computed)
+        return max(0.0, self.step_ms - self.kernels["busy_ms"] - for_copies) if self.on_gpu else None
 
     def matters(self, ms: float | None) -> bool:
         return ms is not None and ms > WORTH_SAYING * self.step_ms
@@ -59,13 +62,15 @@ class _Evidence:
         )
 
     def spread(self) -> float | None:
-        calls = [
-            step["ms"] / step["model_calls"]
-            for step in steady(self.run["steps"])
-            if step["model_calls"] and not step["cached"]
+        """Of the network whose steps differ most. Two networks may take different times by design."""
+        calls = defaultdict(list)
+        for step in steady(self.run["steps"]):
+            if step["model_calls"] and not step["cached"]:
+                calls[step.get("network")].append(step["ms"] / step["model_calls"])
+        quantiles = [
+            [percentile(ms, share) or 0.0 for share in (0.1, 0.5, 0.9)] for ms in calls.values() if len(ms) > 2
         ]
-        low, middle, high = (percentile(calls, share) or 0.0 for share in (0.1, 0.5, 0.9))
-        return (high - low) / middle if len(calls) >= 3 else None
+        return max(((high - low) / middle for low, middle, high in quantiles if middle), default=None)
 
 
 def _formats(seen: _Evidence) -> Iterator[Finding]:
@@ -104,7 +109,7 @@ def _formats(seen: _Evidence) -> Iterator[Finding]:
 
 def _waiting(seen: _Evidence) -> Iterator[Finding]:
     weights, waiting = seen.settings.get("weights", {}), seen.waiting()
-    if weights.get("streamed_bytes"):
+    if weights.get("streamed_bytes") and not seen.streaming:
         evidence = (
             f"{weights['streamed_bytes'] / 2**30:.2f} of {weights['bytes'] / 2**30:.2f} "
             "GiB are not on the device, and are copied in each step."
@@ -189,9 +194,12 @@ def _cache(seen: _Evidence) -> Iterator[Finding]:
     settings, decisions = seen.settings.get("cache"), [d for step in seen.run["steps"] for d in step["cache"]]
     if not settings or not settings["threshold"] or not decisions or any(d["skipped"] for d in decisions):
         return
-    distances = [d["distance"] for d in decisions if d["distance"] is not None and d["allowed"]]
+    measured = [d["distance"] for d in decisions if d["distance"] is not None and d["allowed"]]
+    distances = [distance for distance in measured if 0 < distance < math.inf]
     remedy = "There are too few steps in its range for it to judge. Use more steps, widen the range, or bypass it."
-    if distances:
+    if not all(map(math.isfinite, measured)):
+        remedy = "The model's results were not finite, so it had nothing to compare. Try a higher precision."
+    elif distances:
         unit = 10 ** (math.floor(math.log10(min(distances))) - 2)
         remedy = (
             "It would have skipped one at a threshold of "
@@ -230,7 +238,7 @@ def _outside_sampling(seen: _Evidence) -> Iterator[Finding]:
     for kind, (name, remedy) in _OUTSIDE_SAMPLING.items():
         ms = sum(node["ms"] or 0 for node in nodes if node["kind"] == kind)
         # Moving a model that does not fit belongs to that finding, whose remedy removes it.
-        if kind == "loading" and not seen.settings.get("weights", {}).get("streamed_bytes"):
+        if kind == "loading" and not (seen.streaming or seen.settings.get("weights", {}).get("streamed_bytes")):
             ms += seen.run["timing"]["load_ms"] or 0
         if sampling and ms > max(sampling, 100):
             yield Finding(

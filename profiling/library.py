@@ -8,6 +8,9 @@ print(report["runs"][0]["statistics"]["median_ms"])
 from __future__ import annotations
 
 import functools
+import re
+import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +22,8 @@ from . import environment
 from .findings import diagnose
 from .kernel_capture.capture import Capture, annotating, annotating_layers
 from .recorder import Recorder
-from .report import Report, new_report, to_json, write_atomically
+from .report import Report, Run, new_report, to_json, write_atomically
+from .summary_stats import step_statistics
 from .timers import now_ms
 
 
@@ -39,14 +43,37 @@ def _around(owner: Any, method: str, context: Callable[..., AbstractContextManag
         setattr(owner, method, own) if own else delattr(owner, method)
 
 
+def _networks(pipeline: Any) -> dict[str, Any]:
+    """Wan 2.2 hands over from `transformer` to `transformer_2` half way, and either may be missing."""
+    others = sorted(name for name in vars(pipeline) if re.fullmatch(r"(\w+_)?(transformer|unet)(_\d+)?", name))
+    names: dict[Any, str] = {}  # one network under two names is timed once
+    for name in ("transformer", "unet", *others):
+        if isinstance(network := getattr(pipeline, name, None), torch.nn.Module):
+            names.setdefault(network, name)
+    return {name: network for network, name in names.items()}
+
+
+def _show_apart(run: Run, called: list[set[str]]) -> None:
+    steps: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for step, networks in zip(run["steps"], called, strict=False):
+        step["network"] = " + ".join(sorted(networks))
+        step["first"] = not steps[step["network"]]  # each warms up, and may be moved to the device
+        steps[step["network"]].append(step)
+    run["statistics"] = step_statistics(run["steps"])
+    run["timing"]["steps_per_second"] = run["statistics"]["mean_ms"] and 1e3 / run["statistics"]["mean_ms"]
+    run["networks"] = [{"name": name, "steps": len(own), **step_statistics(own)} for name, own in steps.items()]
+
+
 class _Session:
     def __init__(self, pipeline: Any, label: str, kernels: bool) -> None:
         self.pipeline = pipeline
-        self.network: Any = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
-        if self.network is None or not hasattr(pipeline, "scheduler"):
+        self.networks = _networks(pipeline)
+        if not self.networks or not hasattr(pipeline, "scheduler"):
             raise ValueError("This pipeline has no scheduler with a transformer or a unet, so it has no steps to time.")
+        self.network = next(iter(self.networks.values()))
+        self.called: list[set[str]] = [set()]  # the networks of each step
         self.device = torch.device(getattr(pipeline, "_execution_device", self.network.device))
-        self.compiled = hasattr(self.network, "_orig_mod")
+        self.compiled = any(hasattr(network, "_orig_mod") for network in self.networks.values())
         self.recorder = Recorder(label, self.device, Capture(self.device, self._labels) if kernels else None)
         self.total: int | None = None
         self.done = self.batch = 0
@@ -55,28 +82,30 @@ class _Session:
     @contextmanager
     def _labels(self) -> Iterator[None]:
         with ExitStack() as labels:
-            if not self.compiled:
-                labels.enter_context(annotating_layers(self.network))
-                for name, blocks in self.network.named_children():
+            for network in () if self.compiled else self.networks.values():
+                labels.enter_context(annotating_layers(network))
+                for name, blocks in network.named_children():
                     for i, block in enumerate(blocks if isinstance(blocks, torch.nn.ModuleList) else ()):
                         labels.enter_context(
                             annotating(block, functools.partial(lambda n, _: ("block", n), f"{name}.{i}"))
                         )
             yield
 
-    def call(self, *_: Any) -> AbstractContextManager[None]:
+    def call(self, network: str, *_: Any) -> AbstractContextManager[None]:
         if self.total is None:
             scheduler = self.pipeline.scheduler
             self.total = len(scheduler.timesteps) - (getattr(scheduler, "begin_index", None) or 0)
             self.recorder.start_loop(self.total)
         if self.done == self.total:
             raise RuntimeError("One profile holds one call of the pipeline. Open another for the next.")
+        self.called[-1].add(network)
         return self.recorder.model_call()
 
     @contextmanager
     def step(self, *args: Any) -> Iterator[None]:
         yield
         self.done, self.batch = self.done + 1, len(args[0]) if args else 0
+        self.called.append(set())
         with self.recorder.step_ended((self.total or 0) - self.done):
             pass
         if self.done == self.total:
@@ -100,7 +129,8 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
     start = now_ms(session.device)
     try:
         with ExitStack() as hooks:
-            hooks.enter_context(_around(session.network, "forward", session.call))
+            for name, network in session.networks.items():
+                hooks.enter_context(_around(network, "forward", functools.partial(session.call, name)))
             hooks.enter_context(_around(pipeline.scheduler, "step", session.step))
             if hasattr(pipeline, "encode_prompt"):
                 hooks.enter_context(
@@ -108,7 +138,7 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
                         pipeline, "encode_prompt", functools.partial(session.node, "encode_prompt", "text_encoding")
                     )
                 )
-            if hasattr(pipeline, "vae"):
+            if getattr(pipeline, "vae", None) is not None:
                 hooks.enter_context(
                     _around(pipeline.vae, "decode", functools.partial(session.node, "vae", "vae_decode"))
                 )
@@ -122,7 +152,9 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
         settings |= {"sampler": type(pipeline.scheduler).__name__, "batch": session.batch}
         trace_file = None if path is None else Path(path).with_suffix(".trace.json")
         run = session.recorder.result(status, settings, dtype=session.network.dtype, trace_file=trace_file)
-        run["nodes"] = list(session.nodes.values())
+        run |= {"nodes": list(session.nodes.values()), "prompt_id": str(uuid.uuid4())}
+        if len(session.networks) > 1:
+            _show_apart(run, session.called)
         # Nothing is loaded here: the time before the first step is text encoding, which has its own row.
         run["timing"] |= {
             "load_ms": None,

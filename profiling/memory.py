@@ -3,19 +3,15 @@ the device's figure includes other programs."""
 
 from __future__ import annotations
 
-import contextlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import psutil
 import torch
 
 Reading = dict[str, int | None]
-
-
-def _process_bytes() -> int | None:
-    with contextlib.suppress(ImportError):
-        import psutil
-
-        return psutil.Process().memory_info().rss
-    return None
+_WATCH_SECONDS = 0.02
 
 
 def read(device: torch.device) -> Reading:
@@ -25,23 +21,43 @@ def read(device: torch.device) -> Reading:
         from_torch, from_device = torch.cuda.memory_allocated(device), total - free
     elif device.type == "mps":
         from_torch, from_device = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
-    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": _process_bytes()}
+    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": psutil.Process().memory_info().rss}
 
 
 class Peak:
     """torch tracks its own peak on CUDA. The other figures are the largest seen at a sample."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._lock = device, threading.Lock()
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         self.highest = read(device)
 
     def sample(self) -> None:
-        for source, value in read(self.device).items():
-            self.highest[source] = None if value is None else max(value, self.highest[source] or 0)
+        """A Peak that begins later resets torch's figure, so sample this one first."""
+        reading = read(self.device)
+        if self.device.type == "cuda":
+            reading["torch_bytes"] = torch.cuda.max_memory_allocated(self.device)
+        with self._lock:
+            for source, value in reading.items():
+                self.highest[source] = None if value is None else max(value, self.highest[source] or 0)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """On a CPU nothing tracks the peak, and what a node frees before it ends would never be seen."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_WATCH_SECONDS):
+                self.sample()
+
+        if self.device.type == "cpu":
+            threading.Thread(target=watch, name="dyno-memory", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def result(self) -> Reading:
         self.sample()
-        tracked = {"torch_bytes": torch.cuda.max_memory_allocated(self.device)} if self.device.type == "cuda" else {}
-        return self.highest | tracked
+        return dict(self.highest)

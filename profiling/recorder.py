@@ -30,10 +30,35 @@ class _Step:
     captured: bool = False
 
 
+def timestamp() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+
+
+def new_run(label: str, started_at: str, status: str, settings: dict[str, Any], steps: list[dict[str, Any]]) -> Run:
+    """With every key that the format requires, and null for what the steps do not tell."""
+    statistics = step_statistics(steps)
+    times = ("load_ms", "sampling_ms", "between_steps_ms", "capture_ms", "end_to_end_ms", "images_per_second")
+    rate = 1e3 / statistics["mean_ms"] if statistics["mean_ms"] else None
+    return {
+        "label": label,
+        "started_at": started_at,
+        "status": status,
+        "settings": settings,
+        "steps": steps,
+        "statistics": statistics,
+        "timing": dict.fromkeys(times) | {"steps_per_second": rate},
+        "nodes": [],
+        "memory": {"after_load": None, "peak": None},
+        "compile": None,
+        "kernels": None,
+        "findings": [],
+    }
+
+
 class Recorder:
     def __init__(self, label: str, device: torch.device, capture: Capture | None = None) -> None:
         self.label, self.device, self.capture = label, device, capture
-        self._started_at = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+        self._started_at = timestamp()
         self._after_capture = Capture.ever_ran
         self._watch, self._compiles, self._peak = Stopwatch(device), CompileWatch(), memory.Peak(device)
         self._steps: list[_Step] = []
@@ -61,7 +86,9 @@ class Recorder:
             self._current.captured = self.capture.active
             self.capture_ms += time.perf_counter() * 1e3 - start
 
-    def start_loop(self, steps: int) -> None:
+    def start_loop(self, steps: int, captured_step: int | None = None) -> None:
+        """The last step is captured unless another is named, so that the profiler disturbs none that is timed."""
+        self._captured_step = captured_step
         self._loaded = memory.read(self.device)
         self._loop_started = now_ms(self.device)
         self._load_ms = self._loop_started - self._created
@@ -92,8 +119,9 @@ class Recorder:
         finally:
             self._previews.append((ended, self._watch.mark()))
             self._resume()
-        # The last step, so that every timed one comes before the profiler has disturbed anything.
-        if steps_left == 1 and self.capture is not None and self.capture.problem:
+        due = steps_left == 1 if self._captured_step is None else len(self._steps) == self._captured_step
+        if due and self.capture is not None and self.capture.problem:
+            self._after_capture |= steps_left > 1
             self._switch_capture(True)
             self._resume()
 
@@ -132,7 +160,7 @@ class Recorder:
 
     def result(self, status: str, settings: dict[str, Any], **capture_options: Any) -> Run:
         steps = [self._described(index, step) for index, step in enumerate(self._steps)]
-        statistics, peak, compiles = step_statistics(steps), self._peak.result(), self._compiles.result()
+        peak, compiles = self._peak.result(), self._compiles.result()
         kernels = None
         if self.capture is not None:
             start = now_ms(self.device)
@@ -140,28 +168,14 @@ class Recorder:
             kernels["step_ms"] = next((step["ms"] for step in steps if step["captured"]), None)
             _qualify(kernels, steps)
             self.capture_ms += now_ms(self.device) - start
-        return {
-            "label": self.label,
-            "started_at": self._started_at,
-            "status": status,
-            "settings": settings | {"after_capture": self._after_capture},
-            "steps": steps,
-            "statistics": statistics,
-            "timing": {
-                "load_ms": self._load_ms,
-                "sampling_ms": self._loop_ms,
-                "between_steps_ms": sum(self._watch.between(*span) for span in self._previews) if steps else None,
-                "capture_ms": self.capture_ms if self.capture else None,
-                "steps_per_second": 1e3 / statistics["mean_ms"] if statistics["mean_ms"] else None,
-                "end_to_end_ms": None,
-                "images_per_second": None,
-            },
-            "nodes": [],
-            "memory": {"after_load": self._loaded, "peak": peak},
-            "compile": compiles,
-            "kernels": kernels,
-            "findings": [],
+        run = new_run(self.label, self._started_at, status, settings | {"after_capture": self._after_capture}, steps)
+        run["timing"] |= {
+            "load_ms": self._load_ms,
+            "sampling_ms": self._loop_ms,
+            "between_steps_ms": sum(self._watch.between(*span) for span in self._previews) if steps else None,
+            "capture_ms": self.capture_ms if self.capture else None,
         }
+        return run | {"memory": {"after_load": self._loaded, "peak": peak}, "compile": compiles, "kernels": kernels}
 
 
 def _qualify(kernels: dict[str, Any], steps: list[dict[str, Any]]) -> None:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -44,10 +45,18 @@ def to_json(value: Any) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """A link stays a link, and a pipe or a device is written into."""
+    data = content.encode() if isinstance(content, str) else content
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+        return None
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(data)
+        if path.exists():
+            shutil.copymode(path, partial)
         for patience in (0.05, 0.2, 1.0, None):
             try:
                 return os.replace(partial, path)

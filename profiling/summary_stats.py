@@ -1,4 +1,4 @@
-"""Statistics of timings, in plain Python so that the command can use them."""
+"""Statistics of timings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 # Student's t for a two-sided 99% interval, by degrees of freedom. 95% would call one in twenty equal pairs different.
 _T_99 = (
@@ -23,12 +25,7 @@ _T_99 = (
 
 
 def percentile(values: Sequence[float], share: float) -> float | None:
-    """Interpolated between neighbours, as NumPy does."""
-    if not values:
-        return None
-    ordered, place = sorted(values), share * (len(values) - 1)
-    below = math.floor(place)
-    return ordered[below] + (ordered[math.ceil(place)] - ordered[below]) * (place - below)
+    return float(np.quantile(values, share)) if values else None
 
 
 def distribution(values: Sequence[float]) -> dict[str, Any]:

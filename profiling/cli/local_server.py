@@ -56,7 +56,9 @@ def _add_pack(custom_nodes: Path) -> None:
 
 
 class LocalServer:
-    def __init__(self, base: Path, flags: Sequence[str] = (), environment: dict[str, str] | None = None, api_nodes: bool = False) -> None:
+    def __init__(
+        self, base: Path, flags: Sequence[str] = (), environment: dict[str, str] | None = None, api_nodes: bool = False
+    ) -> None:
         comfyui, self.base, self.log = find_comfyui(), base, base / "server.log"
         _add_pack(base / "custom_nodes")
         with socket.socket() as probe:

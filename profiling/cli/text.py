@@ -33,6 +33,15 @@ def _memory(reading: dict[str, Any] | None) -> str:
     return ", ".join(parts) or "not measured"
 
 
+def _streaming(facts: dict[str, Any]) -> str:
+    link = f" at {facts['link_gib_s']:.1f} GiB/s" if facts.get("link_gib_s") else ""
+    return (
+        f"{facts['streamed_blocks']} of {facts['blocks']} blocks, {facts['streamed_bytes'] / 2**30:.2f} GiB, from "
+        f"{'pinned' if facts['pinned'] else 'pageable'} memory; "
+        f"{facts['fetched_bytes'] / 2**30:.2f} GiB fetched{link}; wait for copies: {duration(facts.get('wait_ms'))}"
+    )
+
+
 def _typical_step(statistics: dict[str, Any]) -> tuple[str, str]:
     """Where a cache skips most steps, the median is a skipped one, and would promise a speed that no run has."""
     if statistics["cached_median_ms"] is not None:
@@ -51,6 +60,8 @@ def _run(run: Run, several_machines: bool) -> str:
         rows.append((name, f"{figures}; {timing['steps_per_second']:.2f} steps/s"))
     rate = f"; {timing['images_per_second']:.3g} images/s" if timing["images_per_second"] else ""
     rows += [("end to end", duration(timing["end_to_end_ms"]) + rate), ("peak memory", _memory(run["memory"]["peak"]))]
+    if streaming := run["memory"].get("streaming"):
+        rows.append(("streaming", _streaming(streaming)))
     slowest = sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]
     rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
     if kernels := run["kernels"]:

@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -125,8 +125,9 @@ class Capture:
             parsed = trace.parse(self._read_trace())
             table = kernel_table.summarise(parsed, self.device.type == "cuda", dense, patched)
             if trace_file is not None and table["rows"]:
-                write_atomically(trace_file, json.dumps(parsed))
-                table["trace_file"] = trace_file.name
+                with suppress(OSError):  # the table is worth having without its trace
+                    write_atomically(trace_file, json.dumps(parsed))
+                    table["trace_file"] = trace_file.name
         except Exception as fault:
             return kernel_table.unavailable(f"The trace could not be read: {type(fault).__name__}: {fault}")
         for product in table.get("products", ()):

@@ -14,8 +14,11 @@ from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional, speedup
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
+from comfyui_dyno.profiling import environment
+from comfyui_dyno.profiling.cli import text
 from comfyui_dyno.profiling.findings import diagnose
 from comfyui_dyno.profiling.kernel_capture import ceilings
+from comfyui_dyno.profiling.report import new_report
 from comfyui_dyno.profiling.timers import now_ms
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import before_each_call, delayed, findings, lever, profile
@@ -114,6 +117,31 @@ def test_moving_a_model_that_does_not_fit_is_not_a_finding_of_its_own(offloaded)
     assert "loading_dominates" not in findings({"findings": diagnose(run, [])})
     run["settings"]["weights"]["streamed_bytes"] = 0
     assert diagnose(run, [])[0]["id"] == "loading_dominates"
+
+
+def test_streamed_blocks_are_reported_and_left_to_their_own_findings(offloaded):
+    facts = {"blocks": 4, "streamed_blocks": 3, "resident_bytes": 2**30, "streamed_bytes": 3 * 2**30, "pinned": True}
+    facts |= {"fetched_bytes": 9 * 2**30, "link_gib_s": 12.5, "wait_ms": 40.0, "activation_bytes": None}
+    facts |= {"feed_forward_chunks": 1}
+    model = dense_model("flux")
+    streamed = before_each_call(model, lambda _: setattr(model.model.dyno_journal, "streaming", facts))
+    _, run = profile(TINY["flux"], streamed, steps=2)
+    assert run["memory"]["streaming"] == facts and run["settings"]["weights"]["streamed_bytes"] > 0
+    run["timing"]["load_ms"] = 1e6
+    assert not {"streamed_weights", "loading_dominates"} & findings({"findings": diagnose(run, [])}).keys()
+    printed = text.summary(new_report(environment.describe(model.load_device), [run], "success"))
+    assert "3 of 4 blocks, 3.00 GiB, from pinned memory; 9.00 GiB fetched at 12.5 GiB/s; wait for copies: 40" in printed
+
+
+@pytest.mark.parametrize("distance", [float("nan"), float("inf"), 0.0])
+def test_a_cache_whose_distance_is_no_positive_number_does_not_cost_the_report(distance):
+    def decide(_):
+        model.model.dyno_journal.settings["cache"] = {"threshold": 0.1}
+        model.model.dyno_journal.events.append({"skipped": False, "distance": distance, "allowed": True})
+
+    model = dense_model("flux")
+    _, run = profile(TINY["flux"], before_each_call(model, decide), steps=2)
+    assert ("not finite" in findings(run)["cache_never_hit"]["remedy"]) == (distance != 0)
 
 
 @pytest.mark.gpu

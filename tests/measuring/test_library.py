@@ -48,6 +48,33 @@ def test_a_pipeline_that_fails_leaves_a_report(pipeline):
     assert (report["status"], len(report["runs"][0]["steps"])) == ("failed", 5)
 
 
+@pytest.mark.parametrize("first", [True, False], ids=["both", "only the second"])
+def test_wans_second_network_is_timed_and_shown_apart(tmp_path, first):
+    from diffusers import UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+
+    def network(seconds):
+        made = WanTransformer3DModel((1, 2, 2), 2, 12, 16, 16, 32, 32, 32, 1, rope_max_seq_len=32)
+        made.register_forward_hook(lambda *_: time.sleep(seconds))
+        return made
+
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    networks = {"transformer": network(0) if first else None, "transformer_2": network(0.05)}
+    wan = WanPipeline(None, None, None, scheduler, boundary_ratio=0.6 if first else 1.0, **networks)
+    with profile(wan, path=tmp_path / "r.json"):
+        size = {"height": 16, "width": 16, "num_frames": 1, "num_inference_steps": 8}
+        wan(prompt_embeds=torch.ones(1, 4, 32), guidance_scale=1.0, output_type="latent", **size)
+    (run,) = strict((tmp_path / "r.json").read_text())["runs"]
+    assert [step["model_calls"] for step in run["steps"]] == [1] * 8
+    if first:
+        early = int((scheduler.timesteps >= 600).sum())
+        assert [(n["name"], n["steps"]) for n in run["networks"]] == [
+            ("transformer", early),
+            ("transformer_2", 8 - early),
+        ]
+        assert [i for i, step in enumerate(run["steps"]) if step["first"]] == [0, early]
+        assert run["networks"][1]["median_ms"] >= 50 and "forward" not in vars(wan.transformer_2)
+
+
 def test_the_library_never_imports_comfyui():
     script = (
         "import host, json, sys; host.import_pack(); import comfyui_dyno.profiling.library; "

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 from architectures import TINY
+from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
-from comfyui_dyno.profiling import summary_stats
+from comfyui_dyno.profiling import memory, summary_stats
 from comfyui_dyno.profiling.report import file_stem, to_json
 from support.models import dense_model, load, write
 from support.profiles import before_each_call, delayed, findings, profile, profiler
@@ -92,6 +93,46 @@ def test_a_run_that_stops_keeps_its_steps_and_the_next_one_works(model, fault, s
     assert [step["captured"] for step in whole["steps"]] == [False, False, False, True]
     assert whole["statistics"]["count"] == 2
     assert profile(FLUX, model)[1]["settings"]["after_capture"]
+
+
+@pytest.mark.parametrize("cache", [EasyCacheNode, LazyCacheNode])
+@pytest.mark.parametrize("profiler_first", [False, True])
+def test_the_stock_caches_skips_are_marked_and_kernels_come_from_a_computed_step(model, cache, profiler_first):
+    def cached(model):
+        return cache.execute(model, 1e9, 0.0, 1.0, False).result[0]
+
+    def count(*_):
+        computed[-1] = True
+
+    profiled, runs = profiler(model if profiler_first else cached(model), kernels=True)
+    computed = [False]
+    with model.model.diffusion_model.img_in.register_forward_pre_hook(count):
+        picture = FLUX.sample(
+            cached(profiled) if profiler_first else profiled, steps=6, callback=lambda *_: computed.append(False)
+        )
+    (run,) = runs()
+    assert [not step["cached"] for step in run["steps"]] == computed[:6] == [True] * 2 + [False] * 4
+    assert [step["captured"] for step in run["steps"]] == [False, True] + [False] * 4
+    assert run["kernels"]["status"] == "complete" and run["kernels"]["categories"]["matmul"] > 0
+    assert torch.equal(picture, FLUX.sample(cached(model), steps=6))
+
+
+def test_an_output_folder_that_cannot_be_written_is_named_before_sampling(model, tmp_path):
+    (tmp_path / "output").write_text("a file where the folder should be")
+    with pytest.raises(OSError, match="cannot write its report in .*output.*Make room"):
+        profiler(model)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch tracks a GPU's peak itself")
+def test_memory_that_is_freed_again_counts_in_the_peak():
+    peak = memory.Peak(torch.device("cpu"))
+    before = peak.result()["process_bytes"]
+    with peak.watching():
+        held, deadline = torch.ones(50 << 20), time.monotonic() + 30
+        while peak.highest["process_bytes"] < before + (190 << 20) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        del held
+    assert peak.result()["process_bytes"] - before >= 190 << 20
 
 
 def test_two_profilers(model):

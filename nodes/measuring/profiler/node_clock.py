@@ -1,4 +1,4 @@
-"""Times every node of a prompt that holds a Profiler, and says when that prompt ends.
+"""Times every node of a prompt that holds a Profiler or the command's marker, and says when that prompt ends.
 
 The host has no hook for this. Its progress handlers come nearest, but it discards them as each prompt
 starts, just after it has told the cache providers. So a provider that caches nothing adds the handler back.
@@ -18,7 +18,11 @@ import nodes as host_nodes
 from comfy_api.latest import Caching
 from comfy_execution import progress
 
+from ....profiling.memory import Peak
+from ....profiling.prompt_marker import MARKER
+from ....profiling.recorder import timestamp
 from ....profiling.timers import synchronise
+from .prompt_report import save_unsampled
 
 PROFILER = "DynoProfiler"
 _MODELS = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET"}
@@ -48,11 +52,17 @@ class NodeClock(progress.ProgressHandler):
         self.running: tuple[str, float] | None = None
         self.not_the_users_ms = 0.0
         self.on_end: list[Callable[[], None]] = []
+        self.started_at, self.device = timestamp(), comfy.model_management.get_torch_device()
+        self.peak, self.while_running = Peak(self.device), contextlib.ExitStack()
+        self.while_running.enter_context(self.peak.watching())
+        self.sampled = False
+        self.total_ms: float | None = None  # once it has ended, so that writing one report is not in the next
 
     def _lap(self) -> float:
         """Lazy and expanding nodes start twice, so a node's time is the sum of its stretches."""
         with contextlib.suppress(RuntimeError):  # a device fault is the host's to report
-            synchronise(comfy.model_management.get_torch_device())
+            synchronise(self.device)
+            self.peak.sample()
         now = time.perf_counter() * 1e3
         if self.running is not None:
             self.times[self.running[0]] += now - self.running[1]
@@ -74,10 +84,17 @@ class NodeClock(progress.ProgressHandler):
             self.times[self.running[0]] -= ms
 
     def elapsed_ms(self) -> float:
+        if self.total_ms is not None:
+            return self.total_ms
         running = self.running
         now = self._lap()
         self.running = running and (running[0], now)
         return now - self.started - self.not_the_users_ms
+
+    def title(self, node_id: str) -> str:
+        node = self.graph.get_node(node_id)
+        meta = node.get("_meta")
+        return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:200]
 
     def all_finished(self) -> bool:
         return self.times.keys() <= self.finished
@@ -94,13 +111,11 @@ class NodeClock(progress.ProgressHandler):
                     seen.add(source)
                     wanted.append(source)
             status = "cached" if node_id not in self.times else "ran" if node_id in self.finished else "unfinished"
-            meta = node.get("_meta")
-            title = str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:200]
             rows.append(
                 {
                     "id": node_id,
                     "type": node["class_type"],
-                    "title": title,
+                    "title": self.title(node_id),
                     "kind": _kind(node),
                     "status": status,
                     "ms": self.times.get(node_id),
@@ -124,16 +139,23 @@ class PromptEvents(Caching.CacheProvider):
 
     def _attach(self, prompt_id: str, started: float) -> None:
         graph = progress.get_progress_state().dynprompt
-        if any(graph.get_node(node_id).get("class_type") == PROFILER for node_id in graph.all_node_ids()):
-            NodeClock.current = NodeClock(prompt_id, graph, started)
-            progress.add_progress_handler(NodeClock.current)
+        nodes = [graph.get_node(node_id) for node_id in graph.all_node_ids()]
+        marked = any(MARKER in node.get("inputs", ()) for node in nodes)
+        if marked or any(node.get("class_type") == PROFILER for node in nodes):
+            NodeClock.current = clock = NodeClock(prompt_id, graph, started)
+            progress.add_progress_handler(clock)
+            if marked:
+                clock.on_end.append(lambda: None if clock.sampled else save_unsampled(clock))
 
     def on_prompt_end(self, prompt_id: str) -> None:
         clock, NodeClock.current = NodeClock.current, None
-        for finish in clock.on_end if clock else ():
+        if clock is None:
+            return
+        clock.while_running.close()
+        clock.total_ms = clock.elapsed_ms()
+        for finish in clock.on_end:
             try:
                 finish()
             except Exception:
                 logging.exception("Dyno could not finish a report")
-        if clock:
-            clock.on_end.clear()
+        clock.on_end.clear()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
+
+from comfy_execution.utils import get_executing_context
 
 from ....profiling.finding import Finding
 from ....profiling.findings import diagnose
@@ -11,6 +12,7 @@ from ....profiling.report import Report, Run, new_report, to_json, without_repea
 from ...host import outputs
 from ...host.facts import describe_environment
 from .node_clock import NodeClock
+from .prompt_report import save
 from .sampling_probe import watch_sampling
 
 
@@ -25,12 +27,22 @@ class Recording:
         watch_sampling(
             patcher, label, kernels, lambda: self.path.with_suffix(f".trace{len(self._runs)}.json"), self._add
         )
-        write_atomically(self.path, to_json(self.report()))
+        try:
+            write_atomically(self.path, to_json(self.report()))
+        except OSError as fault:
+            raise OSError(
+                f"The Profiler cannot write its report in {self.path.parent}: {fault.strerror}. "
+                "Make room in ComfyUI's output folder, or make it writable."
+            ) from None
 
     def _add(self, run: Run, noted: list[Finding]) -> None:
         self._runs.append((run, noted))
         if self._clock:
+            self._clock.sampled = True
             self._clock.leave_out(run["timing"]["capture_ms"] or 0)
+            run["prompt_id"] = self._clock.prompt_id
+            if (context := get_executing_context()) is not None:
+                run["sampler_node"] = {"id": context.node_id, "title": self._clock.title(context.node_id)}
         else:  # no prompt will end, so keep the file whole as we go
             self._save()
 
@@ -39,10 +51,7 @@ class Recording:
         self._save()
 
     def _save(self) -> None:
-        try:
-            write_atomically(self.path, to_json(self.report()))
-        except OSError as fault:  # a full disk must not cost the picture too
-            logging.error("Dyno could not write %s: %s", self.path, fault)
+        save(self.path, self.report())
 
     def _status(self) -> str:
         if stopped := next((run["status"] for run, _ in self._runs if run["status"] != "success"), None):
@@ -58,6 +67,8 @@ class Recording:
             whole = elapsed or (run["timing"]["load_ms"] or 0) + (run["timing"]["sampling_ms"] or 0)
             images = run["settings"].get("batch") if self._status() in ("success", "running") else None
             run["nodes"] = nodes
+            if self._clock:
+                run["memory"]["prompt_peak"] = dict(self._clock.peak.highest)
             run["timing"] |= {
                 "end_to_end_ms": whole or None,
                 "images_per_second": 1e3 * images / whole if images else None,

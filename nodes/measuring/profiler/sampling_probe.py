@@ -20,6 +20,7 @@ from ....profiling.report import Run
 from ...host import facts as host_facts
 from ...host.journal import Journal
 from ...host.wrappers import options_of, wrap_model_calls
+from . import stock_cache
 from .labels import labelled
 
 DISTURBED = 1.25
@@ -82,7 +83,13 @@ class _Probe:
         }
         wrap_model_calls(extra_args, self.key, self._timed_call, outermost=True)
         wrap_model_calls(extra_args, f"{self.key}.labels", self._labelled_call)
-        self.recorder.start_loop(len(sigmas) - 1)
+        captured_step = None
+        if (cache := stock_cache.of(guider)) is not None:
+            self.settings["stock_cache"] = {"name": cache.name, "threshold": cache.reuse_threshold}
+            stock_cache.watch(guider, self.key, self.recorder.note_cache)
+            if self.capture is not None and stock_cache.may_skip_last_step(cache, sigmas):
+                captured_step = stock_cache.LAST_SURE_STEP
+        self.recorder.start_loop(len(sigmas) - 1, captured_step)
         finished = False
         try:
             result = executor(guider, sigmas, extra_args, step_ended, noise, *rest, **more)
@@ -128,6 +135,8 @@ class _Probe:
         )
         run["compile"] = self._compile_section(run)
         run["memory"]["weights_on_device_bytes"] = self.patcher.loaded_size()
+        if self.journal.streaming is not None:
+            run["memory"]["streaming"] = dict(self.journal.streaming)
         return run
 
 
