@@ -90,12 +90,20 @@ def _get_comfyui() -> Path:
     return target
 
 
-def set_up(for_tests: bool) -> None:
+def check_python() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("Dyno needs Python 3.10 or later.")
+
+
+def make_environment() -> None:
     if not PYTHON.exists():
         say(f"Making a virtual environment in {ENVIRONMENT.name}")
         venv.create(ENVIRONMENT, with_pip=True)
+
+
+def set_up(for_tests: bool) -> None:
+    check_python()
+    make_environment()
     lines = (_get_comfyui() / "requirements.txt").read_text().splitlines()
     # The templates are hundreds of megabytes of pictures.
     needs = [line for line in lines if re.match(r"\w", line) and not line.startswith("comfyui-workflow-templates")]

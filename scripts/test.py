@@ -1,16 +1,60 @@
 """Sets up ComfyUI, the pack and the test tools, then runs the tests. Arguments go to pytest."""
 
-import shutil
+from __future__ import annotations
+
+import argparse
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
-from bootstrap import PYTHON, ROOT, say, set_up
+import chromium
+from bootstrap import PYTHON, ROOT, check_python, set_up
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+PYTEST = [str(PYTHON), "-m", "pytest"]
+_LEAVES_NO_TEST_OUT = re.compile(r"-[xqvsl]+|-[nr]\w+|--(tb|durations|maxfail|junit-?xml|color)=.*")
+
+
+def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    """The expression of `-m`, and the other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-m", default="")
+    known, others = parser.parse_known_args(arguments)
+    return known.m.strip(), others
+
+
+def _plainly_selects_browser_tests(marks: str, others: list[str]) -> bool:
+    """As much as can be told before pytest is installed."""
+    if not all(
+        _LEAVES_NO_TEST_OUT.fullmatch(word) or re.match(r"(\./)?tests(/?$|/browser\b)", word) for word in others
+    ):
+        return False
+    try:
+        return bool(eval(marks or "browser", {"__builtins__": {}}, defaultdict(bool, browser=True)))
+    except (SyntaxError, TypeError):  # pytest's to judge
+        return False
+
+
+def _selects_browser_tests(marks: str, others: list[str]) -> bool:
+    listing = [*PYTEST, *others, "--collect-only", "--verbosity=-1", "-m", f"browser and ({marks or 'browser'})"]
+    return bool(
+        re.search(r"^tests/\S+::", subprocess.run(listing, cwd=ROOT, capture_output=True, text=True).stdout, re.M)
+    )
+
+
+def main(arguments: list[str]) -> int:
+    check_python()
+    marks, others = _split(arguments)
+    missing = not chromium.is_here()
+    if missing and _plainly_selects_browser_tests(marks, others):
+        chromium.get()  # first, so that nobody waits for several GB to hear that it cannot be had
+        missing = False
+    set_up(for_tests=True)
+    if missing and _selects_browser_tests(marks, others):
+        chromium.get()
+    workers = "-n0" if marks == "gpu" else "-n2"  # two on one GPU would disturb each other's clocks and memory
+    return subprocess.call([*PYTEST, "-q", workers, "--dist=loadgroup", *arguments], cwd=ROOT)
+
 
 if __name__ == "__main__":
-    set_up(for_tests=True)
-    if not any(map(shutil.which, BROWSERS)):
-        say("No Chromium on the PATH, so asking Playwright for one")
-        subprocess.call([str(PYTHON), "-m", "playwright", "install", "chromium"])
-    sys.exit(subprocess.call([str(PYTHON), "-m", "pytest", "-q", "-n2", "--dist=loadgroup", *sys.argv[1:]], cwd=ROOT))
+    sys.exit(main(sys.argv[1:]))
