@@ -8,8 +8,6 @@ from pathlib import Path
 from ..report import Report, to_json
 
 WEB = Path(__file__).parent.parent.parent / "web"
-# In the order of their imports. They become one script, since a page opened from disk cannot import.
-MODULES = ("dom.js", "style.js", "steps_chart.js", "breakdown.js", "kernel_view.js", "run_list.js", "profile_view.js")
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Dyno report</title>
@@ -23,7 +21,17 @@ view.show([{{ key: "report", report: JSON.parse(document.getElementById("report"
 """
 
 
+def _modules(name: str, found: dict[str, str]) -> dict[str, str]:
+    """Each after those that it imports. They become one script, since a page opened from disk cannot import."""
+    if name not in found:
+        source = (WEB / "charts" / name).read_text(encoding="utf-8")
+        for imported in re.findall(r'^import .* from "\./(.+)";$', source, flags=re.MULTILINE):
+            _modules(imported, found)
+        found[name] = source
+    return found
+
+
 def page(report: Report) -> str:
-    sources = ((WEB / "charts" / name).read_text(encoding="utf-8") for name in MODULES)
+    sources = _modules("profile_view.js", {}).values()
     code = re.sub(r"^import .*;\n|^export ", "", "\n".join(sources), flags=re.MULTILINE)
     return _PAGE.format(report=to_json(report).replace("<", "\\u003c"), code=code)
