@@ -53,7 +53,7 @@ def test_the_wheel_holds_the_pack_and_cannot_replace_torch(repository, wheel):
         metadata = archive.read(f"comfyui_dyno-{VERSION}.dist-info/METADATA").decode()
     assert held == {name for name in run("git", "ls-files", cwd=repository).splitlines() if name.startswith(SHIPPED)}
     needs = [line.split()[1].split(">")[0] for line in metadata.splitlines() if line.startswith("Requires-Dist")]
-    assert needs == ["gguf", "aiohttp"]
+    assert needs == ["gguf", "aiohttp", "numpy", "psutil", "pillow", "av"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
