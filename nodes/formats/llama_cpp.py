@@ -66,6 +66,8 @@ def _vision_tower(values: dict[str, Value]) -> dict[str, Value]:
 
 def _halves_apart(value: Value, heads: int) -> Value:
     """llama.cpp interleaves the two halves of each head, to suit its rotary embedding."""
+    if not value.shape or not value.shape[0] or value.shape[0] % (2 * heads):
+        raise BadFile(f"is damaged: its {heads} attention heads do not fit a tensor of the shape {list(value.shape)}")
     return take_rows(value, torch.arange(value.shape[0]).view(heads, -1, 2).transpose(1, 2).reshape(-1))
 
 

@@ -65,6 +65,9 @@ def read(
     metadata: dict[str, Any],
     after_layer: Callable[[], None],
 ) -> State:
+    for name, format in formats.items():
+        if tensors[f"{name}.weight"].ndim != 2 and format in ("nvfp4", "mxfp8", "convrot_w4a4"):
+            raise BadFile(f"is damaged: {name} is marked {format}, and is not a matrix")
     layers = [
         MarkedLayer(tensors, name, format, found.get(name))
         for name, format in formats.items()
@@ -80,7 +83,7 @@ def read(
         if kind in ("weight_scale", "input_scale") and f"{layer}.weight" in tensors:
             continue
         if kind == "weight" and f"{layer}.weight_scale" in tensors:  # a convolution, or a layer left wide
-            scale = as_vector(f"{layer}.weight_scale", tensors[f"{layer}.weight_scale"], len(tensor))
+            scale = as_vector(f"{layer}.weight_scale", tensors[f"{layer}.weight_scale"], len(torch.atleast_1d(tensor)))
             tensor = tensor if (scale == 1).all() else tensor.float() * scale.view(-1, *[1] * (tensor.ndim - 1))
         state.values[name] = tensor.to(torch.bfloat16) if tensor.dtype in fp8.MARKED_AS else tensor
     return state

@@ -1,22 +1,29 @@
-"""Nunchaku's files: which stored layers make up each of ComfyUI's."""
+"""Nunchaku's files: which stored layers make up each of ComfyUI's.
+
+Nunchaku Lite's have the same tensors in the same tiles, but each stands for one of diffusers' own layers:
+q, k and v are not fused, no input is shifted, and a modulation layer's rows are in plain order.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.packed_weight import PackedWeight, join
+from .containers.safetensors_file import parse_json
 from .errors import BadFile
-from .nunchaku_layers import Layer, read_awq, read_svdquant
+from .nunchaku_layers import Layer, read_layer
 from .state import State
 
 _OLD_NAMES = {"smooth": "smooth_factor", "lora_down": "proj_down", "lora_up": "proj_up"}
 _UNUSED = ("smooth_orig", "smooth_factor_orig")
 _AFTER_GELU = re.compile(r"transformer_blocks\.\d+\.(mlp_fc2|mlp_context_fc2|(ff|ff_context|\w+_mlp)\.net\.2)$")
+_FUSED = ("qkv_proj", "qkv_proj_context", "to_qkv", "to_added_qkv", "add_qkv_proj")
 
 # Stored name within a block -> ComfyUI's. A tuple shares the rows out in order.
 _FLUX_DOUBLE = {
@@ -70,37 +77,70 @@ def _destinations(layer: str, flux: bool) -> list[tuple[str, int, int]]:
     return [(f"{blocks}.{index}.{name}", 0, 0) for name in names.get(inner, (inner,))]
 
 
-def _joined(halves: list[Layer], axis: int) -> Layer:
+def _joined(name: str, halves: list[Layer], axis: int) -> Layer:
     if len(halves) == 1:
         return halves[0]
     weights: list[PackedWeight] = [weight for weight, _ in halves]
+    if len({weight.shape[1 - axis] for weight in weights}) > 1:
+        raise BadFile(f"is damaged: the parts of {name} do not fit together")
     if all(bias is None for _, bias in halves):
         return join(weights, axis), None
     biases = [torch.zeros(weight.shape[0]) if bias is None else bias for weight, bias in halves]
     return join(weights, axis), torch.cat(biases) if axis == 0 else torch.stack(biases).sum(dim=0)
 
 
-def read(tensors: dict[str, Tensor], device: torch.device, after_layer: Callable[[], None]) -> State:
-    """Quantised layers come out under ComfyUI's names, the rest under diffusers'."""
+def _lite_destination(layer: str) -> list[tuple[str, int, int]]:
+    """Lite may store a single block's wide layers in parts too."""
+    whole, _, part = layer.rpartition(".linears.")
+    return [(whole, int("qkv" not in whole), int(part))] if whole and part.isdecimal() else [(layer, 0, 0)]
+
+
+def _lite_modulations(metadata: dict[str, Any]) -> set[str]:
+    """The layers that a Lite file stores interleaved after all, which only its manifest can say."""
+    config = parse_json(metadata.get("quantization_config", "{}"), "its quantisation header")
+    match config:
+        case {"runtime_manifest": {"version": 1, "nunchaku_format_version": 1, "targets": list(targets)}}:
+            known = [target for target in targets if isinstance(target, dict)]
+            return {str(t.get("checkpoint_prefix")) for t in known if t.get("nunchaku_op") == "adanorm_awq_w4a16"}
+        case {"runtime_manifest": _}:
+            raise BadFile("has a Nunchaku Lite manifest of a version that Dyno does not know", "Update Dyno.")
+        case {"activation": {"enabled": _}}:  # Lite's quantiser, which leaves the manifest out if it did not tile
+            raise BadFile(
+                "can be read in two ways: it has no Nunchaku Lite manifest, so its weights may or may not be tiled",
+                "Export it again in Nunchaku's layout.",
+            )
+    return set()
+
+
+def _dense_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Under diffusers' names. Nunchaku rebuilds Z-Image's feed-forward layers even where it leaves them dense."""
+    if match := re.fullmatch(r"(.+\.)(feed_forward\.net\.(?:0\.proj|2))\.weight", name):
+        names = [f"{match[1]}{inner}.weight" for inner in _Z_IMAGE_NAMES[match[2]]]
+        return dict(zip(names, torch.atleast_1d(tensor).tensor_split(len(names)), strict=True))
+    return {re.sub(r"(blocks\.\d+)\.(norm_(added_)?[qk]\.)", r"\1.attn.\2", name): tensor}
+
+
+def read(
+    tensors: dict[str, Tensor], metadata: dict[str, Any], device: torch.device, after_layer: Callable[[], None]
+) -> State:
+    """Nunchaku's quantised layers come out under ComfyUI's names, all else under diffusers'."""
     flux = "context_embedder.weight" in tensors
     state = State({})
     stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
         if f"{layer}.qweight" not in tensors:
-            state.values[re.sub(r"(blocks\.\d+)\.(norm_(added_)?[qk]\.)", r"\1.attn.\2", name)] = tensor
+            state.values |= _dense_parts(name, tensor)
         elif part not in _UNUSED:
             stored[layer][_OLD_NAMES.get(part, part)] = tensor
+    lite = not any(layer.endswith(_FUSED) for layer in stored)
+    interleaved = _lite_modulations(metadata) if lite else stored.keys()
 
     found: dict[tuple[str, int], dict[int, Layer]] = defaultdict(dict)
     for layer, parts in stored.items():
-        if parts["qweight"].ndim != 2 or parts["qweight"].dtype not in (torch.int8, torch.uint8, torch.int32):
-            raise BadFile(f"is damaged: {layer}.qweight is not a matrix of 4-bit codes")
-        if parts["qweight"].dtype == torch.int32:
-            weight, bias = read_awq(layer, parts)
-        else:
-            weight, bias = read_svdquant(layer, parts, bool(_AFTER_GELU.search(layer)), device)
-        destinations = _destinations(layer, flux)
+        shifted = not lite and bool(_AFTER_GELU.search(layer))
+        weight, bias = read_layer(layer, parts, layer in interleaved, shifted, device)
+        destinations = _lite_destination(layer) if lite else _destinations(layer, flux)
         height = weight.shape[0] // len(destinations)
         for i, (name, axis, half) in enumerate(destinations):
             rows = slice(i * height, (i + 1) * height)
@@ -108,7 +148,7 @@ def read(tensors: dict[str, Tensor], device: torch.device, after_layer: Callable
         after_layer()
 
     for (name, axis), halves in found.items():
-        state.values[f"{name}.weight"], bias = _joined([halves[i] for i in sorted(halves)], axis)
+        state.values[f"{name}.weight"], bias = _joined(name, [halves[i] for i in sorted(halves)], axis)
         if bias is not None:
             state.values[f"{name}.bias"] = bias
     return state

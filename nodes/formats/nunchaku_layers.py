@@ -64,7 +64,7 @@ def read_svdquant(name: str, parts: dict[str, Tensor], after_gelu: bool, device:
     rows, cols = parts["qweight"].shape[0], parts["qweight"].shape[1] * 2
     fp4 = "wscales" in parts and parts["wscales"].dtype.itemsize == 1
     rank = parts["proj_down"].shape[-1] if "proj_down" in parts and parts["proj_down"].ndim else 0
-    if rows % 128 or cols % 128 or rank % 16:
+    if not rows * cols or rows % 128 or cols % 128 or rank % 16:
         raise BadFile(f"is damaged: {name} is {rows} by {cols} with rank {rank}, sizes that Nunchaku never writes")
     if "wtscale" in parts:
         parts["wtscale"] = parts["wtscale"].reshape(-1)
@@ -96,13 +96,13 @@ def read_svdquant(name: str, parts: dict[str, Tensor], after_gelu: bool, device:
 
 
 def read_awq(name: str, parts: dict[str, Tensor]) -> Layer:
-    """A modulation layer. Its outputs are interleaved, and its bias holds the 1 of `1 + scale`."""
     rows, cols = parts["qweight"].shape[0] * 4, parts["qweight"].shape[1] * 2
-    chunks, groups = rows // max(cols, 1), cols // 64
-    if chunks not in (3, 6) or rows != chunks * cols or cols % 64:
-        raise BadFile(f"has {name} in AWQ with a shape that is not a modulation layer's", "Use a file as published.")
-    padded = (max(groups, len(parts.get("wscales", ()))), rows)
-    _require(name, parts, {"qweight": (rows // 4, cols // 2), "wscales": padded, "wzeros": padded, "bias": (rows,)}, ())
+    groups = cols // 64
+    if not rows * cols or cols % 64:
+        raise BadFile(f"is damaged: {name} is {rows} by {cols}, sizes that AWQ never writes")
+    padded = (max(groups, *parts["wscales"].shape[:1], 0) if "wscales" in parts else groups, rows)
+    shapes = {"qweight": (rows // 4, cols // 2), "wscales": padded, "wzeros": padded, "bias": (rows,)}
+    _require(name, parts, shapes, ("bias",))
 
     # A stored byte holds columns k and k + 8; we want k and k + 1.
     stored = _reorder(
@@ -110,9 +110,26 @@ def read_awq(name: str, parts: dict[str, Tensor]) -> Layer:
     )
     even, odd = stored
     codes = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-2).view(rows, cols // 2)
-    segment = Segment("uint4", codes, cols, scales=parts["wscales"][:groups].T, zeros=parts["wzeros"][:groups].T)
+    scales, zeros = (parts[part][:groups].T.contiguous() for part in ("wscales", "wzeros"))
+    weight = PackedWeight("svdquant", (Segment("uint4", codes, cols, scales=scales, zeros=zeros),), activations="never")
+    return weight, parts["bias"].float() if "bias" in parts else None
 
-    order = torch.arange(rows).view(cols, chunks).T.reshape(-1)
-    bias = parts["bias"][order].float().view(chunks, cols)
+
+def read_modulation(name: str, parts: dict[str, Tensor]) -> Layer:
+    """An AWQ layer whose outputs are interleaved, and whose bias holds the 1 of `1 + scale`."""
+    weight, bias = read_awq(name, parts)
+    rows, cols = weight.shape
+    if rows not in (3 * cols, 6 * cols) or bias is None:
+        raise BadFile(f"has {name} in AWQ, and it is not a modulation layer", "Use a file as published.")
+    order = torch.arange(rows).view(cols, -1).T.reshape(-1)
+    bias = bias[order].view(-1, cols)
     bias[1::3] -= 1
-    return PackedWeight("svdquant", (segment.take_rows(order),), activations="never"), bias.view(-1)
+    return weight.take_rows(order), bias.view(-1)
+
+
+def read_layer(name: str, parts: dict[str, Tensor], interleaved: bool, after_gelu: bool, device: torch.device) -> Layer:
+    if parts["qweight"].ndim != 2 or parts["qweight"].dtype not in (torch.int8, torch.uint8, torch.int32):
+        raise BadFile(f"is damaged: {name}.qweight is not a matrix of 4-bit codes")
+    if parts["qweight"].dtype != torch.int32:
+        return read_svdquant(name, parts, after_gelu, device)
+    return read_modulation(name, parts) if interleaved else read_awq(name, parts)

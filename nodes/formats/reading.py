@@ -6,7 +6,7 @@ import comfy.model_management
 from comfy.quant_ops import QUANT_ALGOS
 
 from ...profiling.finding import Finding
-from . import bitsandbytes, gguf_blocks, markers, native, nunchaku
+from . import bitsandbytes, gguf_blocks, markers, native, nunchaku, sd_cpp
 from .containers.checkpoint import Checkpoint
 from .errors import BadFile
 from .state import State
@@ -37,9 +37,13 @@ def _leave_to_core(checkpoint: Checkpoint, formats: dict[str, str], found: marke
 def read_state(checkpoint: Checkpoint) -> State:
     tensors = checkpoint.tensors
     if checkpoint.container == "gguf":
-        return gguf_blocks.read(tensors)
+        state = gguf_blocks.read(tensors)
+        state.values = sd_cpp.to_comfy(state.values)
+        return state
     if nunchaku.is_nunchaku(tensors):
-        return nunchaku.read(tensors, comfy.model_management.get_torch_device(), checkpoint.release_pages)
+        return nunchaku.read(
+            tensors, checkpoint.metadata, comfy.model_management.get_torch_device(), checkpoint.release_pages
+        )
     four_bit = bitsandbytes.extract(tensors)
     found = markers.extract(tensors, checkpoint.metadata)
     formats = native.formats_of(tensors, found)

@@ -15,7 +15,9 @@ from ...profiling.finding import Finding
 from ..engine.layer import Linear, Operations
 from ..engine.storage import is_packed, packed, store
 from ..formats import native
+from ..formats.containers.checkpoint import MAX_BLOCKS, absurd
 from ..formats.errors import BadFile
+from . import completeness
 
 _LORA = re.compile(r"\.(lora_(up|down|A|B)(\.\w+)?\.weight|lora\.(up|down)\.weight|lokr_w[12]|hada_w1_a|diff(_b)?)$")
 _TEXT_ENCODER = re.compile(
@@ -37,22 +39,19 @@ def without_prefix(tensors: dict[str, Any]) -> dict[str, Any]:
     for prefix in (comfy.model_detection.unet_prefix_from_state_dict(tensors), "diffusion_model.", "transformer."):
         inside = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
         if len(inside) == len(tensors) or (inside and prefix.startswith(("model.", "net."))):
-            return inside
+            return without_prefix(inside) if all(name.startswith("net.") for name in inside) and inside else inside
     return tensors
 
 
-def _restore_five_dimensions(tensors: dict[str, Tensor]) -> None:
-    """Some GGUF writers merge a 3-D convolution's first two axes. Detection reads them; the bias tells."""
-    for name, weight in tensors.items():
-        bias = tensors.get(name.removesuffix("weight") + "bias") if name.endswith(".weight") else None
-        if bias is not None and weight.ndim == 4 and len(weight) > bias.numel() > 0 == len(weight) % bias.numel():
-            tensors[name] = weight.unflatten(0, (bias.numel(), -1))
+def _refuse_endless_depth(settings: dict[str, Any]) -> None:
+    """Some networks take their depth from the header's metadata."""
+    for name, value in settings.items():
+        if re.search("(layers|blocks)$", name) and isinstance(value, int) and value > MAX_BLOCKS:
+            raise absurd(f"that {name[:80]} is {value:,}, and Dyno reads up to {MAX_BLOCKS}")
 
 
-def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool) -> Any:
+def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool = False) -> Any:
     """ComfyUI's configuration for these tensors, which are renamed in place if they are a diffusers UNet's."""
-    if from_gguf:
-        _restore_five_dimensions(tensors)
     try:
         config = comfy.model_detection.model_config_from_unet(tensors, "", metadata=metadata)
         if config is None and "conv_in.weight" in tensors:
@@ -60,9 +59,11 @@ def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool
             for theirs, ours in comfy.utils.unet_to_diffusers(config.unet_config).items() if config else ():
                 if theirs in tensors:
                     tensors[ours] = tensors.pop(theirs)
-    except (KeyError, IndexError, AttributeError) as fault:
+    except (LookupError, AttributeError, ValueError, TypeError, ArithmeticError) as fault:
+        completeness.refuse_missing_block(tensors)
         raise BadFile(f"is incomplete: ComfyUI began to recognise it, then failed on {fault}") from fault
     if config is None:
+        completeness.refuse_missing_block(tensors)
         raise BadFile(
             (
                 "is not a diffusion model that this ComfyUI knows (its first "
@@ -70,6 +71,7 @@ def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool
             ),
             "If it is a new model, update ComfyUI. A VAE or a ControlNet needs its own loader.",
         )
+    _refuse_endless_depth(config.unet_config)
     return config
 
 
@@ -83,22 +85,27 @@ def _same_order(stored: Sequence[int], wanted: Sequence[int]) -> bool:
     return any(spelling in spellings(wanted) for spelling in spellings(stored))
 
 
-def _expected_shapes(config: Any, tensors: dict[str, Tensor]) -> tuple[dict[str, tuple[int, ...]], set[str]]:
-    """The network's parameters, and which of them can be packed."""
+def _empty_network(config: Any, tensors: dict[str, Tensor]) -> torch.nn.Module:
     config.custom_operations = Operations
     config.set_inference_dtype(torch.float32, None)
-    network = config.get_model(tensors, "", device=torch.device("meta")).diffusion_model
-    linear = {
-        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
-    }
-    return {name: tuple(p.shape) for name, p in network.named_parameters()} | linear, set(linear)
+    try:
+        return config.get_model(tensors, "", device=torch.device("meta")).diffusion_model
+    except RuntimeError:  # it reads one of its own tensors as it is built. Our linear layers take no memory anyway.
+        return config.get_model(tensors, "", device=torch.device("cpu")).diffusion_model
 
 
 def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
     """Reshape or unpack tensors in place so that they fit, and refuse a file that would load only in part."""
-    shapes, linear = _expected_shapes(config, tensors)
+    network = _empty_network(config, tensors)
+    linear = {
+        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
+    }
+    shapes = {name: tuple(p.shape) for name, p in network.named_parameters()} | linear
     stored_as = {id(tensor): name for name, tensor in tensors.items()}
     renamed = config.process_unet_state_dict(dict(tensors))
+    findings = completeness.check_network(network, shapes, renamed)
+    if config.quant_config is not None:  # its layers are ComfyUI's to read
+        return findings
     for name, tensor in renamed.items():
         layer, _, part = name.rpartition(".")
         if name not in shapes:
@@ -119,18 +126,4 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
             if tuple(tensor.shape) != shapes[name] or (is_packed(tensor) and name not in linear):
                 dense = tensor.to(torch.float32).dequantize() if is_packed(tensor) else tensor
                 tensors[stored] = dense.reshape(shapes[name])
-
-    missing = sorted(shapes.keys() - renamed.keys())
-    if in_blocks := [name for name in missing if re.match(r"\w*(blocks|layers)\.\d+\.", name)]:
-        raise BadFile(f"is incomplete: it lacks {in_blocks[0]} and {len(missing) - 1} other tensors")
-    if not missing:
-        return []
-    evidence = f"ComfyUI's network has {', '.join(missing[:5])}, and the file does not."
-    return [
-        Finding(
-            "missing_tensors",
-            f"The file lacks {len(missing)} tensors",
-            evidence,
-            "If the picture is wrong, use another file.",
-        )
-    ]
+    return findings

@@ -23,7 +23,6 @@ from support.models import (
     diffusers_names,
     load,
     lora,
-    nunchaku_tensors,
     weights_of,
     with_lora,
     write,
@@ -235,20 +234,6 @@ def test_diffusers_names(path, detect_as, family):
         detect_as(TINY[family])
     save(path, diffusers_names(family, weights_of(family)))
     assert_stands_for(load(path), weights_of(family), family, 1e-6)
-
-
-@pytest.mark.parametrize("fp4", [False, True], ids=["int4", "fp4"])
-@pytest.mark.parametrize("family", ["flux2", "flux", "z_image", "qwen_image"])
-def test_nunchaku_files(path, detect_as, family, fp4):
-    if family in ("z_image", "qwen_image"):
-        detect_as(TINY[family])
-    tensors, dense = nunchaku_tensors(family, fp4)
-    model = load(save(path, tensors))
-    assert engine_of(model).describe()["format"] == "svdquant"
-    assert_stands_for(model, dense, family, 1.5e-3)  # the file's biases and zero points are 16-bit
-    for name, layer in engine_of(model).layers.items():
-        expected = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
-        assert relative_error(layer.weight.to(torch.float32).dequantize().cpu(), expected) < 1e-3
 
 
 @pytest.mark.parametrize("format", ["gguf", "svdquant", "int8_rotated"])

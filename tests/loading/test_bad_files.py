@@ -1,11 +1,9 @@
-import random
 import struct
 
 import pytest
 import torch
 
-from comfyui_dyno.nodes.formats.containers.sniff import open_checkpoint
-from comfyui_dyno.nodes.formats.errors import BadFile, ModelFileError
+from comfyui_dyno.nodes.formats.errors import ModelFileError
 from support import encoders
 from support.models import load, lora, nunchaku_tensors, weights_of, write
 
@@ -37,6 +35,10 @@ def safetensors(header, length=None):
         (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 8, 2**40), "absurd"),
         (b"GGUF" + struct.pack("<IQQQcI", 3, 0, 1, 1, b"k", 9) + struct.pack("<IQ", 9, 1) * 5000, "arrays deep"),
         (b"GGUF" + struct.pack("<IQQQcIQQIQ", 3, 1, 0, 1, b"w", 2, 2**40, 2**40, 0, 0), "absurd"),
+        (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 9, 4_000_000), "4,000,000 arrays"),
+        (b"GGUF" + struct.pack("<IQQQcIIQIQ", 3, 0, 1, 1, b"k", 9, 9, 2, 0, 10**7), "10,000,000 numbers"),
+        (b"GGUF" + struct.pack("<IQQQcIIQQ", 3, 0, 1, 1, b"k", 9, 8, 2, 99), "ends inside its header"),
+        (safetensors(b'{"k":[' + b"[]," * 1_000_000 + b"[]]}"), "values in its header"),
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
         (safetensors(b"{}", 2**60), "absurd"),
         (safetensors(b'{"a":' * 100000), "not a JSON object"),
@@ -92,25 +94,3 @@ def test_a_nunchaku_layer_that_lacks_a_part_is_refused(tmp_path, part):
     assert f"lacks transformer_blocks.1.ff.linear_in.{part}" in refusal(
         encoders.save(tmp_path / "n.safetensors", tensors)
     )
-
-
-@pytest.mark.parametrize("container", ["gguf", "safetensors"])
-def test_any_damage_to_a_header_is_read_or_refused(tmp_path, container):
-    path, tensors = tmp_path / "whole", {"a.weight": torch.ones(2, 32), "a.bias": torch.ones(2)}
-    if container == "gguf":
-        encoders.write_gguf(
-            path, tensors, lambda n, w: "Q8_0" if w.ndim == 2 else "F32", extra=lambda w: w.add_array("k", ["x"])
-        )
-    else:
-        encoders.save(path, tensors, {"k": "v"})
-    whole, chance, refused = path.read_bytes(), random.Random(0), 0
-    for attempt in range(600):
-        damaged = bytearray(whole)
-        for _ in range(chance.randint(1, 3)):
-            damaged[chance.randrange(170)] = chance.choice([0, 255, chance.randrange(256), *b'9-"[{'])
-        (tmp_path / str(attempt)).write_bytes(damaged)
-        try:
-            open_checkpoint(tmp_path / str(attempt))
-        except BadFile:
-            refused += 1
-    assert 200 < refused < 600

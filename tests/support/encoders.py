@@ -54,8 +54,8 @@ def ggml_blocks(weight, kind):
     return data, torch.tensor(gguf.quants.dequantize(data, kind))
 
 
-def write_gguf(path, weights, kind_of, label="flux", extra=None):
-    writer, dense = gguf.GGUFWriter(path, label or ""), {}
+def write_gguf(path, weights, kind_of, label="flux", extra=None, **options):
+    writer, dense = gguf.GGUFWriter(path, label or "", **options), {}
     if label is None:
         writer.kv_data[0].clear()
     if extra:

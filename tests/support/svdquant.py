@@ -55,11 +55,14 @@ def svdquant_layer(weight, bias, fp4, shifted=False, rank=32):
     return stored, dense.float(), None if bias is None else _half(bias).float()
 
 
-def awq_layer(weight, bias):
-    rows, cols = weight.shape
-    groups = weight.view(rows, -1, 64)
+def _in_groups(weight):
+    groups = weight.view(len(weight), -1, 64)
     scale = (groups.abs().amax(dim=2, keepdim=True) / 7).bfloat16().float()
-    rounded = ((groups / scale).round().clamp(-7, 7) * scale).view(rows, cols)
+    return ((groups / scale).round().clamp(-7, 7) * scale).view(weight.shape), scale
+
+
+def awq_layer(weight, bias):
+    (rows, cols), (rounded, scale) = weight.shape, _in_groups(weight)
     write = {
         6: convert.convert_to_nunchaku_w4x16_adanorm_zero_state_dict,
         3: convert.convert_to_nunchaku_w4x16_adanorm_single_state_dict,
@@ -96,11 +99,12 @@ def _flux_layers(flux2, singles, width=256):
     return layers
 
 
-def _layers(family, weights):
+def _layers(family, weights, skip_refiners):
     if family in ("flux", "flux2"):
         return _flux_layers(family == "flux2", sum(name.endswith("linear1.weight") for name in weights))
-    if family == "z_image":  # with skip_refiners
-        blocks = "layers"
+    if family == "z_image":
+        blocks = [f"layers.{i}" for i in range(3)]
+        blocks += [] if skip_refiners else [f"{kind}_refiner.{i}" for kind in ("noise", "context") for i in range(2)]
         fused = {
             "attention.to_qkv": ["attention.qkv"],
             "attention.to_out.0": ["attention.out"],
@@ -108,23 +112,23 @@ def _layers(family, weights):
             "feed_forward.net.2": ["feed_forward.w2"],
         }
     else:
-        blocks = "transformer_blocks"
+        blocks = [f"transformer_blocks.{i}" for i in range(3)]
         plain = "attn.to_out.0 attn.to_add_out img_mlp.net.0.proj img_mlp.net.2 txt_mlp.net.0.proj txt_mlp.net.2"
         fused = {name: [name] for name in [*plain.split(), "img_mod.1", "txt_mod.1"]}
         fused["attn.to_qkv"] = [f"attn.to_{x}" for x in "qkv"]
         fused["attn.add_qkv_proj"] = [f"attn.add_{x}_proj" for x in "qkv"]
     return {
-        f"{blocks}.{i}.{theirs}": [(f"{blocks}.{i}.{name}", slice(None), slice(None)) for name in ours]
-        for i in range(3)
+        f"{block}.{theirs}": [(f"{block}.{name}", slice(None), slice(None)) for name in ours]
+        for block in blocks
         for theirs, ours in fused.items()
     }
 
 
-def nunchaku_model(family, weights, fp4, diffusers_weights):
+def nunchaku_model(family, weights, fp4, diffusers_weights, skip_refiners=True):
     """The stored tensors, and ComfyUI's dense weights for them. `diffusers_weights` supplies the layers
     that stay dense."""
     dense, tensors = {name: weight.clone() for name, weight in weights.items()}, {}
-    for stored_name, parts in _layers(family, weights).items():
+    for stored_name, parts in _layers(family, weights, skip_refiners).items():
         weight = torch.cat([weights[f"{layer}.weight"][rows, cols] for layer, rows, cols in parts])
         bias = None
         if f"{parts[0][0]}.bias" in weights:
@@ -140,7 +144,50 @@ def nunchaku_model(family, weights, fp4, diffusers_weights):
         for (layer, rows, cols), piece in zip(parts, weight.chunk(len(parts)), strict=True):
             dense[f"{layer}.weight"][rows, cols] = piece
     for name, tensor in diffusers_weights.items():
-        in_block = re.match(r"(layers|\w*transformer_blocks)\.", name)
+        in_block = re.match(r"(layers|\w*transformer_blocks)\.", name) or ("_refiner." in name and not skip_refiners)
         if not in_block or re.search(r"norm_?(added_)?[qk12]\.weight|adaLN", name):
             tensors[name.replace(".attn.norm", ".norm") if family == "flux" else name] = tensor
+    # Nunchaku gives every Z-Image block diffusers' SwiGLU, whose gate is the second half, even a dense one.
+    for block in [name.removesuffix(".w1.weight") for name in tensors if name.endswith("feed_forward.w1.weight")]:
+        w1, w2, w3 = (tensors.pop(f"{block}.w{n}.weight") for n in (1, 2, 3))
+        tensors |= {f"{block}.net.0.proj.weight": torch.cat([w3, w1]), f"{block}.net.2.weight": w2}
+    return tensors, dense
+
+
+def _plain_awq_layer(weight, bias):
+    (rows, cols), (rounded, scale) = weight.shape, _in_groups(weight)
+    codes, scales, zeros, _ = convert.convert_to_nunchaku_w4x16_linear_weight(
+        rounded.half(), scale.view(rows, 1, -1, 1).half()
+    )
+    stored = {
+        "qweight": codes,
+        "wscales": scales[: cols // 64],
+        "wzeros": zeros[: cols // 64],
+    }  # Lite does not pad them
+    return stored | ({} if bias is None else {"bias": bias.half()}), rounded
+
+
+def lite_model(diffusers_weights, fp4, interleaved=False, split=False):
+    """Nunchaku Lite swaps each of diffusers' layers in place. The stored tensors, and diffusers' dense weights.
+    With a manifest, modulation may be `interleaved` as Nunchaku's is, and FLUX's `proj_out` may be `split`."""
+    tensors, dense = dict(diffusers_weights), dict(diffusers_weights)
+    for name, weight in diffusers_weights.items():
+        modulation = re.search(r"norm\w*\.linear\.|_mod\.1\.|modulation(_\w+)?\.(linear|0)\.", name)
+        if weight.ndim != 2 or not (modulation or re.match(r"(layers|\w*transformer_blocks)\.", name)):
+            continue
+        layer = name.removesuffix(".weight")
+        bias, _ = tensors.pop(f"{layer}.bias", None), tensors.pop(name)
+        if modulation and interleaved and "blocks." in name:
+            stored, dense[name], _ = awq_layer(weight, bias)
+        elif modulation:
+            stored, dense[name] = _plain_awq_layer(weight, bias)
+        elif split and layer.endswith(".proj_out"):
+            halves = svdquant_layer(weight[:, :256], None, fp4), svdquant_layer(weight[:, 256:], bias, fp4)
+            stored = {
+                f"linears.{i}.{NEW_NAMES.get(k, k)}": t for i, half in enumerate(halves) for k, t in half[0].items()
+            }
+            dense[name] = torch.cat([half[1] for half in halves], dim=1)
+        else:
+            stored, dense[name], _ = svdquant_layer(weight, bias, fp4)
+        tensors |= {f"{layer}.{NEW_NAMES.get(part, part)}": t for part, t in stored.items() if "orig" not in part}
     return tensors, dense

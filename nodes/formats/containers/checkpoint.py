@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 import mmap
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +16,13 @@ from torch import Tensor
 
 from ..errors import BadFile
 
-# Far above any real model: the largest have a few thousand tensors and about 10 MB of header.
-MAX_HEADER_BYTES = 256 << 20
-MAX_TENSORS = 200_000
+# Well above any real model, and low enough that no header takes long to refuse. The largest whole checkpoints
+# have under 10,000 tensors and about 10 MB of header.
+MAX_HEADER_BYTES = 100 << 20
+MAX_HEADER_VALUES = 2_000_000
+MAX_TENSORS = 30_000
+MAX_BLOCKS = 128  # in one list; the deepest networks have 60 to 80
+MAX_NAME_LENGTH, MAX_NAME_PARTS = 512, 24
 MAX_DIMENSIONS = 8
 MAX_TENSOR_ELEMENTS = 1 << 40
 
@@ -27,25 +35,35 @@ class Blocks(NamedTuple):
     data: Tensor  # uint8, flat
 
 
+class Span(NamedTuple):
+    """Where a tensor lies in its file."""
+
+    start: int
+    end: int
+    name: str
+    shape: tuple[int, ...]
+
+
 @dataclass
 class Checkpoint:
-    memory: mmap.mmap
+    memories: list[mmap.mmap]  # one for each shard
     container: str  # gguf or safetensors
     metadata: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)  # Tensor or Blocks
 
-    def view(self, name: str, start: int, size: int, dtype: torch.dtype) -> Tensor:
-        if start + size > len(self.memory):
-            raise BadFile(f"is truncated: {name[:200]} ends at byte {start + size:,} of {len(self.memory):,}")
-        if size == 0:
-            return torch.empty(0, dtype=dtype)
-        data = torch.frombuffer(self.memory, dtype=torch.uint8, count=size, offset=start)
-        return (data.clone() if start % dtype.itemsize else data).view(dtype)
-
     def release_pages(self) -> None:
         """Stop counting what has been read against this process. Views stay valid."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.memory.madvise(mmap.MADV_DONTNEED)
+        for memory in self.memories if hasattr(mmap, "MADV_DONTNEED") else ():
+            memory.madvise(mmap.MADV_DONTNEED)
+
+
+def view(memory: mmap.mmap, span: Span, dtype: torch.dtype) -> Tensor:
+    if span.end > len(memory):
+        raise BadFile(f"is truncated: {span.name[:200]} ends at byte {span.end:,} of {len(memory):,}")
+    if span.start == span.end:
+        return torch.empty(0, dtype=dtype)
+    data = torch.frombuffer(memory, dtype=torch.uint8, count=span.end - span.start, offset=span.start)
+    return (data.clone() if span.start % dtype.itemsize else data).view(dtype)
 
 
 def absurd(what: str) -> BadFile:
@@ -53,6 +71,8 @@ def absurd(what: str) -> BadFile:
 
 
 def element_count(name: str, shape: Any) -> int:
+    if len(name) > MAX_NAME_LENGTH or name.count(".") > MAX_NAME_PARTS:
+        raise absurd(f"the absurd name {name[:200]}")
     valid = isinstance(shape, (list, tuple)) and len(shape) <= MAX_DIMENSIONS
     if not valid or not all(type(n) is int and n >= 0 for n in shape):
         raise absurd(f"that {name[:200]} has the shape {str(shape)[:80]}")
@@ -61,9 +81,26 @@ def element_count(name: str, shape: Any) -> int:
     return math.prod(shape)
 
 
-def check_apart(spans: list[tuple[int, int, str]]) -> None:
-    """Tensors that share bytes mean a damaged header, and would give a wrong picture."""
-    spans = sorted(span for span in spans if span[1] > span[0])
-    for (_, end, name), (start, _, following) in zip(spans, spans[1:], strict=False):
-        if start < end:
-            raise absurd(f"that {name[:200]} and {following[:200]} share their bytes")
+def in_file_order(spans: list[Span]) -> list[Span]:
+    """Without the empty ones. Tensors that share bytes mean a damaged header, and would give a wrong picture."""
+    spans = sorted(span for span in spans if span.end > span.start)
+    for span, following in pairwise(spans):
+        if following.start < span.end:
+            raise absurd(f"that {span.name[:200]} and {following.name[:200]} share their bytes")
+    return spans
+
+
+def numbered_lists(names: Iterable[str]) -> dict[str, set[int]]:
+    """For each list of modules, such as `single_blocks`, the numbers that occur in it."""
+    lists = defaultdict(set)
+    for name in names:
+        for match in re.finditer(r"\.([0-9]{1,9})(?=\.)", name):
+            lists[name[: match.start()]].add(int(match[1]))
+    return lists
+
+
+def refuse_endless_lists(names: Iterable[str]) -> None:
+    """ComfyUI would build every block that a header names, before anything could be checked against them."""
+    for name, numbers in numbered_lists(names).items():
+        if len(numbers) > MAX_BLOCKS and not name.endswith("experts"):
+            raise absurd(f"{len(numbers):,} blocks in {name[:200]}, and Dyno reads up to {MAX_BLOCKS}")

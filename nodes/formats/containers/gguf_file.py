@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import struct
+from itertools import pairwise
 from typing import Any
 
 import gguf
@@ -13,16 +15,23 @@ from ..errors import BadFile
 from .checkpoint import (
     MAX_DIMENSIONS,
     MAX_HEADER_BYTES,
+    MAX_HEADER_VALUES,
     MAX_TENSORS,
     Blocks,
     Checkpoint,
+    Span,
     absurd,
-    check_apart,
     element_count,
+    in_file_order,
+    view,
 )
+from .unfinished import refuse_unfinished
 
-MAX_ARRAY_LENGTH = 1 << 22  # the largest vocabularies have 2**18 tokens
 MAX_NESTING = 4
+# In a whole header. The largest vocabularies have 2**18 tokens, two numbers for each, and twice as many merges.
+_LIMITS = {"numbers": 2 * MAX_HEADER_VALUES, "strings": MAX_HEADER_VALUES, "arrays": MAX_TENSORS}
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
+_LENGTH = struct.Struct("<Q")
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -36,6 +45,7 @@ class _Header:
     def __init__(self, memory: mmap.mmap) -> None:
         self.memory = memory
         self.at = 4
+        self.counts = dict.fromkeys(_LIMITS, 0)
 
     def take(self, size: int) -> bytes:
         self.at += size
@@ -57,6 +67,18 @@ class _Header:
     def text(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", errors="replace")
 
+    def texts(self, count: int) -> list[str]:
+        """`text` many times over, for a vocabulary, in a third of the time."""
+        memory, at, end = self.memory, self.at, min(len(self.memory), MAX_HEADER_BYTES)
+        found: list[str] = []
+        for _ in range(count):
+            if at + 8 > end or (following := at + 8 + _LENGTH.unpack_from(memory, at)[0]) > end:
+                break
+            found.append(memory[at + 8 : following].decode("utf-8", "replace"))
+            at = following
+        self.at = at
+        return found + [self.text() for _ in range(count - len(found))]  # which says what is wrong
+
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _NUMBERS:
             return self.numbers(_NUMBERS[kind], 1)[0]
@@ -64,11 +86,14 @@ class _Header:
             return self.text()
         if kind != _ARRAY or depth == MAX_NESTING:
             raise absurd(f"a value of type {kind}, {depth} arrays deep")
-        (kind,) = self.numbers("I", 1)
-        length = self.count("Q", MAX_ARRAY_LENGTH, "items in an array")
+        (kind,), (length,) = self.numbers("I", 1), self.numbers("Q", 1)
+        what = "numbers" if kind in _NUMBERS else "strings" if kind == _STRING else "arrays"
+        self.counts[what] += length
+        if self.counts[what] > _LIMITS[what]:
+            raise absurd(f"the absurd number of {self.counts[what]:,} {what}")
         if kind in _NUMBERS:
             return self.numbers(_NUMBERS[kind], length)
-        return [self.value(kind, depth + 1) for _ in range(length)]
+        return self.texts(length) if kind == _STRING else [self.value(kind, depth + 1) for _ in range(length)]
 
 
 def _block_type(name: str, type_id: int) -> tuple[str, int, int]:
@@ -82,6 +107,18 @@ def _block_type(name: str, type_id: int) -> tuple[str, int, int]:
     return kind.name, *gguf.GGML_QUANT_SIZES[kind]
 
 
+def _refuse_holes(spans: list[Span], data_start: int, file_size: int, alignment: int) -> None:
+    """A header gives no tensor's size, only its type. Tensors lie end to end, so a hole means a wrong type."""
+    for span, following in pairwise([Span(0, data_start, "the header", ()), *spans]):
+        if following.start - span.end >= alignment:
+            raise absurd(f"types that leave {following.start - span.end:,} bytes unused after {span.name[:200]}")
+    # Other bytes may follow the last tensor, unless they are just what another type would need.
+    if spans and file_size - (last := spans[-1]).end >= alignment:
+        sizes = {math.prod(last.shape) * size / weights for weights, size in gguf.GGML_QUANT_SIZES.values()}
+        if any(file_size - last.start in (size, size + -size % alignment) for size in sizes):
+            raise absurd(f"a type that leaves {file_size - last.end:,} bytes unused after {last.name[:200]}")
+
+
 def read(memory: mmap.mmap) -> Checkpoint:
     header = _Header(memory)
     (version,) = header.numbers("I", 1)
@@ -90,7 +127,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
             f"is GGUF version {version}; Dyno reads 2 and 3, little-endian", "Use another file of this model."
         )
     tensor_count = header.count("Q", MAX_TENSORS, "tensors")
-    checkpoint = Checkpoint(memory, "gguf")
+    checkpoint = Checkpoint([memory], "gguf")
     for _ in range(header.count("Q", MAX_TENSORS, "metadata entries")):
         key = header.text()
         checkpoint.metadata[key] = header.value(*header.numbers("I", 1))
@@ -108,21 +145,38 @@ def read(memory: mmap.mmap) -> Checkpoint:
     spans = []
     for name, shape, type_id, offset in entries:
         count = element_count(name, shape)
-        # Converters flatten tensors whose rows do not hold whole blocks, and note the true shape.
-        shape = checkpoint.metadata.get(f"comfy.gguf.orig_shape.{name}", shape)
-        if element_count(name, shape) != count or name in checkpoint.tensors:
+        if name in checkpoint.tensors:
             raise absurd(f"two different things about {name[:200]}")
-        if type_id in _PLAIN_TYPES:
-            dtype = _PLAIN_TYPES[type_id]
-            size = count * dtype.itemsize
-            checkpoint.tensors[name] = checkpoint.view(name, data_start + offset, size, dtype).view(shape)
+        start = data_start + offset
+        if type_id in _PLAIN_TYPES or not count:
+            dtype = _PLAIN_TYPES.get(type_id, torch.float32)
+            spans.append(Span(start, start + count * dtype.itemsize, name, tuple(shape)))
+            checkpoint.tensors[name] = view(memory, spans[-1], dtype).view(shape)
         else:
             kind, weights, block_size = _block_type(name, type_id)
-            if count % weights or not count:
+            if count % weights:
                 raise absurd(f"that {name[:200]} has {count} weights in blocks of {weights}")
-            size = count // weights * block_size
-            data = checkpoint.view(name, data_start + offset, size, torch.uint8)
-            checkpoint.tensors[name] = Blocks(kind, tuple(shape), data)
-        spans.append((offset, offset + size, name))
-    check_apart(spans)
+            spans.append(Span(start, start + count // weights * block_size, name, tuple(shape)))
+            checkpoint.tensors[name] = Blocks(kind, tuple(shape), view(memory, spans[-1], torch.uint8))
+    spans = in_file_order(spans)
+    _refuse_holes(spans, data_start, len(memory), alignment)
+    # A flattened tensor's rows are not the model's, so its zero rows may end anywhere.
+    refuse_unfinished(memory, [s._replace(shape=(1, *s.shape)) if _was_flattened(s, checkpoint) else s for s in spans])
     return checkpoint
+
+
+def _was_flattened(span: Span, checkpoint: Checkpoint) -> bool:
+    later_shard = bool(checkpoint.metadata.get("split.no"))  # which has no metadata to say so
+    return span.shape[1:] == (256,) and (later_shard or _TRUE_SHAPE + span.name in checkpoint.metadata)
+
+
+def restore_shapes(checkpoint: Checkpoint) -> None:
+    """Converters flatten tensors whose rows do not hold whole blocks, and note the true shape."""
+    for name, tensor in checkpoint.tensors.items():
+        if (shape := checkpoint.metadata.get(_TRUE_SHAPE + name)) is None:
+            continue
+        if element_count(name, shape) != math.prod(tensor.shape):
+            raise absurd(f"two different things about {name[:200]}")
+        checkpoint.tensors[name] = (
+            tensor._replace(shape=tuple(shape)) if isinstance(tensor, Blocks) else tensor.view(shape)
+        )

@@ -9,7 +9,18 @@ from typing import Any
 import torch
 
 from ..errors import BadFile
-from .checkpoint import MAX_HEADER_BYTES, MAX_TENSORS, Checkpoint, absurd, check_apart, element_count
+from .checkpoint import (
+    MAX_HEADER_BYTES,
+    MAX_HEADER_VALUES,
+    MAX_TENSORS,
+    Checkpoint,
+    Span,
+    absurd,
+    element_count,
+    in_file_order,
+    view,
+)
+from .unfinished import refuse_unfinished
 
 _TORCH_NAMES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
@@ -21,6 +32,10 @@ DTYPES = {name: getattr(torch, attribute) for name, attribute in _TORCH_NAMES.it
 
 
 def parse_json(text: Any, what: str) -> dict[str, Any]:
+    if isinstance(text, str):
+        text = text.encode(errors="replace")
+    if isinstance(text, bytes) and (values := sum(map(text.count, b",[{"))) > MAX_HEADER_VALUES:
+        raise absurd(f"the absurd number of {values:,} values in {what}")
     try:
         value = json.loads(text)
     except (ValueError, TypeError, RecursionError):
@@ -41,7 +56,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
     if len(header) > MAX_TENSORS:
         raise absurd(f"{len(header):,} tensors")
 
-    checkpoint = Checkpoint(memory, "safetensors", metadata if isinstance(metadata, dict) else {})
+    checkpoint = Checkpoint([memory], "safetensors", metadata if isinstance(metadata, dict) else {})
     spans = []
     for name, entry in header.items():
         match entry:
@@ -55,7 +70,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
             )
         if end - start != count * DTYPES[kind].itemsize:
             raise absurd(f"{end - start:,} bytes for {name[:200]}, whose shape is {shape}")
-        checkpoint.tensors[name] = checkpoint.view(name, 8 + length + start, end - start, DTYPES[kind]).view(shape)
-        spans.append((start, end, name))
-    check_apart(spans)
+        spans.append(Span(8 + length + start, 8 + length + end, name, tuple(shape)))
+        checkpoint.tensors[name] = view(memory, spans[-1], DTYPES[kind]).view(shape)
+    refuse_unfinished(memory, in_file_order(spans))
     return checkpoint

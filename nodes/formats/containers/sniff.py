@@ -5,9 +5,9 @@ from __future__ import annotations
 import mmap
 from pathlib import Path
 
-from ..errors import BadFile
-from . import gguf_file, safetensors_file
-from .checkpoint import Checkpoint
+from ..errors import BadFile, naming
+from . import gguf_file, safetensors_file, shards
+from .checkpoint import Checkpoint, refuse_endless_lists
 
 
 def _impostor(start: bytes) -> BadFile:
@@ -25,7 +25,7 @@ def _impostor(start: bytes) -> BadFile:
     return BadFile("is neither GGUF nor safetensors: its first bytes are wrong")
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def _open_file(path: Path) -> Checkpoint:
     with path.open("rb") as file:
         start = file.read(512)
         if not start:
@@ -38,3 +38,18 @@ def open_checkpoint(path: Path) -> Checkpoint:
             raise _impostor(start)
         # Copy-on-write, because the host may write to a weight in place.
         return read(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """The whole model, if the file is one of its shards."""
+    checkpoint = _open_file(path)
+    if len(paths := shards.paths_of(path, checkpoint)) > 1:
+        opened = {}
+        for shard in paths:
+            with naming(shard):
+                opened[shard] = checkpoint if shard == path else _open_file(shard)
+        checkpoint = shards.merged(opened)
+    if checkpoint.container == "gguf":
+        gguf_file.restore_shapes(checkpoint)
+    refuse_endless_lists(checkpoint.tensors)
+    return checkpoint

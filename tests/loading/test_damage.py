@@ -1,0 +1,151 @@
+"""Files whose headers parse, and which would still give a wrong picture."""
+
+import json
+import random
+import struct
+
+import gguf
+import pytest
+import torch
+from architectures import TINY
+
+from comfyui_dyno.nodes.formats.containers import unfinished
+from comfyui_dyno.nodes.formats.containers.sniff import open_checkpoint
+from comfyui_dyno.nodes.formats.errors import BadFile, ModelFileError
+from comfyui_dyno.nodes.loading import identify
+from support import encoders
+from support.models import assert_stands_for, load, weights_of, write
+
+
+def refusal(path):
+    with pytest.raises(ModelFileError, match=f'^"{path.name}" ') as caught:
+        load(path)
+    return str(caught.value)
+
+
+def without(weights, part):
+    return {name: weight for name, weight in weights.items() if not name.startswith(part)}
+
+
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [
+        ("flux2", "single_blocks.0"),
+        ("flux2", "double_blocks.0"),
+        ("wan", "blocks.1"),
+        ("flux2", "final_layer"),
+        ("flux", "guidance_in.in_layer"),
+    ],
+)
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_a_missing_block_or_layer_is_named(tmp_path, family, part, packed):
+    weights, path = without(weights_of(family), f"{part}."), tmp_path / "m.bin"
+    if packed:
+        encoders.write_gguf(path, weights, encoders.blocks_as("Q8_0"))
+    else:
+        encoders.save(path, weights)
+    assert f"is incomplete: it lacks {part}" in refusal(path)
+
+
+def test_a_file_without_any_one_tensor_outside_its_blocks_is_refused():
+    shapes = TINY["flux"].changed((), (), depth=1, depth_single_blocks=1).shapes()
+    outside = [name for name in shapes if "blocks." not in name]
+    assert len(outside) == 20
+    for name in outside:
+        tensors = {other: torch.empty(shape, device="meta") for other, shape in shapes.items() if other != name}
+        with pytest.raises(BadFile, match="is incomplete|not a diffusion model"):
+            identify.conform(identify.detect(tensors, {}), tensors)
+
+
+def with_zeros(path, whole, start, end):
+    """In a new file, since the old one may be mapped."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+    return path
+
+
+@pytest.mark.parametrize("format", ["gguf", "nvfp4", "svdquant", "dense"])
+def test_a_download_that_stopped_anywhere_or_left_a_hole_is_refused(tmp_path, format):
+    path = tmp_path / "part.bin"
+    whole = (encoders.save(path, weights_of("flux2")) if format == "dense" else write(tmp_path, format)[0]).read_bytes()
+    size, chance = len(whole), random.Random(0)
+    assert "is an unfinished download" in refusal(with_zeros(path, whole, size // 2, size))
+    for start in (chance.randrange(size // 20, size * 3 // 4) for _ in range(8)):
+        for end in (size, start + size // 5):
+            with pytest.raises(BadFile, match="is an unfinished download"):
+                open_checkpoint(with_zeros(path, whole, start, end))
+
+
+def test_a_download_that_stopped_between_two_tensors_is_refused(tmp_path):
+    path, _ = write(tmp_path, "gguf")
+    starts, whole = [int(tensor.data_offset) for tensor in gguf.GGUFReader(path).tensors], path.read_bytes()
+    for start in starts[0], starts[len(starts) // 2]:
+        assert "is an unfinished download" in refusal(with_zeros(tmp_path / "part.gguf", whole, start, len(whole)))
+
+
+def zeroed(weights, part, rows=slice(None), cols=slice(None)):
+    weights = {name: weight.clone() if part in name else weight for name, weight in weights.items()}
+    for weight in (weight for name, weight in weights.items() if part in name):
+        (weight[rows, cols] if weight.ndim == 2 else weight).zero_()
+    return weights
+
+
+ZEROS = {
+    "a layer": ("single_blocks.0.linear1",),
+    "the last layers of a GGUF": ("final_layer",),
+    "the last layers of a safetensors file": ("txt_in",),
+    "a whole block": ("double_blocks.1.",),
+    "every modulation": ("modulation",),
+    "some rows": ("linear1", slice(333, None)),
+    "some columns": ("linear2", slice(None), slice(300, None)),
+}
+
+
+@pytest.mark.parametrize("zeros", ZEROS)
+def test_what_was_trained_to_zero_loads(tmp_path, zeros):
+    weights = zeroed(weights_of("flux2"), *ZEROS[zeros])
+    assert open_checkpoint(encoders.save(tmp_path / "m.safetensors", weights)).tensors.keys() == weights.keys()
+    dense = encoders.write_gguf(tmp_path / "m.gguf", weights, encoders.blocks_as("Q8_0"))
+    model = load(tmp_path / "m.gguf")
+    if zeros != "the last layers of a GGUF":  # which gives no output to compare
+        assert_stands_for(model, dense)
+
+
+def test_a_healthy_file_is_only_sampled(tmp_path, monkeypatch):
+    path, read, is_zero = encoders.save(tmp_path / "m.safetensors", weights_of("flux2")), [], unfinished._is_zero
+    monkeypatch.setattr(
+        unfinished, "_is_zero", lambda m, start, end: read.append(end - start) or is_zero(m, start, end)
+    )
+    open_checkpoint(path)
+    assert sum(read) == 128 * 4096 < path.stat().st_size / 40
+
+
+@pytest.mark.parametrize("name", ["double_blocks.0.img_attn.qkv.weight", "final_layer.adaLN_modulation.1.weight"])
+def test_a_gguf_type_that_leaves_a_hole_is_refused(tmp_path, name):
+    path = tmp_path / "m.gguf"
+    encoders.write_gguf(path, weights_of("flux2"), lambda name, weight: "Q8_0" if weight.ndim == 2 else "F32")
+    whole = bytearray(path.read_bytes())
+    struct.pack_into("<I", whole, whole.index(name.encode()) + len(name) + 4 + 2 * 8, encoders.GGML.Q4_0)
+    path.write_bytes(whole)
+    assert f"bytes unused after {name}" in refusal(path)
+
+
+def test_bytes_after_a_ggufs_last_tensor_do_no_harm(tmp_path):
+    path, dense = write(tmp_path, "gguf")
+    path.write_bytes(path.read_bytes() + b"x" * 65)
+    assert_stands_for(load(path), dense)
+
+
+def test_endless_blocks_are_refused_before_any_is_built(tmp_path):
+    stubs = {f"single_blocks.{i}.linear1.weight": torch.ones(1) for i in range(2, 10_000)}
+    path = encoders.save(tmp_path / "m.safetensors", weights_of("flux2") | stubs)
+    assert "10,000 blocks in single_blocks, and Dyno reads up to 128" in refusal(path)
+
+
+def test_a_depth_that_only_the_metadata_claims_is_refused(tmp_path):
+    tensors = {"adaln_single.emb.timestep_embedder.linear_1.bias": torch.ones(4)}
+    tensors["transformer_blocks.0.attn2.to_k.weight"] = torch.ones(64, 64)
+    path = encoders.save(
+        tmp_path / "m.safetensors", tensors, {"config": json.dumps({"transformer": {"num_layers": 10**4}})}
+    )
+    assert "that num_layers is 10,000" in refusal(path)
