@@ -11,10 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import comfy.ops
 import gguf
 import torch
 from architectures import Architecture, Shape, is_block_matrix
+from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from comfy.quant_ops import QuantizedTensor
+from comfy.text_encoders.llama import Qwen3_4B
 from torch import Tensor
 
 from comfyui_dyno.nodes.formats import nunchaku
@@ -138,15 +141,19 @@ def _ggml_blocks(shape: Shape, kind: str) -> Tensor:
 
 
 def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
-    writer, pieces, at = gguf.GGUFWriter(path, "lumina2" if "cap_pad_token" in shapes else "flux"), [], 0
+    labels = {"cap_pad_token": "lumina2", "token_embd.weight": "qwen3", "head.modulation": "wan"}
+    label = next((label for name, label in labels.items() if name in shapes), "flux")
+    writer, pieces, at = gguf.GGUFWriter(path, label), [], 0
     for name, shape in shapes.items():
-        if is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name:
-            kind = "Q5_K" if "qkv" in name else "Q6_K" if re.search(r"w2|mlp\.2|linear2", name) else "Q4_K"
+        in_encoder = label == "qwen3" and len(shape) == 2
+        if in_encoder or (is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name):
+            finer = re.search(r"w2|mlp\.2|linear2|ffn\.2|ffn_down|attn_v|token_embd", name)
+            kind = "Q5_K" if "qkv" in name else "Q6_K" if finer else "Q4_K"
             data = _ggml_blocks(shape, kind)
         else:
             kind, data = (
                 ("BF16", _dense(name, shape))
-                if len(shape) > 1 and shape[0] > 1
+                if 1 < len(shape) < 5 and shape[0] > 1
                 else ("F32", _dense(name, shape).float())
             )
         stored = data.view(torch.uint8).numpy()
@@ -180,3 +187,25 @@ def write_models(models: Path, architecture: Architecture, formats: list[str]) -
     for cache in (_normal, _bytes, _native, _ggml_blocks):
         cache.cache_clear()
     torch.cuda.empty_cache()
+
+
+def _shapes(module: torch.nn.Module, prefix: str = "") -> dict[str, Shape]:
+    return {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+
+
+def write_encoder_and_vae(models: Path) -> None:
+    """Z-Image's: Qwen3-4B as bf16 and as Q4_K_M, and FLUX.1's VAE."""
+    settings = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+    settings |= {"in_channels": 3, "out_ch": 3, "z_channels": 16}
+    with torch.device("meta"):
+        encoder = _shapes(Qwen3_4B({}, torch.bfloat16, "meta", comfy.ops.disable_weight_init))
+        vae = _shapes(Encoder(**settings), "encoder.") | _shapes(Decoder(**settings), "decoder.")
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 36)
+    as_in_llama_cpp = {table.get_name(name, try_suffixes=(".weight",)): shape for name, shape in encoder.items()}
+    for folder, format, shapes in (
+        ("text_encoders", "bf16", encoder),
+        ("text_encoders", "gguf", as_in_llama_cpp),
+        ("vae", "bf16", vae),
+    ):
+        (path := models / folder / file_name(format)).parent.mkdir(exist_ok=True)
+        _fill(path, _q4_k_m(path, shapes) if format == "gguf" else _safetensors(path, dict(_tensors(shapes, format))))

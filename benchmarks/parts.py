@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from pathlib import Path
 
@@ -45,6 +46,25 @@ def gguf(rig: Rig) -> None:
     timed = rig.race({"bf16 default": [stock()], "gguf default": [dyno("gguf", "fast")]}, rounds=3)
     if len(timed) == 2:
         rig.say("fast with default flags, gguf", **timed["gguf default"].figures(timed["bf16 default"].ms))
+
+
+def against(rig: Rig, checkouts: list[Path]) -> None:
+    """This checkout beside others, on the Q4_K_M file. Each is timed against stock bf16 with default flags."""
+    set_ups: dict[str, tuple[Chain, list[str]]] = {
+        "fast with default flags": ([dyno("gguf", "fast")], []),
+        "levers with default flags": ([dyno("gguf", "fast"), *LEVERS], []),
+        "levers": ([dyno("gguf", "fast"), *LEVERS], ["--highvram"]),
+    }
+    chains: dict[str, Chain] = {"stock with default flags, bf16": [stock()]}
+    rig.start(next(iter(chains)), [])
+    for (set_up, (chain, flags)), pack in itertools.product(set_ups.items(), [None, *checkouts]):
+        chains[name := f"{set_up}, {pack.name if pack else 'gguf'}"] = chain
+        rig.start(name, flags, pack)
+    write_models(rig.models, rig.architecture, ["bf16", "gguf"])
+    rig.wait()
+    timed = rig.race(chains, rounds=3)
+    for name, result in timed.items():
+        rig.say(name, **result.figures(timed["stock with default flags, bf16"].ms), loop_ms=result.rounds[-1].loop_ms)
 
 
 def _side_by_side(rig: Rig, rows: dict[str, Chain], formats: list[str]) -> None:

@@ -111,19 +111,38 @@ def device_bytes() -> int:
 
 class Contender:
     last_prompt = 0.0
+    report: dict[str, Any] | None = None  # the last one
 
-    def __init__(self, rig: Rig, name: str, flags: Sequence[str]) -> None:
+    def __init__(self, rig: Rig, name: str, flags: Sequence[str], pack: Path | None) -> None:
         self.rig, self.name, base = rig, name, rig.folder / name
         (base / "custom_nodes").mkdir(parents=True)
         (base / "models").symlink_to(rig.models)
-        for pack in filter(None, (Path(__file__).with_name("bench_nodes"), rig.peer)):
-            (base / "custom_nodes" / pack.name).symlink_to(pack.resolve())
+        for other in filter(None, (Path(__file__).with_name("bench_nodes"), rig.peer)):
+            (base / "custom_nodes" / other.name).symlink_to(other.resolve())
+        if pack:
+            shutil.copytree(pack, base / "custom_nodes" / "ComfyUI-Dyno", ignore=shutil.ignore_patterns(".*"))
         frontend = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(base)]
         device = [*flags, "--bf16-unet"] if GPU else ["--cpu"]
         self.server = LocalServer(base, [*device, *frontend, "--cache-classic"], rig.environment)
 
     def resident_bytes(self) -> int:
         return psutil.Process(self.server.process.pid).memory_info().rss
+
+    def own_bytes(self) -> int:
+        """Its main memory, pinned included, without the model files that it has mapped."""
+        regions = psutil.Process(self.server.process.pid).memory_maps()
+        return sum(region.rss for region in regions if not region.path.startswith(str(self.rig.models)))
+
+    def run(self, prompt: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The prompt's history, and its reports."""
+        history, reports = asyncio.run(self._send(prompt))
+        self.last_prompt = time.monotonic()
+        if problem := failure(history):
+            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-3000:]}")
+        for report in reports:
+            self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
+            self.report = report
+        return history, reports
 
     def sample(self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False) -> Outcome:
         profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
@@ -148,15 +167,10 @@ class Contender:
         prompt["in"] = {"class_type": "BenchInputs", "inputs": {"shapes": shapes}}
         prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
-        history, reports = asyncio.run(self._send(prompt))
-        self.last_prompt = time.monotonic()
-        if problem := failure(history):
-            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-1200:]}")
+        history, reports = self.run(prompt)
         (result,) = history["outputs"]["out"]["bench"]
         if not result["finite"]:
             raise UserError("The output is not finite.")
-        for report in reports:
-            self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
         return Outcome(
             reports[0]["runs"][0] if profile else {}, result["loop_ms"], result["python_ms"], result["digest"]
         )
@@ -184,8 +198,9 @@ class Rig:
         self.machine = "No run finished."
         self.started = time.monotonic()
 
-    def start(self, name: str, flags: Sequence[str] = ("--highvram",)) -> None:
-        self.contenders[name] = Contender(self, name, flags)
+    def start(self, name: str, flags: Sequence[str] = ("--highvram",), pack: Path | None = None) -> None:
+        """`pack` is another checkout of Dyno, to run in place of this one."""
+        self.contenders[name] = Contender(self, name, flags, pack)
 
     def wait(self) -> None:
         for contender in self.contenders.values():
@@ -209,7 +224,7 @@ class Rig:
         )
         print(f"[{time.monotonic() - self.started:4.0f} s] {name}: {shown}", flush=True)
 
-    def _attempt(self, name: str, work: Callable[[Contender], Any]) -> Any:
+    def try_with(self, name: str, work: Callable[[Contender], Any]) -> Any:
         try:
             return work(self.contenders[name])
         except UserError as problem:
@@ -217,12 +232,12 @@ class Rig:
             return None
 
     def attempt(self, name: str, chain: Chain, **sampling: Any) -> Outcome | None:
-        return self._attempt(name, lambda contender: contender.sample(chain, **sampling))
+        return self.try_with(name, lambda contender: contender.sample(chain, **sampling))
 
     def together(self, names: Sequence[str], work: Callable[[Contender], Any]) -> dict[str, Any]:
         """Results by name. A contender that fails is reported and left out."""
         with ThreadPoolExecutor(len(names)) as pool:
-            results = dict(zip(names, pool.map(lambda name: self._attempt(name, work), names), strict=True))
+            results = dict(zip(names, pool.map(lambda name: self.try_with(name, work), names), strict=True))
         return {name: result for name, result in results.items() if result is not None}
 
     def race(self, chains: dict[str, Chain], rounds: int = 1, steps: int | None = None) -> dict[str, Timed]:

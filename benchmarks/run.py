@@ -3,6 +3,8 @@
   gguf        a Q4_K_M file against bf16, and the Profiler's own cost
   formats     every format and lever (it needs 100 GB on the GPU, and 55 GB for the files)
   video, h3   HunyuanVideo-1.5 in int8, and MiniMax H3 in NVFP4
+  cards       a --model on cards of 8, 12 and 16 GiB
+  against     this checkout beside --other ones
   checkpoint  your own --file, on your own GPU
   psnr        what each format does to the demo model's pictures
   table       only print what the parts have left in --results
@@ -25,6 +27,8 @@ from table import PSNR_FILE, table
 TITLES = {
     "z_image": "Z-Image",
     "klein9b": "FLUX.2 klein-9B",
+    "qwen_image": "Qwen-Image",
+    "wan": "Wan 14B, 480p, 81 frames",
     "video": "HunyuanVideo-1.5",
     "h3": "MiniMax H3, 4 of its 50 blocks",
 }
@@ -35,15 +39,21 @@ def measure(arguments: argparse.Namespace) -> None:
 
     host.enter(["--cpu"])
     import architectures as known
+    import cards
     import formats
     import parts
     from rig import Rig
 
     h3 = replace(known.MINIMAX_H3, settings=known.MINIMAX_H3.settings | {"num_layers": 4})
     models = {"z_image": known.Z_IMAGE, "klein9b": known.KLEIN_9B, "video": known.HUNYUAN_VIDEO_15, "h3": h3}
+    qwen_image = replace(known.TINY["qwen_image"], latents=((1, 16, 1, 128, 128),), context=(1, 64, 3584))
+    models["qwen_image"] = replace(qwen_image, settings={"image_model": "qwen_image", "num_layers": 60})
+    wan = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+    models["wan"] = known.TINY["wan"].changed(((1, 16, 21, 60, 104),), (1, 512, 4096), **wan)
     if arguments.tiny:
         models = {
-            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3"}.get(name, "flux2")] for name in models
+            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3", "wan": "wan"}.get(name, "flux2")]
+            for name in models
         }
     part, name = arguments.part, arguments.part if arguments.part in models else arguments.model
     architecture = models[name]
@@ -56,6 +66,11 @@ def measure(arguments: argparse.Namespace) -> None:
     try:
         if part == "formats":
             formats.Formats(rig, arguments.phases or formats.PHASES, arguments.rounds).run()
+        elif part == "cards":
+            other = next(iter(arguments.other), None)
+            cards.cards(rig, name, sorted(arguments.cards), arguments.only, other, arguments.results)
+        elif part == "against":
+            parts.against(rig, arguments.other)
         elif part == "checkpoint":
             parts.checkpoint(rig, arguments.file, arguments.dense)
         else:
@@ -72,10 +87,15 @@ def measure(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["gguf", "formats", "video", "h3", "checkpoint", "psnr", "table"])
-    parser.add_argument("--model", choices=TITLES, default="z_image", help="for checkpoint, whose input sizes to use")
+    parser.add_argument(
+        "part", choices=["gguf", "formats", "video", "h3", "cards", "against", "checkpoint", "psnr", "table"]
+    )
+    parser.add_argument("--model", choices=TITLES, default="z_image", help="for checkpoint, it gives the input sizes")
     parser.add_argument("--phases", nargs="+", help="only these of the phases in formats.py")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
+    parser.add_argument("--cards", type=int, nargs="+", default=[8, 12, 16], metavar="GIB", help="their sizes")
+    parser.add_argument("--only", nargs="+", default=[], help="in cards: dyno, uncompiled, stock, peer or other")
+    parser.add_argument("--other", type=Path, nargs="+", default=[], metavar="DIR", help="other checkouts of Dyno")
     parser.add_argument("--file", type=Path, help="your checkpoint")
     parser.add_argument("--dense", type=Path, help="its unquantised original, as the baseline")
     parser.add_argument(

@@ -50,6 +50,15 @@ def _rows(results: dict[str, Any], scores: dict[str, float]) -> list[str]:
     return lines
 
 
+def _card_rows(results: dict[str, Any]) -> list[str]:
+    lines = ["| Card, GiB | Set-up | ms | Streamed, GiB | Host memory, GiB |", "|--:|---|--:|--:|--:|"]
+    for key, row in results.items():
+        if "card" in row:
+            streamed = f"{row['streamed_gib']:.1f}" if "streamed_gib" in row else ""
+            lines.append(f"| {key.replace(', ', ' | ')} | {row['ms']:.0f} | {streamed} | {row['host_gib']:.1f} |")
+    return lines
+
+
 def table(folder: Path) -> str:
     scores = json.loads((folder / PSNR_FILE).read_text()) if (folder / PSNR_FILE).exists() else {}
     sections = []
@@ -59,7 +68,8 @@ def table(folder: Path) -> str:
             "| Weights | Set-up | ms a step | Speed-up | Python, ms | GiB | First step, "
             "s | Demo PSNR, dB |\n|---|---|--:|--:|--:|--:|--:|--:|"
         )
-        sections.append(
-            "\n".join([f"### {part['title']}\n\n{part['machine']}\n", header, *_rows(part["results"], scores)])
+        rows = (
+            _card_rows(part["results"]) if path.name.startswith("cards") else [header, *_rows(part["results"], scores)]
         )
+        sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", *rows]))
     return "\n\n".join(sections)

@@ -58,12 +58,7 @@ def detect_as(monkeypatch):
 @pytest.fixture
 def offloaded(monkeypatch):
     """Loads half of each model, as a small GPU would."""
-
-    def load_half(models, **_):
-        for model in models:
-            model.detach()
-            model.partially_load(model.load_device, model.model_size() // 2)
-            assert model.model.model_lowvram
+    from support.pager import load_half
 
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_half)
 
@@ -85,3 +80,26 @@ def browser():
 
     with chromium() as running:
         yield running
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Traces with Dynamo, and skips Inductor's code generation, which takes half a minute a model."""
+    from torch._dynamo import lookup_backend
+
+    from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
+
+    real = torch.compile
+    monkeypatch.setattr(regional, "_kinds", {})
+    torch._dynamo.reset()
+    monkeypatch.setattr(
+        compiled_kind, "generate_code", lambda graph, inputs, _: lookup_backend("aot_eager")(graph, inputs)
+    )
+    # The stock node.
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda model, backend, dynamic=None, **_: real(
+            model, dynamic=dynamic, backend="aot_eager" if backend == "inductor" else backend
+        ),
+    )

@@ -74,7 +74,9 @@ def faults(sources):
             yield f"{file} has no place in the order"
             continue
         for name in imports(file, source):
-            if any(within(name, alias) for alias in aliases):
+            if within(name, "unittest"):
+                yield f"{file} imports a test tool: {name}"
+            elif any(within(name, alias) for alias in aliases):
                 yield f"{file} imports through a module that only re-exports: {name}"
             elif within(name, PACK) and module not in aliases and (rank(name) is None or rank(name) > own):
                 yield f"{file} imports against the order: {name}"
@@ -101,6 +103,8 @@ def test_imports_run_one_way(sources):
         ("nodes/loading/nodes.py", "from ..making.nodes import DynoQuantize\nX = 1", "against the order"),
         ("nodes/demo/new.py", "from ..levers.nodes import DynoCache", "only re-exports"),
         ("nodes/demo/new.py", "from ..levers import nodes", "only re-exports"),
+        ("nodes/host/new.py", "from unittest.mock import patch", "a test tool"),
+        ("profiling/new.py", "from unittest import mock", "a test tool"),
         ("nodes/helpers.py", "", "no place"),
         ("profiling/new.py", "from ..nodes.host import journal", "against the order"),
         ("profiling/cli/new.py", "import comfy.model_management", "imports ComfyUI"),

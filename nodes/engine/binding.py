@@ -25,6 +25,7 @@ from .dispatch import Plan, make_plan
 from .layer import PackedLinear
 from .lora import Adapter
 from .storage import packed
+from .streaming import add_streaming
 
 KEY = "dyno.loader"
 COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the loader's choice
@@ -109,11 +110,9 @@ def _warm_up(layers: list[PackedLinear], device: torch.device, dtype: torch.dtyp
     for layer in layers:
         if layer.adapter and layer.adapter.patches and layer.adapter.is_low_rank:
             layer.adapter.factors(device, dtype)
-    # Room for all comes first. Made between unpacked matrices, each would pin down many megabytes of the pool.
-    lacking = [layer for layer in layers if layer.lacks_scale(device)]
-    rooms = [torch.empty(layer.weight.shape[0], dtype=torch.float32, device=device) for layer in lacking]
-    for layer, room in zip(lacking, rooms, strict=True):
-        layer.work_out_scale(room, dtype)
+    # Made between unpacked matrices, each would pin down many megabytes of the pool.
+    for layer in layers:
+        layer.reserve_scale(device)
 
 
 def _on_run(patcher: Any) -> None:
@@ -125,7 +124,9 @@ def _on_run(patcher: Any) -> None:
 
 
 def _on_cleanup(patcher: Any) -> None:
-    refusals = {"Repeating a layer's launches": routines.refusals, "Dyno's rotary embedding": rope.refusals}
+    rotary = {verdict.refusal for verdict in rope.in_this_run.values() if verdict.refusal}
+    rope.in_this_run.clear()
+    refusals = {"Repeating a layer's launches": routines.refusals, "Dyno's rotary embedding": rotary}
     if evidence := " ".join(f"{what} was tried, and {min(why)}." for what, why in refusals.items() if why):
         remedy = "None is needed: the plain code ran, and the picture is the same."
         journal_of(patcher.model).findings.append(
@@ -150,6 +151,7 @@ def add_callbacks(patcher: Any) -> None:
         patcher.add_callback_with_key(event, KEY, callback)
     if not patcher.is_clip:
         set_wrapper(patcher, WrappersMP.APPLY_MODEL, KEY, _model_call)
+        add_streaming(patcher)
         overlap_steps(patcher)
 
 

@@ -12,10 +12,10 @@ import torch
 from ...profiling.finding import Finding
 from ..kernels.backends import REFERENCE, runs_triton, triton_backend
 from ..kernels.packed_weight import PackedWeight
+from ..kernels.selfcheck import Verdict
 from . import matmul, selfcheck
 from .layer import PackedLinear
 from .matmul import Matmul
-from .selfcheck import Verdict
 from .storage import packed
 
 COMPUTE_MODES = ("auto", "exact", "fast")
@@ -27,8 +27,6 @@ _GENERATIONS = (
     ((8, 9), ("fp8", "int8")),  # Ada
     ((8, 0), ("int8",)),  # Ampere
 )
-
-_verdicts: dict[Hashable, Verdict] = {}
 
 
 @dataclass
@@ -53,16 +51,8 @@ def _kind(weight: PackedWeight) -> Hashable:
     return tuple(sorted({s.codec for s in weight.segments})), weight.rotation, weight.down is not None
 
 
-def _remembered(key: Hashable, check: Callable[[], Verdict]) -> Verdict:
-    verdict = _verdicts.get(key) or check()
-    if verdict.lasting:
-        _verdicts[key] = verdict
-    return verdict
-
-
 def _reason(verdict: Verdict) -> str:
-    slower = f"it took {verdict.ms or 0:.3f} ms where the plainer path took {verdict.baseline_ms or 0:.3f}"
-    return f"{verdict.path} was tried on a real layer, and {verdict.problem or slower}."
+    return f"{verdict.path} was tried on a real layer, and {verdict.refusal}."
 
 
 class _Planner:
@@ -85,14 +75,14 @@ class _Planner:
             totals[rows, cols] += rows * cols
         return max(names, key=lambda name: totals[self.weights[name].shape])
 
-    def _check(self, names: list[str], check: Callable[..., Verdict], subject: Any, label: str) -> Verdict:
+    def _check(self, names: list[str], check: Callable[..., Verdict], subject: Any) -> Verdict:
         name = self._typical(names)
-        key = (label, self.device, self.dtype, _kind(self.weights[name]), self.weights[name].shape)
+        kind = _kind(self.weights[name]), self.weights[name].shape
 
         def load() -> PackedWeight:
             return packed(self.layers[name].weight.to(self.device))
 
-        verdict = _remembered(key, lambda: check(load, subject, self.dtype))
+        verdict = check(selfcheck.Sample(load, self.device, self.dtype, kind), subject)
         self.plan.verdicts.append(verdict)
         return verdict
 
@@ -106,8 +96,8 @@ class _Planner:
             evidence = f"Dyno's Triton kernels need an NVIDIA or AMD GPU, and this model runs on {self.device.type}."
             return self._report("reference_path", title, evidence, "Use a GPU, or a dense file if it fits.")
         for names in self._by_kind(list(self.layers)):
-            verdict = self._check(names, selfcheck.check_kernels, triton_backend, "kernels")
-            if verdict.problem or verdict.slower:
+            verdict = self._check(names, selfcheck.check_backend, triton_backend)
+            if verdict.refusal:
                 remedy = "Install the Triton that matches your torch (triton-windows on Windows), and a C compiler."
                 self._report("reference_path", title, _reason(verdict), remedy)
             else:
@@ -126,7 +116,7 @@ class _Planner:
         kernels = self.plan.paths[names[0]].backend
         offered = (forced,) if forced != "auto" else () if kernels is REFERENCE else candidates(self.device)
         paths = [Matmul(p, kernels) for p in offered if all(matmul.supports(self.weights[n], p) for n in names)]
-        tried = [(self._check(names, selfcheck.check_product, path, path.name), path) for path in paths]
+        tried = [(self._check(names, selfcheck.check_precision, path), path) for path in paths]
         passed = [(v, path) for v, path in tried if not v.problem and (forced != "auto" or not v.slower)]
         refused = " ".join(_reason(v) for v, path in tried if (v, path) not in passed)
         if not passed:

@@ -84,6 +84,7 @@ class PackedLinear(Linear):
     path = uncompiled_path = Matmul()
     adapter: Adapter | None = None
     scale: Tensor | None = None  # for an 8-bit product
+    _room_for_scale: Tensor | None = None
     # Under torch.compile, quantise the input in the graph, where it fuses with whatever produced it.
     quantise_in_graph = False
     host_has_patches = False
@@ -148,7 +149,7 @@ class PackedLinear(Linear):
         return operands.repeat(x) if same else None
 
     def release(self) -> None:
-        self.scale = None
+        self.scale = self._room_for_scale = None
         self._forget_operands()
         if self.adapter:
             self.adapter.release()
@@ -167,14 +168,12 @@ class PackedLinear(Linear):
     def run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, path: Matmul) -> Tensor:
         return self._with_weight(x.device, dtype, partial(self._apply_weight, x, x_scale, dtype, path))
 
-    def lacks_scale(self, device: torch.device) -> bool:
-        stale = self.scale is None or self.scale.device != device
-        return stale and not self.weight_function and matmul.needs_scale(packed(self.weight), self.path)
-
-    def work_out_scale(self, into: Tensor, dtype: torch.dtype) -> None:
-        found = self._with_weight(into.device, dtype, lambda w, _: matmul.weight_scale(packed(w), self.path, dtype))
-        self.scale = into.copy_(found)
-        self._forget_operands()
+    def reserve_scale(self, device: torch.device) -> None:
+        """It is worked out in the first call, when the weight is on the card anyway."""
+        if self.scale is not None and self.scale.device != device:
+            self.release()
+        if self.scale is None and matmul.needs_scale(self.weight.params.plan, self.path):
+            self._room_for_scale = torch.empty(self.weight.shape[0], dtype=torch.float32, device=device)
 
     def _with_weight(self, device: torch.device, dtype: torch.dtype, use: Callable[[Tensor, Any], Any]) -> Any:
         if self.weight_function:  # the host adds these as it offloads, without telling anyone
@@ -205,7 +204,12 @@ class PackedLinear(Linear):
             return torch.nn.functional.linear(x, dense.to(dtype), bias)
         params = weight.params  # type: ignore[attr-defined]
         if self.scale is None and matmul.needs_scale(params.plan, path):
-            self.scale = matmul.weight_scale(packed(weight), path, dtype)
+            found, room, self._room_for_scale = (
+                matmul.weight_scale(packed(weight), path, dtype),
+                self._room_for_scale,
+                None,
+            )
+            self.scale = found if room is None or found is None or room.device != found.device else room.copy_(found)
         scale, lora = self.scale, adapter.factors(x.device, dtype) if adapter else None
 
         def multiply() -> Tensor:

@@ -42,8 +42,10 @@ def supports(weight: PackedWeight, product: str) -> bool:
 
 
 def _ready_to_multiply(weight: PackedWeight, product: str) -> bool:
-    first = weight.segments[0]
-    return len(weight.segments) == 1 and first.codec == _STORED_AS[product] and first.col_scale is None
+    """Whether its codes and row scales are the whole of it."""
+    first, *others = weight.segments
+    extras = first.scales, first.zeros, first.col_scale, weight.down
+    return not others and first.codec == _STORED_AS[product] and all(extra is None for extra in extras)
 
 
 def _own_factors(weight: PackedWeight, dtype: torch.dtype) -> list[LowRank | None]:
@@ -155,9 +157,10 @@ def linear_quantised(
     dtype: torch.dtype,
     branch: LowRank | None = None,
 ) -> Tensor:
-    if scale is None:
-        matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.precision]), weight.segments[0].row_scale
-    else:
+    if needs_scale(weight, path):
+        scale = weight_scale(weight, path, dtype) if scale is None else scale
         matrix = _unpacked(weight, EIGHT_BIT[path.precision], path, _own_factors(weight, dtype), scale)
+    else:
+        matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.precision]), weight.segments[0].row_scale
     with stage("product", path.precision):
         return path.backend.scaled_mm(*x, matrix, scale, bias, branch, dtype, path.uncompiled)

@@ -11,7 +11,6 @@ from functools import partial
 from operator import add, itemgetter
 from typing import Any, NamedTuple
 
-import comfy.model_management
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +19,7 @@ from ...profiling.stages import is_watched
 from ..host.malloc_graph import unrecorded_allocations
 from ..kernels import launcher
 from ..kernels.launcher import ByAddress, Launch
-from ..kernels.selfcheck import reason_of
+from ..kernels.selfcheck import Trial, self_check
 from . import workspace
 
 MOST_ROUTINES = 1024
@@ -219,17 +218,17 @@ def _learn(key: Hashable, call: Callable[[], Tensor], x: Tensor, operands: Slots
     if routine is None:
         _routines[key] = None
         return expected
-    try:
-        result = routine(x, operands, stream)
-        problem = None if torch.equal(_sample(result), expected) else "its result differed"
-    except comfy.model_management.OOM_EXCEPTION:
-        raise
-    except Exception as fault:  # whatever another version of torch or Triton can raise
-        problem = reason_of(fault)
-    _routines[key] = None if problem else routine
-    if problem:
-        refusals.add(problem)
-    return call() if problem else result
+    results = []
+
+    def trial() -> Trial:
+        results.append(routine(x, operands, stream))
+        return Trial([(_sample(results[0]), expected)])
+
+    verdict = self_check("routine", trial, 0.0, x.device)
+    if verdict.lasting:
+        _routines[key] = None if verdict.problem else routine
+        refusals.update(filter(None, [verdict.problem]))
+    return call() if verdict.problem else results[0]
 
 
 def _stream(device: int) -> int | None:

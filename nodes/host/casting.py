@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.ops
@@ -21,6 +23,22 @@ def uncast_weights(module: Any, device: torch.device, dtype: torch.dtype) -> tup
 def uncast_dense_weights(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     found = None if torch.compiler.is_compiling() else uncast_weights(module, x.device, x.dtype)
     return found if found and found[0].dtype == x.dtype else None
+
+
+@contextmanager
+def casting_alike(network: torch.nn.Module) -> Iterator[None]:
+    """The host flags the layers that it offloads, and compiled code is specialised on that flag. With it set on
+    all, one graph serves wherever a layer lies. A cast that has nothing to do changes nothing."""
+    unflagged = [module for module in network.modules() if getattr(module, "comfy_cast_weights", None) is False]
+    plain = [m for m in unflagged if all(type(p) is torch.nn.Parameter and p.itemsize > 1 for p in m.parameters())]
+    for module in plain:
+        vars(module)["comfy_cast_weights"] = True
+    try:
+        yield
+    finally:
+        for module in plain:
+            if "prev_comfy_cast_weights" not in vars(module):  # unless it has been offloaded meanwhile
+                vars(module)["comfy_cast_weights"] = False
 
 
 def cast_vectors(network: torch.nn.Module, dtype: torch.dtype) -> None:

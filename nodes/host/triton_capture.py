@@ -7,11 +7,11 @@ Inductor's both ask the driver about each tensor, and refuse such a one. They ta
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -20,10 +20,20 @@ def _addresses(arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments)
 
 
+@contextmanager
+def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+    before = inspect.getattr_static(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def _triton() -> Any:
     launcher = importlib.import_module("triton.backends.nvidia.driver").CudaLauncher
     launch = launcher.__call__
-    return patch.object(launcher, "__call__", lambda self, *args, **more: launch(self, *_addresses(args), **more))
+    return _replaced(launcher, "__call__", lambda self, *args, **more: launch(self, *_addresses(args), **more))
 
 
 def _inductor() -> Any:
@@ -32,7 +42,7 @@ def _inductor() -> Any:
     by_address = SimpleNamespace(
         _launch_kernel=lambda *args: launch(*(_addresses(a) if type(a) is tuple else a for a in args))
     )
-    return patch.object(kernel, "C_impl", property(lambda _: by_address))
+    return _replaced(kernel, "C_impl", property(lambda _: by_address))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..host.custom_ops import opaque_operator
 from . import quantise
 from .rope import norm_rope
-from .selfcheck import MAX_KERNEL_ERROR, TOKENS, objection, random_source
+from .selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, kernel_trial, random_source, self_check
 
 WIDEST_ROW = 32768  # a row has to fit one program's registers
 # Rounding twice or once moves a few values to the neighbouring FP8 code, which is an eighth away.
@@ -100,26 +100,28 @@ norm_quantise_op = opaque_operator(
 )
 
 
-@functools.cache
-def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int) -> str | None:
-    random, rows = random_source(device, dtype), TOKENS // 16  # the reference holds several float32 copies
-    inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
-    return objection(lambda: gate_quantise(*inputs), lambda: gate_quantise_reference(*inputs), MAX_CODE_ERROR, device)
+def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int) -> Verdict:
+    def trial() -> Trial:
+        random, rows = random_source(device, dtype), TOKENS // 16  # the reference holds several float32 copies
+        inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
+        return kernel_trial(gate_quantise, gate_quantise_reference, *inputs)
+
+    return self_check("SwiGLU", trial, MAX_CODE_ERROR, device, (dtype, width, lead))
 
 
-@functools.cache
-def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
-    random = random_source(device, dtype)
-    inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
-    return objection(
-        lambda: _kernels().add_norm(*inputs), lambda: add_norm_reference(*inputs), MAX_KERNEL_ERROR, device
-    )
+def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> Verdict:
+    def trial() -> Trial:
+        random = random_source(device, dtype)
+        inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
+        return kernel_trial(_kernels().add_norm, add_norm_reference, *inputs)
+
+    return self_check("gated norms", trial, MAX_KERNEL_ERROR, device, (dtype, width))
 
 
-@functools.cache
-def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
-    random = random_source(device, dtype)
-    inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
-    return objection(
-        lambda: _kernels().norm_quantise(*inputs), lambda: norm_quantise_reference(*inputs), MAX_CODE_ERROR, device
-    )
+def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> Verdict:
+    def trial() -> Trial:
+        random = random_source(device, dtype)
+        inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
+        return kernel_trial(_kernels().norm_quantise, norm_quantise_reference, *inputs)
+
+    return self_check("quantising", trial, MAX_CODE_ERROR, device, (dtype, width, norm))

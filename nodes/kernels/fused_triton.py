@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The fused kernels. `operations` has the plain reference of each."""
+"""The fused kernels. `fused` has the plain reference of each."""
 
 import torch
 import triton

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -15,9 +16,9 @@ from torch import Tensor
 
 from ..host.custom_ops import NAMESPACE
 from ..host.malloc_graph import unrecorded_allocations
-from .selfcheck import MAX_KERNEL_ERROR, TOKENS, objection, random_source
+from .selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, kernel_trial, random_source, self_check
 
-refusals: set[str] = set()  # why the kernel failed its check
+in_this_run: dict[Hashable, Verdict] = {}  # so that a check that ran out of memory is not tried in every block
 
 
 @functools.cache
@@ -51,14 +52,15 @@ def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) 
     return out
 
 
-@functools.cache
-def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> str | None:
-    """It takes queries out of a fused projection, as models do."""
-    with unrecorded_allocations():
+def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> Verdict:
+    def trial() -> Trial:
+        """It takes queries out of a fused projection, as models do."""
         random = random_source(device, dtype)
         x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
-        inputs = x, angles, random(width) if norm else None, 1e-6
-        return objection(lambda: norm_rope(*inputs), lambda: norm_rope_reference(*inputs), MAX_KERNEL_ERROR, device)
+        return kernel_trial(norm_rope, norm_rope_reference, x, angles, random(width) if norm else None, 1e-6)
+
+    with unrecorded_allocations():
+        return self_check("rotary embedding", trial, MAX_KERNEL_ERROR, device, (dtype, width, norm))
 
 
 def _rms_rope(
@@ -67,9 +69,10 @@ def _rms_rope(
     weights = q_scale, q_scale if k_scale is None else k_scale
     usable = is_usual(q, freqs_cis) and (k.shape, k.dtype) == (q.shape, q.dtype)
     usable = usable and all(w.shape == q.shape[3:] and w.is_contiguous() and w.device == q.device for w in weights)
-    if usable and (problem := check_norm_rope(q.device, q.dtype, q.shape[3], True)):
-        usable = False
-        refusals.add(problem)
+    if usable:
+        case = q.device, q.dtype, q.shape[3]
+        in_this_run[case] = in_this_run.get(case) or check_norm_rope(*case, True)
+        usable = not (in_this_run[case].problem or in_this_run[case].slower)
     turn = norm_rope if usable else norm_rope_reference
     return turn(q, freqs_cis, weights[0], epsilon), turn(k, freqs_cis, weights[1], epsilon)
 

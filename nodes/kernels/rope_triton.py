@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""An RMS norm and rotary embedding in one pass. `rotary` has the plain reference."""
+"""An RMS norm and rotary embedding in one pass. `rope` has the plain reference."""
 
 import triton
 import triton.language as tl

@@ -1,24 +1,87 @@
-"""A fast path proves itself on this machine before it is used: on a real layer, it has to agree with
-the reference and be quicker. That is what makes paths for GPUs that we have never run on safe to ship."""
+"""The one self-check. A fast path proves itself on this machine before it is used: it has to agree with a
+reference, and is timed beside it. That is what makes paths for GPUs that we have never run on safe to ship."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...profiling.quality import relative_error
 from ...profiling.timers import time_calls
+from ..host.faults import is_passing, reason_of
 
 MAX_KERNEL_ERROR = 0.01  # a few roundings to bfloat16
 TOKENS = 4096  # a picture of 1024 x 1024
+_MOST_VERDICTS = 4096
 
 
-def reason_of(fault: Exception) -> str:
-    last_line = (str(fault).strip().splitlines() or [""])[-1]
-    return f"it raised {type(fault).__name__}: {last_line[:300]}"
+class Trial(NamedTuple):
+    results: Sequence[tuple[Tensor, Tensor]]  # the fast path's, each with the reference's
+    candidate: Callable[[], object] | None = None  # these two are timed, if the results agree
+    baseline: Callable[[], object] | None = None
+    calls: int = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    problem: str | None = None
+    error: float | None = None
+    ms: float | None = None
+    baseline_ms: float | None = None
+    lasting: bool = True  # False if another try could end otherwise
+
+    @property
+    def slower(self) -> bool:
+        return self.ms is not None and self.baseline_ms is not None and self.ms >= self.baseline_ms
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the path is not worth taking, or None."""
+        slower = f"it took {self.ms or 0:.3f} ms where the plainer path took {self.baseline_ms or 0:.3f}"
+        return self.problem or (slower if self.slower else None)
+
+
+verdicts: dict[Hashable, Verdict] = {}
+
+
+def _judge(path: str, trial: Trial, bound: float, device: torch.device, device_only: bool) -> Verdict:
+    error = max(relative_error(*pair) for pair in trial.results)
+    if error > bound:
+        return Verdict(path, f"its result was off by {error:.1%}, and the limit is {bound:.0%}", min(error, 1e9))
+    timed = partial(time_calls, device=device, calls=trial.calls, device_only=device_only)
+    ms, baseline_ms = (timed(call) if call else None for call in (trial.candidate, trial.baseline))
+    return Verdict(path, None, error, ms, baseline_ms)
+
+
+def self_check(
+    path: str,
+    run_trial: Callable[[], Trial],
+    bound: float,
+    device: torch.device,
+    case: Hashable = None,
+    device_only: bool = True,
+) -> Verdict:
+    """`bound` is the largest relative error. A verdict is kept for each `case`, which is all else that it
+    depends on, unless memory ran out.
+
+    `device_only` leaves out Python's time to launch, which varies from run to run and vanishes under compile."""
+    if (verdict := verdicts.get(key := (path, device, case))) is not None:
+        return verdict
+    try:
+        verdict = _judge(path, run_trial(), bound, device, device_only)
+    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
+        verdict = Verdict(path, reason_of(fault), lasting=not is_passing(fault))
+    if case is not None and verdict.lasting:
+        if len(verdicts) >= _MOST_VERDICTS:
+            del verdicts[next(iter(verdicts))]
+        verdicts[key] = verdict
+    return verdict
 
 
 def random_source(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -26,16 +89,14 @@ def random_source(device: torch.device, dtype: torch.dtype) -> Callable[..., Ten
     return lambda *shape: torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
 
-def objection(ours: Callable[[], Any], plain: Callable[[], Any], bound: float, device: torch.device) -> str | None:
-    """Why a fused kernel must not be used here, or None."""
+def kernel_trial(kernel: Callable[..., object], reference: Callable[..., object], *inputs: object) -> Trial:
+    """For two functions that give a tensor, or 8-bit codes with their rows' scales."""
 
-    def values(result: Any) -> Tensor:
-        return result if isinstance(result, Tensor) else result[0].float() * result[1][:, None]
+    def values(result: object) -> Tensor:
+        if isinstance(result, tuple):
+            return result[0].float() * result[1][:, None]
+        assert isinstance(result, Tensor)
+        return result
 
-    try:
-        if (error := relative_error(values(ours()), values(plain()))) > bound:
-            return f"its result was off by {error:.1%}"
-        ms, plain_ms = (time_calls(call, device, device_only=True) for call in (ours, plain))
-        return None if ms < plain_ms else f"it took {ms:.3f} ms where the plain code took {plain_ms:.3f}"
-    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
-        return reason_of(fault)
+    results = values(kernel(*inputs)), values(reference(*inputs))
+    return Trial([results], lambda: kernel(*inputs), lambda: reference(*inputs))

@@ -1,15 +1,17 @@
 """Fast paths on GPUs that we do not have. The reference stands in for Triton, with faults planted in it."""
 
+import contextlib
 import time
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy_kitchen
 import pytest
 import torch
 
-from comfyui_dyno.nodes.engine import dispatch, selfcheck
+from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.binding import engine_of
-from comfyui_dyno.nodes.kernels import dequantise, scaled_mm
+from comfyui_dyno.nodes.kernels import dequantise, scaled_mm, selfcheck
 from comfyui_dyno.nodes.kernels.backends import REFERENCE
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import FLUX2, assert_stands_for, load, write
@@ -27,7 +29,7 @@ def gpu(monkeypatch):
     """Pretends to be a GPU of some generation, whose kernels and clock the test can change."""
     kernels, times = SimpleNamespace(**REFERENCE._asdict() | {"name": "Triton"}), dict(TIMES)
     monkeypatch.setattr(comfy_kitchen, "scaled_mm_nvfp4", emulated_fp4_product)
-    monkeypatch.setattr(dispatch, "_verdicts", {})
+    monkeypatch.setattr(selfcheck, "verdicts", {})
     monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
     monkeypatch.setattr(dispatch, "triton_backend", lambda: kernels)
     monkeypatch.setattr(selfcheck, "time_calls", lambda call, device, **_: times[call.args[0].name])
@@ -76,7 +78,7 @@ def test_the_quicker_of_two_products_wins_and_a_slow_one_loses(tmp_path, gpu):
     machine.times["int8 (Triton)"] = 1.0
     assert outcome(load(path, "fast"))[0] == ["int8 (Triton)"]
 
-    dispatch._verdicts.clear()
+    selfcheck.verdicts.clear()
     machine.times |= {"int8 (Triton)": 4.0, "fp8 (Triton)": 5.0}
     paths, findings = outcome(load(path, "fast"))
     assert paths == ["exact (Triton)"] and "took 5.000 ms" in findings["fast_unavailable"].evidence
@@ -109,6 +111,23 @@ def test_a_path_that_raises_or_disagrees_is_not_used(tmp_path, gpu, operation, f
     paths, findings = outcome(model)
     assert paths == [path] and any(said in finding.evidence for finding in findings.values())
     assert_stands_for(model, dense)
+
+
+@pytest.mark.parametrize(
+    "fault", [torch.OutOfMemoryError("full"), comfy.model_management.InterruptProcessingException()]
+)
+def test_a_passing_failure_refuses_nothing_for_good(tmp_path, gpu, fault):
+    kernels, (path, _) = gpu((9, 0)).kernels, write(tmp_path, "nvfp4")
+    working = kernels.scaled_mm
+
+    def fail(*_):
+        raise fault
+
+    kernels.scaled_mm = fail
+    with contextlib.suppress(comfy.model_management.InterruptProcessingException):
+        assert outcome(load(path, "fast"))[0] == ["exact (Triton)"]
+    kernels.scaled_mm = working
+    assert outcome(load(path, "fast"))[0] == ["fp8 (Triton)"]
 
 
 def test_without_triton_the_reference_runs_and_says_so(tmp_path, gpu, monkeypatch):

@@ -1,6 +1,5 @@
 """Without a GPU the kernel runs in Triton's interpreter."""
 
-import functools
 import itertools
 import random
 
@@ -45,8 +44,8 @@ def launches(monkeypatch):
     """Counts the kernel's launches, on a machine where it wins its race."""
     seen, kernel, times = [], rope._kernels().norm_rope, itertools.cycle([1.0, 2.0])
     monkeypatch.setattr(rope._kernels(), "norm_rope", lambda *args: seen.append(None) or kernel(*args))
-    monkeypatch.setattr(rope, "check_norm_rope", functools.cache(rope.check_norm_rope.__wrapped__))
-    monkeypatch.setattr(rope, "refusals", set())
+    monkeypatch.setattr(selfcheck, "verdicts", {})
+    monkeypatch.setattr(rope, "in_this_run", {})
     monkeypatch.setattr(rope, "TOKENS", 4)
     monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: next(times))
     return seen

@@ -1,24 +1,28 @@
 import sys
 import types
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 from architectures import TINY
 from comfy.ldm.modules.attention import attention_basic
 
+from comfyui_dyno.nodes.blocks.discovery import find_blocks
+from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.levers.attention import backends as attention_backends
-from comfyui_dyno.nodes.levers.attention import override as attention
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support.models import dense_model
 from support.profiles import findings, lever, profile
 
 FLUX = TINY["flux"]
+ANYWHERE = dict.fromkeys(("cpu", "cuda"), (torch.float32,))  # as the tests' models are
 
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(attention, "_races", {})
+    monkeypatch.setattr(selfcheck, "verdicts", {})
 
 
 @pytest.fixture
@@ -29,7 +33,9 @@ def sage(monkeypatch):
     module.sageattn = lambda q, k, v, **_: torch.nn.functional.scaled_dot_product_attention(q, k, v) * module.gain
     module.gain = 1.03
     monkeypatch.setitem(sys.modules, "sageattention", module)
-    monkeypatch.setattr(attention_backends, "time_calls", lambda call, *_, **__: 1.0 if call.args[0] == "sage" else 2.0)
+    real = attention_backends.BACKENDS["sage"]
+    monkeypatch.setitem(attention_backends.BACKENDS, "sage", replace(real, dtypes=ANYWHERE))
+    monkeypatch.setattr(selfcheck, "time_calls", lambda call, **_: 1.0 if call.func is real.attend else 2.0)
     return module
 
 
@@ -73,3 +79,30 @@ def test_masks_and_options_are_honoured(extra):
     torch.testing.assert_close(
         attention_basic(q, k, v, 2, transformer_options=options, **extra), expected, atol=1e-5, rtol=1e-4
     )
+
+
+def test_a_back_end_is_not_tried_outside_its_constraints(monkeypatch):
+    narrow = replace(attention_backends.BACKENDS["flash"], attend=None, widest_head=64)
+    monkeypatch.setitem(attention_backends.BACKENDS, "flash", replace(narrow, dtypes=ANYWHERE))
+    _, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), backend="flash"))
+    assert "it takes heads up to 64 wide" in findings(run)["attention_fell_back"]["evidence"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("family", "grid", "last"), [("flux", (4, 4), "single_blocks.1"), ("wan", (2, 4, 4), "blocks.2")]
+)
+def test_a_back_end_is_told_the_step_the_block_and_the_grid(monkeypatch, traced, family, grid, last, compiled):
+    told = []
+
+    def attend(q, k, v, scale, context):
+        told.append(astuple(context))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+
+    monkeypatch.setitem(
+        attention_backends.BACKENDS, "flash", attention_backends.Backend("flash", attend, ANYWHERE, capturable=False)
+    )
+    model = lever(DynoAttention, dense_model(family), backend="flash")
+    TINY[family].sample(lever(DynoCompile, model) if compiled else model, steps=3)
+    blocks = [block.name for block in find_blocks(model.model.diffusion_model)]
+    assert blocks[-1] == last and set(told) == {(step, 3, block, grid) for step in range(3) for block in blocks}

@@ -7,11 +7,9 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.blocks.families import family_of, stacks_of
+from comfyui_dyno.nodes.blocks.discovery import find_blocks, main_stacks
 from comfyui_dyno.nodes.demo import nodes as demo
 from comfyui_dyno.nodes.demo import space
-from comfyui_dyno.nodes.host.wrappers import wrap_model_calls
-from comfyui_dyno.nodes.levers.cache import first_block
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.profiling.quality import psnr, relative_error
 from support.models import dense_model, diffusers_names, weights_of
@@ -38,7 +36,7 @@ def test_zero_reproduces_the_baseline_and_a_generous_threshold_skips(family, met
     assert torch.equal(architecture.sample(cached(model, method, 0.0), steps=6), baseline)
 
     network = model.model.diffusion_model
-    last_block = list(stacks_of(network, family_of(network)).values())[-1][-1]
+    last_block = main_stacks(find_blocks(network))[-1][-1].module
     last_block.register_forward_hook(lambda *_: evaluated.append(1))
     picture, run = profile(architecture, cached(model, method), steps=6)
     assert sum(skips(run)) >= 2 and len(evaluated) == 6 - sum(skips(run))
@@ -105,71 +103,6 @@ def test_first_block_decides_as_diffusers_does(threshold):
     assert relative_error(picture, expected) < 1e-3
 
 
-def _guessing(monkeypatch, caution):
-    monkeypatch.setattr(first_block, "_gains_by_guessing", lambda device: caution is not None)
-    monkeypatch.setattr(first_block, "CAUTION", caution or 0.0)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_guessing_a_skip_changes_no_decision_and_no_picture(monkeypatch, family):
-    architecture, model, calls = TINY[family], dense_model(family), []
-    _, run = profile(architecture, cached(model, "first_block", 0.0), steps=8)
-    threshold = sorted(step["cache"][0]["distance"] for step in run["steps"][1:])[3] * 1.01
-    model.model.diffusion_model.register_forward_hook(lambda *_: calls.append(1))
-
-    def sample(caution):
-        _guessing(monkeypatch, caution)
-        calls.clear()
-        picture, run = profile(architecture, cached(model, "first_block", threshold), steps=8)
-        return picture, [(step["model_calls"], step["cache"]) for step in run["steps"]], skips(run)
-
-    expected, decisions, skipped = sample(None)
-    assert len(calls) == 8 and any(skipped)
-    picture, guessed, _ = sample(0.0)  # from the third call on, it always expects a skip
-    assert torch.equal(picture, expected) and guessed == decisions
-    assert len(calls) == 8 + skipped[2:].count(False) > 8
-
-
-def test_the_verdict_on_an_expected_skip_is_read_after_the_network(monkeypatch):
-    model, order, decide = dense_model("flux"), [], first_block.Call.decide
-    model.model.diffusion_model.register_forward_hook(lambda *_: order.append("n"))
-    monkeypatch.setattr(first_block.Call, "decide", lambda *args: order.append("v") or decide(*args))
-    _guessing(monkeypatch, first_block.CAUTION)
-    for threshold, expected in ((10.0, "vn vn nv vn nv"), (1e-4, "vn vn vn vn vn")):
-        order.clear()
-        FLUX.sample(cached(model, "first_block", threshold, max_skips=2), steps=5)
-        assert "".join(order) == expected.replace(" ", "")
-
-
-@pytest.mark.parametrize("code", ["wrapper", "inner wrapper", "patch", "block", "attention", "object", "control"])
-def test_another_packs_code_is_never_run_twice_for_a_wrong_guess(monkeypatch, code):
-    model, calls = cached(dense_model("flux"), "first_block", 1e-4), []
-
-    def through(function, *args, **kwargs):
-        return function(*args, **kwargs)
-
-    def inside(executor, guider, sigmas, extra_args, *rest):
-        wrap_model_calls(extra_args, "another pack", through)
-        return executor(guider, sigmas, extra_args, *rest)
-
-    options, network = model.model_options["transformer_options"], model.model.diffusion_model
-    {
-        "wrapper": lambda: model.add_wrapper("diffusion_model", through),
-        "inner wrapper": lambda: model.add_wrapper("sampler_sample", inside),
-        "patch": lambda: model.set_model_patch(lambda inputs: inputs, "post_input"),
-        "block": lambda: model.set_model_patch_replace(lambda a, e: e["original_block"](a), "dit", "single_block", 0),
-        "attention": lambda: options.update(optimized_attention_override=through),
-        "object": lambda: model.add_object_patch("diffusion_model.forward_orig", network.forward_orig),
-        "control": lambda: model.set_model_unet_function_wrapper(
-            lambda call, a: call(a["input"], a["timestep"], **a["c"], control={"input": [], "output": []})
-        ),
-    }[code]()
-    network.register_forward_hook(lambda *_: calls.append(1))
-    _guessing(monkeypatch, 0.0)
-    FLUX.sample(model, steps=5)
-    assert len(calls) == 5
-
-
 def test_the_forecast_is_exact_for_a_straight_line():
     model = dense_model("flux")
     start, slope = torch.randn(2, *FLUX.latents[0], device=model.load_device)
@@ -197,7 +130,7 @@ def test_no_state_outlives_a_run(method):
     for architecture, seed in ((FLUX, 1), (FLUX, 2), (wider, 2)):
         fresh = architecture.sample(cached(dense_model("flux"), method), seed, steps=6)
         assert torch.equal(architecture.sample(model, seed, steps=6), fresh)
-    assert all(isinstance(block, torch.nn.Module) for block in model.model.diffusion_model.double_blocks)
+    assert not any(part._compiled_call_impl for part in model.model.modules())
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -11,11 +11,10 @@ import torch
 from architectures import TINY
 from comfy.ldm.modules import attention as host_attention
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from torch._dynamo import lookup_backend
 
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
-from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
+from comfyui_dyno.nodes.levers.compile import regional
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -30,22 +29,6 @@ LORA = lora(weights_of("flux"), 0.2)
 def fresh(monkeypatch):
     monkeypatch.setattr(regional, "_kinds", {})
     torch._dynamo.reset()
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    real = torch.compile
-    monkeypatch.setattr(
-        compiled_kind, "generate_code", lambda graph, inputs, _: lookup_backend("aot_eager")(graph, inputs)
-    )
-    # The stock node.
-    monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda model, backend, dynamic=None, **_: real(
-            model, dynamic=dynamic, backend="aot_eager" if backend == "inductor" else backend
-        ),
-    )
 
 
 def assert_clean(run, graphs):

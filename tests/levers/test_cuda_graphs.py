@@ -6,7 +6,6 @@ import torch
 from architectures import TINY
 
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
-from comfyui_dyno.nodes.levers.cache import first_block
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, regional
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
@@ -52,15 +51,6 @@ def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):
     assert not base.model.dyno_graphs.shapes
     run = replayed(lever(DynoCache, base, method="first_block", threshold=10.0, max_skips=1))
     assert run["compile"]["replayed_blocks"] and any(step["cached"] for step in run["steps"])
-
-
-def test_a_wrong_guess_of_the_block_cache_leaves_nothing_in_the_buffers(monkeypatch):
-    monkeypatch.setattr(first_block, "CAUTION", 0.0)
-    z_image, model, calls = TINY["z_image"], lever(DynoCompile, dense_model("z_image")), []
-    expected = z_image.sample(model, steps=6)
-    model.model.diffusion_model.register_forward_hook(lambda *_: calls.append(1))
-    picture, run = profile(z_image, lever(DynoCache, model, method="first_block", threshold=1e-6), steps=6)
-    assert torch.equal(picture, expected) and len(calls) == 10 and run["compile"]["replayed_blocks"]
 
 
 def test_an_input_that_is_changed_in_place_between_calls_is_copied_again():

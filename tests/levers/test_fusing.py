@@ -1,6 +1,5 @@
 """Without a GPU the kernels run in Triton's interpreter, whose rounding to FP8 is wrong."""
 
-import functools
 import random
 from collections import Counter
 
@@ -65,10 +64,10 @@ def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
 
 def assert_codes(codes, scale, expected):
     assert relative_error(scale, expected.abs().amax(1) / 448) < 1e-5
-    if DEVICE == "cuda":
-        assert relative_error(codes.float() * scale[:, None], expected) < 0.03  # three bits of mantissa
-    else:
-        assert torch.allclose(codes.float() * scale[:, None], expected.float(), rtol=0.6, atol=float(scale.max()))
+    assert relative_error(codes.float() * scale[:, None], expected) < 0.03  # three bits of mantissa
+    # Each is the nearest code, or at a tie its neighbour.
+    nearest = (expected / scale[:, None]).float().clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert (codes.float() != nearest.float()).float().mean() < 0.02
 
 
 @pytest.fixture
@@ -89,11 +88,11 @@ def graphs(monkeypatch):
     monkeypatch.setattr(regional, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", run)
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
-    monkeypatch.setattr(fused, "check_gate_quantise", lambda *_: None)
-    monkeypatch.setattr(fused, "check_norm_quantise", lambda *_: None)
-    for module, check in ((rope, "check_norm_rope"), (fused, "check_add_norm")):
+    monkeypatch.setattr(fused, "check_gate_quantise", lambda *_: selfcheck.Verdict("passed"))
+    monkeypatch.setattr(fused, "check_norm_quantise", lambda *_: selfcheck.Verdict("passed"))
+    monkeypatch.setattr(selfcheck, "verdicts", {})
+    for module in (rope, fused):
         monkeypatch.setattr(module, "TOKENS", 16)
-        monkeypatch.setattr(module, check, functools.cache(getattr(module, check).__wrapped__))
     times = iter([1.0, 2.0] * 10)
     monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: next(times))
     return seen
@@ -110,7 +109,7 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
         graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"],
         graphs["repeat"],
     ) == (ropes, 0, 0)
-    assert graphs["gate_quantise"] >= gates
+    assert graphs["gate_quantise"] == gates
     if family == "z_image":  # two of its three kinds of block are modulated
         assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (2, 2, 7)
     assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"]

@@ -1,56 +1,103 @@
-"""Attention back ends, and a race between them on given tensors, all [batch, heads, tokens, width]."""
+"""The one registry of attention back ends, and a race between them. Tensors are [batch, heads, tokens, width]."""
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ....profiling.kernel_capture.ceilings import SDPA_KERNELS
-from ....profiling.quality import relative_error
-from ....profiling.timers import time_calls
+from ...kernels.selfcheck import Trial, Verdict, self_check
+from .context import Context
 
-LOSSY = ("sage",)
-NAMES = (*SDPA_KERNELS, *LOSSY)
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
 _CHECKED_QUERIES = 32
+_HALVES = (torch.float16, torch.bfloat16)
 
 
-def present(device: torch.device, lossy: bool) -> list[str]:
-    names = list(SDPA_KERNELS) if device.type == "cuda" else ["flash"]
-    return names + [name for name in LOSSY if lossy and importlib.util.find_spec("sageattention")]
+@dataclass(frozen=True)
+class Backend:
+    """`attend` takes q, k, v, the scale or None, and a `Context`. The rest are its constraints."""
+
+    name: str
+    attend: Callable[[Tensor, Tensor, Tensor, float | None, Context], Tensor]
+    dtypes: dict[str, tuple[torch.dtype, ...]]  # for each type of device that it runs on
+    widest_head: int | None = None
+    package: str | None = None
+    lossy: bool = False
+    # Whether a CUDA graph can hold it: it runs on the stream that it is given, and does the same in every step.
+    capturable: bool = True
+
+    @property
+    def installed(self) -> bool:
+        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+    def constraint(self, q: Tensor) -> str | None:
+        """The one that these queries do not meet, or None."""
+        if not self.installed:
+            return f"the package {self.package} is not installed"
+        if q.dtype not in self.dtypes.get(q.device.type, ()):
+            return f"it does not take {str(q.dtype).removeprefix('torch.')} on {q.device.type}"
+        if self.widest_head and q.shape[3] > self.widest_head:
+            return f"it takes heads up to {self.widest_head} wide"
+        return None
 
 
-def attend(name: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    if name == "sage":
-        from sageattention import sageattn
-
-        return sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=scale)
-    with sdpa_kernel(SDPA_KERNELS[name]):
+def _sdpa(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Context) -> Tensor:
+    with sdpa_kernel(kernel):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
 
 
-def race(names: Sequence[str], q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> list[dict[str, Any]]:
-    """A row for each back end: those that work, quickest first, then those that do not."""
+def _sage(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Context) -> Tensor:
+    from sageattention import sageattn
+
+    return sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=scale)
+
+
+_ANY = (*_HALVES, torch.float32)
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("cudnn", partial(_sdpa, SDPA_KERNELS["cudnn"]), {"cuda": _HALVES}, 256),
+        Backend("flash", partial(_sdpa, SDPA_KERNELS["flash"]), {"cuda": _HALVES, "cpu": _ANY, "xpu": _HALVES}, 256),
+        Backend("efficient", partial(_sdpa, SDPA_KERNELS["efficient"]), {"cuda": _ANY}),
+        Backend("sage", _sage, {"cuda": _HALVES}, 128, "sageattention", lossy=True, capturable=False),
+    )
+}
+
+
+def entrants(choice: str, lossy: bool) -> list[Backend]:
+    if choice != "auto":
+        return [BACKENDS[choice]]
+    return [backend for backend in BACKENDS.values() if backend.installed and (lossy or not backend.lossy)]
+
+
+def race(
+    backends: Sequence[Backend], q: Tensor, k: Tensor, v: Tensor, scale: float | None, context: Context
+) -> list[Verdict]:
+    """Those that work, quickest first, then those that do not."""
     heads = slice(None, None, max(1, q.shape[1] // 4))  # a few are enough, and need little memory
-    scores = q[:, heads, :_CHECKED_QUERIES].float() @ k[:, heads].float().transpose(2, 3)
-    expected = (scores * (q.shape[3] ** -0.5 if scale is None else scale)).softmax(dim=3) @ v[:, heads].float()
-    rows = []
-    for name in names:
-        row: dict[str, Any] = {"backend": name, "ms": None, "error": None, "problem": None}
-        call = partial(attend, name, q, k, v, scale)
-        try:
-            row["error"] = relative_error(call()[:, heads, :_CHECKED_QUERIES], expected)
-            if row["error"] > (MAX_LOSSY_ERROR if name in LOSSY else MAX_ERROR):
-                row["problem"] = f"its result was off by {row['error']:.1%}"
-            else:
-                row["ms"] = time_calls(call, q.device, calls=6)
-        except Exception as fault:  # an unsupported shape, a missing package, a wheel for another GPU
-            row["problem"] = f"{type(fault).__name__}: {str(fault).strip()[:200]}"
-        rows.append(row)
-    return sorted(rows, key=lambda row: (row["ms"] is None, row["ms"]))
+
+    def trial(backend: Backend) -> Trial:
+        call = partial(backend.attend, q, k, v, scale, context)
+        scores = q[:, heads, :_CHECKED_QUERIES].float() @ k[:, heads].float().transpose(2, 3)
+        expected = (scores * (q.shape[3] ** -0.5 if scale is None else scale)).softmax(dim=3) @ v[:, heads].float()
+        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6)
+
+    def verdict(backend: Backend) -> Verdict:
+        if constraint := backend.constraint(q):
+            return Verdict(backend.name, constraint)
+        bound, case = MAX_LOSSY_ERROR if backend.lossy else MAX_ERROR, (q.shape, k.shape, q.dtype)
+        return self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only=False)
+
+    return sorted(map(verdict, backends), key=lambda verdict: (verdict.ms is None, verdict.ms))
+
+
+def as_row(verdict: Verdict) -> dict[str, Any]:
+    return {"backend": verdict.path, "ms": verdict.ms, "error": verdict.error, "problem": verdict.problem}

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..inputs import model_input
-from .override import BACKENDS, add_attention
+from .override import CHOICES, add_attention
 
 
 class DynoAttention(io.ComfyNode):
@@ -20,7 +20,7 @@ class DynoAttention(io.ComfyNode):
                 model_input(),
                 io.Combo.Input(
                     "backend",
-                    options=list(BACKENDS),
+                    options=list(CHOICES),
                     default="auto",
                     optional=True,
                     tooltip="auto times and checks each back end on the model's real shapes. sage is lossy.",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
@@ -13,41 +14,36 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ....profiling.finding import Finding
+from ...blocks.discovery import Block, find_blocks
+from ...blocks.hooks import Depth, around_blocks
+from ...host import other_packs
 from ...host.custom_ops import opaque_operator
 from ...host.journal import journal_of
-from ...host.wrappers import OVERRIDE, set_wrapper
-from . import backends as attention_backends
-from .chunked import host_attention
+from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
+from .backends import BACKENDS, as_row, entrants, race
+from .context import Context, token_grid
+from .uncompiled import host_attention
 
 KEY = "dyno.attention"
-BACKENDS = ("auto", *attention_backends.NAMES)
-_MOST_RACES = 256
+CHOICES = ("auto", *BACKENDS)
 
-_races: dict[Hashable, dict[str, Any]] = {}
-used: dict[Hashable, dict[str, Any]] = {}  # in the run that is sampling now
-
-
-def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, lossy: bool) -> dict[str, Any]:
-    names = attention_backends.present(q.device, lossy) if backend == "auto" else [backend]
-    rows = attention_backends.race(names, q, k, v, scale)
-    return {
-        "q": list(q.shape),
-        "k": list(k.shape),
-        "chosen": None if rows[0]["problem"] else rows[0]["backend"],
-        "tried": rows,
-    }
+# Of the run that is sampling now. Compiled code reaches them through an operator, which takes no objects.
+races: dict[Hashable, dict[str, Any]] = {}
+context = Context()
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str, lossy: bool) -> Tensor:
-    key = q.shape, k.shape, q.dtype, q.device, backend, lossy
-    if key not in _races:
-        if len(_races) >= _MOST_RACES:
-            del _races[next(iter(_races))]
-        _races[key] = _race(q, k, v, scale, backend, lossy)
-    race = used[key] = _races[key]
-    if race["chosen"] is None:
+def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
+    verdicts = race(entrants(choice, lossy), q, k, v, scale, context)
+    chosen = None if verdicts[0].problem else verdicts[0].path
+    return {"q": list(q.shape), "k": list(k.shape), "chosen": chosen, "tried": list(map(as_row, verdicts))}
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> Tensor:
+    if (key := (q.shape, k.shape, q.dtype, q.device, choice, lossy)) not in races:
+        races[key] = _race(q, k, v, scale, choice, lossy)
+    if (chosen := races[key]["chosen"]) is None:
         return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
-    return attention_backends.attend(race["chosen"], q, k, v, scale)
+    return BACKENDS[chosen].attend(q, k, v, scale, context)
 
 
 def _tokens_first(q: Tensor) -> Tensor:
@@ -76,79 +72,102 @@ _attention_op = opaque_operator(
 class _Override:
     backend: str
     lossy: bool
-    previous: Callable[..., Tensor] | None  # another pack's, which keeps the calls that we decline
+    previous: Callable[..., Tensor] | None = None  # it sees every call first, and is given ours as the default
 
-    def __call__(
-        self,
-        default: Callable[..., Tensor],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        mask: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
+    def over(self, other: Any) -> _Override:
+        return replace(self, previous=other.previous if isinstance(other, _Override) else other)
+
+    def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if self.previous is None:
+            return self._serve(default, *args, **kwargs)
+        return self.previous(functools.wraps(default)(functools.partial(self._serve, default)), *args, **kwargs)
+
+    def _serve(
+        self, default: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None,
+        *args: Any, **kwargs: Any,
+    ) -> Tensor:  # fmt: skip
         plain = not args and mask is None and kwargs.get("attn_precision") is None and not q.requires_grad
         if not plain or k.shape != v.shape or q.shape[-1] != k.shape[-1] or (q.ndim == 4 and q.shape[1] != k.shape[1]):
-            if self.previous is not None:
-                return self.previous(default, q, k, v, heads, mask, *args, **kwargs)
             return host_attention(default, q, k, v, heads, mask, *args, **kwargs)
         if not kwargs.get("skip_reshape"):
             q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
         lossy_allowed = kwargs.get("low_precision_attention", True)
-        backend = self.backend if lossy_allowed or self.backend not in attention_backends.LOSSY else "auto"
+        backend = (
+            self.backend if lossy_allowed or self.backend == "auto" or not BACKENDS[self.backend].lossy else "auto"
+        )
         attend = _attention_op if torch.compiler.is_compiling() else _attend
         out = attend(q, k, v, kwargs.get("scale"), backend, self.lossy and lossy_allowed)
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
 
-def is_another_packs(override: Any) -> bool:
-    """Whether this attention override is, or leads to, code that is not Dyno's."""
-    return (override.previous if isinstance(override, _Override) else override) not in (None, host_attention)
+def is_capturable(options: dict[str, Any]) -> bool:
+    """Whether a CUDA graph can hold this model's attention."""
+    override = options.get(OVERRIDE)
+    backends = entrants(override.backend, override.lossy) if isinstance(override, _Override) else []
+    hosts_is_sage = comfy.model_management.sage_attention_enabled()
+    return all(b.capturable for b in backends) and not hosts_is_sage and not other_packs.attention_override(options)
 
 
-def only_launches_kernels(options: dict[str, Any]) -> bool:
-    """Whether a CUDA graph can hold this model's attention. SageAttention ignores the stream that it is given."""
-    override = options.get(OVERRIDE, _Override("auto", False, None))
-    ours = isinstance(override, _Override) and override.previous is None
-    return ours and not (
-        override.lossy
-        or override.backend in attention_backends.LOSSY
-        or comfy.model_management.sage_attention_enabled()
-    )
+class _Run:
+    def __init__(self, override: _Override, network: Any) -> None:
+        self.override, self.network, self.blocks = override, uncompiled(network), find_blocks(network)
+        self.shared_with_another_pack = False
 
+    def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        context.block = block.name
+        try:
+            return proceed(*args, **kwargs)
+        finally:
+            context.block = None
 
-def _findings(backend: str, races: list[dict[str, Any]]) -> list[Finding]:
-    if not races:
-        evidence = (
-            "Every attention call had a mask or an unusual shape, or this model does not let attention be replaced."
-        )
-        return [Finding("attention_unused", "Dyno Attention changed nothing", evidence, "Bypass it for this model.")]
-    if failed := next((race for race in races if race["chosen"] is None), None):
-        evidence = (
-            f"For the shape {failed['q']}, {failed['tried'][0]['backend']} failed: {failed['tried'][0]['problem']}."
-        )
-        remedy = (
-            "None is needed." if backend == "auto" else "Set backend to auto, or install that back end for your torch."
-        )
-        return [Finding("attention_fell_back", "Attention fell back to PyTorch's default", evidence, remedy)]
-    return []
+    def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        options = options_of(args, kwargs)
+        if other_packs.attention_override(options):  # it may have been set after ours, or for this call alone
+            options[OVERRIDE], self.shared_with_another_pack = self.override.over(options[OVERRIDE]), True
+        context.grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
+        with around_blocks(self.blocks, Depth.ATTENTION, self._block):
+            return executor(*args, **kwargs)
+
+    def findings(self, run: list[dict[str, Any]]) -> list[Finding]:
+        if not run:
+            evidence = (
+                "Another pack's attention override computed every call itself."
+                if self.shared_with_another_pack
+                else "Every attention call had a mask or an unusual shape, "
+                "or this model does not let attention be replaced."
+            )
+            title, remedy = "Dyno Attention changed nothing", "Bypass it for this model."
+            return [Finding("attention_unused", title, evidence, remedy)]
+        if failed := next((race for race in run if race["chosen"] is None), None):
+            first = failed["tried"][0]
+            evidence = f"For the shape {failed['q']}, {first['backend']} failed: {first['problem']}."
+            auto = self.override.backend == "auto"
+            remedy = "None is needed." if auto else "Set backend to auto, or install that back end for your torch."
+            return [Finding("attention_fell_back", "Attention fell back to PyTorch's default", evidence, remedy)]
+        return []
 
 
 def add_attention(patcher: Any, backend: str, lossy: bool) -> None:
-    options = patcher.model_options["transformer_options"]
-    previous = options.get(OVERRIDE)
-    options[OVERRIDE] = _Override(backend, lossy, previous.previous if isinstance(previous, _Override) else previous)
+    override, options = _Override(backend, lossy), patcher.model_options["transformer_options"]
+    options[OVERRIDE] = override.over(options.get(OVERRIDE))
 
-    def sample(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
-        used.clear()
+    def sample(
+        executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], callback: Any, *rest: Any, **more: Any
+    ) -> Any:
+        def step_ended(step: int, *others: Any, **named: Any) -> Any:
+            context.step = step + 1
+            return callback(step, *others, **named) if callback else None
+
+        run = _Run(override, guider.model_patcher.model.diffusion_model)
+        races.clear()
+        context.step, context.steps = 0, len(sigmas) - 1
+        wrap_model_calls(extra_args, KEY, run.model_call)
         try:
-            return executor(guider, *args, **kwargs)
+            return executor(guider, sigmas, extra_args, step_ended, *rest, **more)
         finally:
-            journal, races = journal_of(guider.model_patcher.model), list(used.values())[:16]
-            chosen = sorted({race["chosen"] or "default" for race in races})
-            journal.settings["attention"] = {"backend": backend, "chosen": chosen, "races": races}
-            journal.findings += _findings(backend, races)
+            journal, shown = journal_of(guider.model_patcher.model), list(races.values())[:16]
+            chosen = sorted({race["chosen"] or "default" for race in shown})
+            journal.settings["attention"] = {"backend": backend, "chosen": chosen, "races": shown}
+            journal.findings += run.findings(shown)
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)

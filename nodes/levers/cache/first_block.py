@@ -1,125 +1,180 @@
 """Runs the first block. If what it adds has barely changed since the last computed step, the other blocks
-are taken to add what they added then.
-
-A GPU idles from its verdict until Python has queued the rest of the call. So where a skip is all but certain,
-the call goes on as one, and the verdict is read at its end. After a wrong guess the call is made again."""
+are taken to add what they added then."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
-from ...blocks.arguments import tensors_in
-from ...blocks.families import Family, Stack, stacks_of
+from ....profiling.finding import Finding
+from ...blocks.arguments import Arguments, by_name
+from ...blocks.discovery import Block, by_stack, find_blocks, size_of_stack
 from ...blocks.hooks import Depth, around_blocks
+from ...blocks.quirks import quirks_of
+from ...blocks.streams import Address, Layout, addressed, is_skippable, known_layout, surveying
+from ...host.journal import journal_of
+from ...host.wrappers import uncompiled
 from .run import Call, read_later, relative_change
 
-Streams = list[Tensor]
-# A wrong guess costs what some ten right ones gain, so the expected distance is raised by this factor. On the
-# demo model three skips in four are then guessed, and one guess in seventy is wrong.
-CAUTION = 1.1
+REMEDY = "Set method to forecast, which works with any model."
+
+Values = list[Tensor | None]  # one for each stream. A last block may drop one
+
+
+def obstacle(network: Module) -> str | None:
+    """Why this network's blocks cannot be skipped, as far as can be told before it has run."""
+    stacks = by_stack(find_blocks(network))
+    if not stacks:
+        return "it has no repeated blocks"
+    if not is_skippable(max(stacks.values(), key=size_of_stack)):
+        return "its blocks do not follow one another on one stream of tokens, as in a UNet"
+    return None
 
 
 @dataclass
 class _Track:
-    head_residual: Tensor | None = None
-    # For each stack, from the start of what is skipped to its end. ControlNets' additions are in it too.
-    residuals: dict[str, Streams] = field(default_factory=dict)
-    sigma: float = 0.0  # of the last computed call
-    pace: float | None = None  # the last distance, over the way in sigma that it took
-
-    def expected_distance(self, sigma: float) -> float | None:
-        return None if self.pace is None else self.pace * abs(sigma - self.sigma)
-
-    def learn(self, sigma: float, distance: float | None) -> None:
-        self.pace = None if distance is None or sigma == self.sigma else distance / abs(sigma - self.sigma)
+    head_residuals: list[Tensor] = field(default_factory=list)  # of the streams that are judged
+    # For each stack, from the start of what is skipped to its end. Hints that were added on the way are in it too.
+    residuals: dict[str, Values] = field(default_factory=dict)
 
 
-def _gains_by_guessing(device: torch.device) -> bool:
-    """A kernel capture is to show each block once."""
-    return device.type == "cuda" and not torch.autograd._profiler_enabled()
+def _copies(result: Any) -> Values:
+    """Blocks, and networks between blocks, change their streams in place."""
+    return [value.clone() if isinstance(value, Tensor) else None for value in tree_leaves(result)]
 
 
-def first_block(family: Family, call: Call, may_guess: bool = True) -> Tensor:
-    lists = stacks_of(call.executor.class_obj.diffusion_model, family)
-    may_guess = may_guess and _gains_by_guessing(call.args[0].device) and call.can_be_repeated
-    this_call = _Pass(family, {name: len(blocks) for name, blocks in lists.items()}, call, may_guess)
-    with around_blocks(lists, Depth.CACHE, this_call.block):
-        output = call.compute()
-    if this_call.unread is None or this_call.decide(this_call.unread()):
-        return output
-    del this_call, output
-    return first_block(family, call, may_guess=False)
+def _difference(end: Tensor | None, start: Tensor | None) -> Tensor | None:
+    return end - start if end is not None and start is not None and end.is_floating_point() else None
 
 
 class _Pass:
-    """One model call. Blocks change their inputs in place, hence the copies."""
+    """One model call. Until a survey has found the trunk, it keeps the ends of every stack."""
 
-    def __init__(self, family: Family, lengths: dict[str, int], call: Call, may_guess: bool) -> None:
-        self.family, self.lengths, self.call, self.may_guess = family, lengths, call, may_guess
-        self.unread: Callable[[], float] | None = None  # the distance, where a skip was guessed
-        self.stacks = {stack.name: stack for stack in family.stacks}
-        self.head = f"{next(iter(lengths))}.0"
-        self.starts: dict[str, Streams] = {}
-        self.skipping = False
-        # Once the GPU has given its verdict it waits for Python, so blocks that only pass their input on are listed.
-        self.inner = {
-            f"{name}.{i}": self.stacks[name] for name, length in lengths.items() for i in range(1, length - 1)
-        }
+    def __init__(self, layout: Layout | None, call: Call) -> None:
+        self.layout, self.call = layout, call
+        self.entered: dict[str, dict[Address, Tensor]] = {}  # what each stack's first block was given
+        self.after_first: dict[str, Values] = {}
+        self.after_last: dict[str, Values] = {}
+        self.skipping = self.repeated = False
 
     @property
     def track(self) -> _Track:
         return self.call.track(_Track)
 
-    def _distance(self, residual: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        previous, parts = self.track.head_residual, self.family.parts
-        if previous is None or previous.shape != residual.shape or self.track.residuals.keys() != self.lengths.keys():
-            return None
-        spans = parts((args, kwargs)) if parts else [slice(None)]
-        return reduce(torch.maximum, (relative_change(residual[span], previous[span]) for span in spans))
+    def _head_residuals(self, layout: Layout) -> list[Tensor]:
+        head = layout.trunk[0]
+        streams, results = layout.streams[head], self.after_first[head]
+        found = (_difference(results[i], self.entered[head][streams.addresses[i]]) for i in streams.generated)
+        return [residual for residual in found if residual is not None and residual.numel()]
 
-    def decide(self, distance: float | None) -> bool:
-        self.track.learn(self.call.sigma, distance)
-        return self.call.decide(distance)
+    def _start(self, layout: Layout, stack: str) -> Values:
+        if stack == layout.trunk[0]:
+            return self.after_first[stack]
+        return [self.entered[stack][address] for address in layout.streams[stack].addresses]
 
-    def _expects_a_skip(self) -> bool:
-        expected = self.track.expected_distance(self.call.sigma)
-        return self.may_guess and expected is not None and self.call.would_skip(CAUTION * expected)
+    def _decide(self, layout: Layout, block: Block, arguments: Arguments) -> bool:
+        now, before = self._head_residuals(layout), self.track.head_residuals
+        if not now or [t.shape for t in now] != [t.shape for t in before]:
+            return self.call.decide(None)
+        of = quirks_of(block.module).spans
+        spans = of(by_name(block.module, arguments)) if of else [slice(None)]
+        changes = (
+            relative_change(new[span], old[span]) for new, old in zip(now, before, strict=True) for span in spans
+        )
+        return self.call.decide(read_later(reduce(torch.maximum, changes))())
 
-    def _first(self, stack: Stack, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Streams:
-        before = stack.inputs(args, kwargs)[stack.image].clone()
-        streams = tensors_in(call(*args, **kwargs))
-        residual = streams[stack.image] - before
-        distance = self._distance(residual, args, kwargs)
-        read = None if distance is None else read_later(distance)
-        self.starts[stack.name] = [stream.clone() for stream in streams]
-        self.unread = read if read and self._expects_a_skip() else None
-        self.skipping = self.unread is not None or self.decide(read() if read else None)
-        if not self.skipping:
-            self.track.head_residual, self.track.residuals, self.track.sigma = residual, {}, self.call.sigma
-        return streams
+    def _enter(self, block: Block, arguments: Arguments) -> None:
+        given = addressed(block.module, arguments)
+        wanted = self.layout.streams[block.stack].addresses if self.layout else given
+        self.entered[block.stack] = {address: given[address].clone() for address in wanted}
 
-    def block(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.skipping and (stack := self.inner.get(name)):
-            return stack.result(stack.inputs(args, kwargs))
-        stack_name, _, index = name.rpartition(".")
-        stack, is_head = self.stacks[stack_name], name == self.head
-        streams = self._first(stack, call, args, kwargs) if is_head else stack.inputs(args, kwargs)
-        if stack_name not in self.starts:
-            self.starts[stack_name] = [stream.clone() for stream in streams]
-        if not is_head and not self.skipping:
-            streams = tensors_in(call(*args, **kwargs))
-        if int(index) == self.lengths[stack_name] - 1:
-            starts = self.starts[stack_name]
-            if self.skipping:
-                streams = [
-                    start + residual for start, residual in zip(starts, self.track.residuals[stack_name], strict=True)
-                ]
-            else:
-                self.track.residuals[stack_name] = [end - start for end, start in zip(streams, starts, strict=True)]
-        return stack.result(streams)
+    def _skip(self, layout: Layout, block: Block, arguments: Arguments) -> Any:
+        streams = layout.streams[block.stack]
+        if not block.is_last:
+            return streams.returned(streams.taken(block.module, arguments))
+        pairs = zip(self._start(layout, block.stack), self.track.residuals[block.stack], strict=True)
+        return streams.returned(
+            [start if start is None or residual is None else start + residual for start, residual in pairs]
+        )
+
+    def block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layout, arguments = self.layout, (args, kwargs)
+        is_head = block.index == 0 and (layout is None or block.stack == layout.trunk[0])
+        if layout and is_head and block.stack in self.entered:  # another pack calls the network more than once
+            self.skipping, self.repeated = False, True
+        if self.repeated:
+            return proceed(*args, **kwargs)
+        if block.stack not in self.entered and (is_head or (layout and block.stack != layout.trunk[0])):
+            self._enter(block, arguments)
+        if layout and self.skipping:
+            return self._skip(layout, block, arguments)
+        result = proceed(*args, **kwargs)
+        if is_head:
+            self.after_first[block.stack] = _copies(result)
+            self.skipping = layout is not None and self._decide(layout, block, arguments)
+        if block.is_last:
+            self.after_last[block.stack] = _copies(result)
+        return result
+
+    def remember(self, layout: Layout | None) -> None:
+        """Nothing, unless the trunk ran once from end to end. Another pack may have left blocks out."""
+        track = self.track
+        track.head_residuals, track.residuals = [], {}
+        if self.repeated or not layout or not layout.trunk or layout.trunk[0] not in self.after_first:
+            return
+        if all(stack in self.entered and stack in self.after_last for stack in layout.trunk):
+            track.head_residuals = self._head_residuals(layout)
+            for stack in layout.trunk:
+                track.residuals[stack] = list(map(_difference, self.after_last.pop(stack), self._start(layout, stack)))
+
+
+class FirstBlock:
+    """For one sampling run."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.network = model, uncompiled(model.diffusion_model)
+        self.blocks = find_blocks(self.network)
+        self.layout = self._usable_layout()
+        self.said: set[str] = set()
+
+    def _usable_layout(self) -> Layout | None:
+        layout = known_layout(self.network, self.blocks)
+        return layout if layout and layout.trunk else None
+
+    def _say(self, finding: Finding) -> None:
+        if finding.id not in self.said:
+            self.said.add(finding.id)
+            logging.warning("Dyno Cache: %s. %s %s", finding.title, finding.evidence, finding.remedy)
+            journal_of(self.model).findings.append(finding)
+
+    def __call__(self, call: Call) -> Tensor:
+        this_call, layout = _Pass(self.layout, call), self.layout
+        with ExitStack() as hooks:
+            if call.executor.class_obj is not self.model:  # a copy on another GPU
+                return call.compute()
+            if self.model.diffusion_model is not self.network and hasattr(self.model.diffusion_model, "_orig_mod"):
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
+                evidence = "first_block decides between blocks, which one graph of the whole model does not allow."
+                title, remedy = "The stock compile node was left out", "Use Dyno Compile in its place."
+                self._say(Finding("stock_compile_unused", title, evidence, remedy))
+            if layout is None:
+                hooks.enter_context(surveying(self.network, self.blocks))
+            blocks = [block for block in self.blocks if layout is None or block.stack in layout.trunk]
+            hooks.enter_context(around_blocks(blocks, Depth.CACHE, this_call.block))
+            output = call.compute()
+        self.layout = layout or self._usable_layout()
+        if self.layout is None and this_call.entered:
+            evidence = "This model's blocks do not each run once, in order, on one stream of tokens."
+            self._say(Finding("cache_unusable", "first_block cannot skip any step", evidence, REMEDY))
+        if not this_call.skipping and this_call.entered:
+            this_call.remember(self.layout)
+        return output

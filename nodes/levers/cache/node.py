@@ -1,13 +1,11 @@
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
 
-from ...blocks.families import FAMILIES, family_of
 from ..inputs import model_input
-from .first_block import first_block
+from .first_block import REMEDY, FirstBlock, obstacle
 from .forecast import forecast
 from .run import CacheSettings, add_cache
 
@@ -23,6 +21,7 @@ class DynoCache(io.ComfyNode):
                 name, default=default, min=0.0, max=most, step=0.01, round=0.0001, optional=True, tooltip=tooltip
             )
 
+        share = "share of each sampler's own steps (not of the noise schedule, as on the stock nodes)"
         return io.Schema(
             node_id="DynoCache",
             display_name="Dyno Cache",
@@ -47,8 +46,8 @@ class DynoCache(io.ComfyNode):
                     10.0,
                     "Higher skips more. 0 skips nothing. The Profiler shows each step's distance.",
                 ),
-                number("start_percent", 0.0, 1.0, "Steps before this share of the run are always computed."),
-                number("end_percent", 1.0, 1.0, "Steps after this share of the run are always computed."),
+                number("start_percent", 0.0, 1.0, f"Steps before this {share} are always computed."),
+                number("end_percent", 1.0, 1.0, f"Steps after this {share} are always computed."),
                 io.Int.Input(
                     "max_skips",
                     default=0,
@@ -68,14 +67,10 @@ class DynoCache(io.ComfyNode):
     ) -> io.NodeOutput:  # fmt: skip
         if start_percent > end_percent:
             raise ValueError(f"start_percent, {start_percent}, is after end_percent, {end_percent}. Swap them.")
-        family = family_of(model.get_model_object("diffusion_model"))
-        if method == "first_block" and family is None:
-            known = ", ".join(family.name for family in FAMILIES)
-            raise ValueError(
-                f"first_block does not know this model's blocks; it knows {known}. Set method to forecast."
-            )
+        if method == "first_block" and (why := obstacle(model.get_model_object("diffusion_model"))):
+            raise ValueError(f"first_block cannot skip this model's blocks: {why}. {REMEDY}")
         model = model.clone()
         model.model_options["dyno_block_cache"] = method == "first_block"
         settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips or DEFAULT_MAX_SKIPS[method])
-        add_cache(model, settings, partial(first_block, family) if family and method == "first_block" else forecast)
+        add_cache(model, settings, FirstBlock if method == "first_block" else lambda _: forecast)
         return io.NodeOutput(model)

@@ -9,17 +9,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...host.journal import journal_of
 from ...host.malloc_graph import unrecorded_allocations
+from ...host.other_packs import patch_names
 from ...host.overlap import overlap_steps
-from ...host.wrappers import OVERRIDE, options_of, set_wrapper, wrap_model_calls
-from ..attention.override import is_another_packs
+from ...host.wrappers import options_of, set_wrapper, wrap_model_calls
 
 KEY = "dyno.cache"
-_PACKAGE = __name__.removesuffix("levers.cache.run")
 
 Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
 
@@ -45,12 +44,19 @@ class _Run:
         self.sigma: float | None = None
         self.calls_at_sigma: Counter[Hashable] = Counter()
 
-    def identity(self, x: Tensor, options: dict[str, Any], sigma: float) -> Hashable:
+    def identity(self, x: Tensor, options: dict[str, Any], controlled: bool, sigma: float) -> Hashable:
         """Heun, tiles and guidance passes call the model again at one sigma. Each such call has its own track."""
         if sigma != self.sigma:
             self.sigma, self.calls_at_sigma = sigma, Counter()
         patched = tuple(key for patches in options.get("patches_replace", {}).values() for key in patches)
-        who = tuple(options.get("uuids", ())), tuple(options.get("cond_or_uncond", ())), x.shape, x.device, patched
+        who: tuple[Hashable, ...] = (
+            tuple(options.get("uuids", ())),
+            tuple(options.get("cond_or_uncond", ())),
+            x.shape,
+            x.device,
+            patched,
+        )
+        who += (controlled, patch_names(options))  # what was cached holds their effect, so it ends where they do
         self.calls_at_sigma[who] += 1
         return who, self.calls_at_sigma[who]
 
@@ -98,7 +104,8 @@ class Call:
 
     @cached_property
     def key(self) -> Hashable:
-        return self.run.identity(self.args[0], options_of(self.args, self.kwargs), self.sigma)
+        control = self.args[4] if len(self.args) > 4 else self.kwargs.get("control")
+        return self.run.identity(self.args[0], options_of(self.args, self.kwargs), control is not None, self.sigma)
 
     @property
     def allowed(self) -> bool:
@@ -109,37 +116,22 @@ class Call:
             self.run.tracks[self.key] = new()
         return self.run.tracks[self.key]
 
-    def would_skip(self, distance: float | None) -> bool:
-        """The distance is None while there is nothing to measure."""
-        threshold = self.run.settings.threshold
-        return distance is not None and threshold > 0 and distance <= threshold and self.allowed
-
     def decide(self, distance: float | None) -> bool:
-        self.distance, self.skipped = distance, self.would_skip(distance)
+        """Whether to skip. The distance is None while there is nothing to measure."""
+        threshold = self.run.settings.threshold
+        self.distance = distance
+        self.skipped = distance is not None and threshold > 0 and distance <= threshold and self.allowed
         return self.skipped
-
-    @property
-    def can_be_repeated(self) -> bool:
-        """Not if another pack has code inside the call, which may count calls or use up its inputs."""
-        options, patcher = options_of(self.args, self.kwargs), self.executor.class_obj.current_patcher
-        inner = self.executor.wrappers[self.executor.idx + 1 :]
-        return not (
-            any(not getattr(wrapper, "__module__", "").startswith(_PACKAGE) for wrapper in inner)
-            or get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
-            or options.get("patches")
-            or options.get("patches_replace")
-            or is_another_packs(options.get(OVERRIDE))
-            or (self.args[4] if len(self.args) > 4 else self.kwargs.get("control")) is not None
-            or any(name.startswith("diffusion_model") for name in patcher.object_patches)
-        )
 
     def compute(self) -> Tensor:
         return self.executor(*self.args, **self.kwargs)
 
 
-def add_cache(patcher: Any, settings: CacheSettings, method: Callable[[Call], Tensor]) -> None:
+def add_cache(patcher: Any, settings: CacheSettings, method_for: Callable[[Any], Callable[[Call], Tensor]]) -> None:
+    """`method_for` is given the host's model as each run starts."""
+
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        run = _Run(settings, sigmas, method)
+        run = _Run(settings, sigmas, method_for(guider.model_patcher.model))
         journal_of(guider.model_patcher.model).settings["cache"] = asdict(settings)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:

@@ -13,8 +13,10 @@ import comfy.model_management
 import torch
 
 from ....profiling.compile_watch import compile_ms
-from ...blocks.arguments import copied, outer_tensors
+from ...blocks.arguments import OPTIONS, Arguments, copied_call, outer_tensors
 from ...engine import workspace
+from ...host.faults import causes, is_out_of_memory, is_passing
+from ...kernels.selfcheck import Verdict
 from .fusion import rewrite
 from .speedup import Speedup, time_speedup
 
@@ -45,12 +47,23 @@ class CompiledKind:
         self.functions: dict[bool, Callable[..., Any]] = {}
         self.first_shapes: list[list[int]] | None = None
         self.total_ms = 0.0
-        self.saving: Speedup | None = None
+        self.speedup: Speedup | None = None
+        self.no_room_to_time = False
         self.failure: str | None = None
-        self.keeps_its_streams = False  # known after one call: it gives tensors like those that it takes
-        self.refusals: dict[str, str] = {}  # fused kernels that failed their self-check, and why
+        self.failed_in_passing = False
+        self.refusals: dict[str, Verdict] = {}  # of fused kernels that failed their self-check
+        self.has_run: set[bool] = set()  # which of the functions have
+        self.has_breaks = False
+        self.reads_options = False  # a tensor in `transformer_options`
+
+    @property
+    def deserves_another_try(self) -> bool:
+        return self.failed_in_passing or not all(verdict.lasting for verdict in self.refusals.values())
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        sources = (str(node.target) for node in graph.graph.find_nodes(op="placeholder"))
+        self.reads_options |= any(OPTIONS in source for source in sources)
+        self.has_breaks |= getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
         rewrite(graph, self.refusals)
         options = {
             "coordinate_descent_tuning": self.settings.coordinate_descent,
@@ -66,9 +79,20 @@ class CompiledKind:
             self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
         return self.functions[dynamic]
 
+    def _time(self, module: Any, compiled: Callable[..., Any], arguments: Arguments) -> None:
+        args, kwargs = copied_call(module, arguments)
+        try:
+            compiled(module, *args, **kwargs)
+            del args, kwargs  # the timing sets the run's peak of memory
+            with workspace.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
+                self.speedup = time_speedup(module, partial(compiled, module), arguments)
+        except comfy.model_management.OOM_EXCEPTION:
+            self.no_room_to_time = True  # the real call needs less
+
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool
     ) -> Any:
+        """`time_it` allows extra calls of the module, on copies of its arguments."""
         if self.failure:
             return module(*args, **kwargs)
         shapes = [list(tensor.shape) for tensor in outer_tensors((args, kwargs))]
@@ -79,26 +103,23 @@ class CompiledKind:
             recompiles.append(
                 f"{self.name}: its inputs changed from {self.first_shapes} to {shapes}, so it now takes any size"
             )
-        compiled, before = self._function(dynamic), compile_ms()
-        # The first call is tried on copies: it may fail to compile after the block has changed its inputs.
-        fresh = self.saving is None and time_it
+        compiled, before, untouched = self._function(dynamic), compile_ms(), (args, kwargs)
         try:
-            if fresh:
-                own_args, own_kwargs = copied((args, kwargs))
-                compiled(module, *own_args, **own_kwargs)
-                del own_args, own_kwargs  # the timing sets the run's peak of memory
-                with workspace.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
-                    self.saving = time_speedup(module, partial(compiled, module), (args, kwargs))
-            return compiled(module, *args, **kwargs)
-        except comfy.model_management.OOM_EXCEPTION:
-            raise
+            # After a graph break it may fail to compile when the block has already changed its inputs.
+            if time_it and self.speedup is None and not self.no_room_to_time:
+                self._time(module, compiled, untouched)
+            elif dynamic not in self.has_run:
+                untouched = copied_call(module, untouched)
+            result = compiled(module, *args, **kwargs)
+            self.has_run.add(dynamic)
+            return result
         except (torch._dynamo.exc.TorchDynamoException, OSError, ImportError) as fault:
-            lines = [
-                line.strip()
-                for line in str(getattr(fault, "inner_exception", None) or fault).splitlines()
-                if line.strip()
-            ]
-            self.failure = f"{type(getattr(fault, 'inner_exception', fault)).__name__}: {' '.join(lines[:2])[:400]}"
-            return module(*args, **kwargs)
+            if is_out_of_memory(fault):
+                raise next(filter(comfy.model_management.is_oom, causes(fault))) from None
+            inner = getattr(fault, "inner_exception", None) or fault
+            lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
+            self.failure = f"{type(inner).__name__}: {' '.join(lines[:2])[:400]}"
+            self.failed_in_passing = is_passing(fault)
+            return module(*untouched[0], **untouched[1])
         finally:
             self.total_ms += compile_ms() - before

@@ -21,14 +21,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ....profiling.quality import relative_error
 from ....profiling.timers import time_calls
-from ...blocks.arguments import Arguments, copied, mapped, tensors_in
-from ...blocks.families import Stack
+from ...blocks.arguments import Arguments, copied, is_data, mapped, tensors_in
+from ...blocks.discovery import Block
+from ...blocks.streams import Streams
 from ...engine.layer import PackedLinear
+from ...host.faults import is_passing, reason_of
 from ...host.triton_capture import launching_by_address
 from ...kernels.fused import ending_in
-from ...kernels.selfcheck import MAX_KERNEL_ERROR, reason_of
+from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, self_check
 from ..attention import override as attention
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
@@ -36,12 +37,9 @@ MOST_INPUT_BYTES = 64 << 20
 LEAST_FREE_BYTES = 4 << 30
 MOST_SHAPES = 8
 MOST_GRAPHS = 256  # for one shape
+NAME = "CUDA graph"
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
-
-class _Refused(Exception):
-    pass
 
 
 @contextlib.contextmanager
@@ -105,12 +103,17 @@ def _on_side_stream(device: torch.device, work: Callable[[], Any]) -> Any:
         main.wait_stream(side)
 
 
+def _refusal(fault: Exception) -> Verdict:
+    return Verdict(NAME, reason_of(fault), lasting=not is_passing(fault))
+
+
 @dataclass
 class _Shape:
     """The buffers for one list of blocks at one size, and the graphs that use them."""
 
     arguments: Arguments
-    stack: Stack
+    streams: list[Tensor]  # among those arguments
+    stack: str
     graphs: dict[Hashable, torch.cuda.CUDAGraph] = field(default_factory=dict)
     races: dict[Hashable, Any] = field(default_factory=dict)
     # What blocks only read, such as positions, is copied in once a model call.
@@ -118,7 +121,7 @@ class _Shape:
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
 
     def __post_init__(self) -> None:
-        self.inputs, self.streams = tensors_in(self.arguments), self.stack.inputs(*self.arguments)
+        self.inputs = tensors_in(self.arguments)
 
     def fill(self, tensors: list[Tensor]) -> None:
         for index, (buffer, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
@@ -140,9 +143,9 @@ class Graphs(Module):
         super().__init__()
         self.shapes: dict[str, _Shape] = {}
         self.in_this_run: set[str] = set()
-        self.refusal: str | None = None
+        self.refusal: Verdict | None = None
+        self.lacks_room = False  # in this run
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
-        self._parts: dict[str, list[Module]] = {}
         self._pool: Any = None
         self._replaying = False
 
@@ -164,9 +167,15 @@ class Graphs(Module):
             give_back_memory(device)
 
     def start_run(self) -> None:
-        self.in_this_run, self._parts = set(), {}
+        self.in_this_run, self.lacks_room = set(), False
+        self.refusal = self.refusal if self.refusal and self.refusal.lasting else None
         for shape in self.shapes.values():
             shape.proven = False
+
+    def end_run(self, device: torch.device) -> None:
+        """Dynamic VRAM can take back weights for the VAE or the text encoder, but not the graphs' pool."""
+        if self.shapes and comfy.model_management.get_free_memory(device) < 4 * LEAST_FREE_BYTES:
+            give_back_memory(device)
 
     def end_call(self) -> None:
         for shape in self.shapes.values():
@@ -174,11 +183,11 @@ class Graphs(Module):
 
     def release(self) -> None:
         devices = {shape.streams[0].device for shape in self.shapes.values()}
-        self.shapes, self._pool, self._parts = {}, None, {}
+        self.shapes, self._pool = {}, None
         for device in devices:
             give_back_memory(device)
 
-    def _record(self, shape: _Shape, run: Run) -> torch.cuda.CUDAGraph:
+    def _record(self, shape: _Shape, run: Run) -> torch.cuda.CUDAGraph | Verdict:
         """This launches nothing. The block must have run before, so that it has nothing left to compile or tune."""
         if not any(other.graphs for other in self.shapes.values()):  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
@@ -191,28 +200,31 @@ class Graphs(Module):
                 with ending_in(shape.streams[0]):
                     shape.compute(run)
             except Exception as fault:
-                problem = reason_of(fault)
+                problem = _refusal(fault)
             finally:
                 collect()
                 graph.capture_end()
-        if problem:
-            raise _Refused(problem)
-        return graph
+        return problem or graph
 
     def _prove(
         self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor], expected: list[Tensor]
-    ) -> None:
+    ) -> Verdict:
         """A replay has to give what the block has just given."""
         device = inputs[0].device
+
+        def trial() -> Trial:
+            give_back_memory(device)
+            shape.fill(inputs)
+            graph.replay()
+            return Trial(list(zip(shape.streams, expected, strict=True)), graph.replay, calls=4)
+
+        # Apart from the trial, so that the two pools are not in use at once.
         plain_ms = time_calls(lambda: shape.compute(run), device, calls=4)
+        verdict = self_check(NAME, trial, MAX_KERNEL_ERROR, device, device_only=False)
         give_back_memory(device)
-        self.saved_ms[shape.stack.name] = plain_ms - time_calls(graph.replay, device, calls=4)
-        shape.fill(inputs)
-        graph.replay()
-        if (error := max(map(relative_error, shape.streams, expected))) > MAX_KERNEL_ERROR:
-            raise _Refused(f"its result was off by {error:.1%}")
-        give_back_memory(device)
-        shape.proven, shape.races = True, dict(attention.used)
+        if verdict.ms is not None:
+            shape.proven, shape.races, self.saved_ms[shape.stack] = True, dict(attention.races), plain_ms - verdict.ms
+        return verdict
 
     def _call_and_record(self, shape: _Shape, key: Hashable, run: Run, tensors: list[Tensor]) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
@@ -221,57 +233,64 @@ class Graphs(Module):
         shape.compute(run)
         results = copied(shape.streams)
         try:
-            graph = self._record(shape, run)
-            if inputs is not None:
-                self._prove(shape, graph, run, inputs, results)
+            if isinstance(graph := self._record(shape, run), Verdict):
+                self.refusal = graph
+            elif inputs is not None and (verdict := self._prove(shape, graph, run, inputs, results)).problem:
+                self.refusal = verdict
+            else:
+                if len(shape.graphs) >= MOST_GRAPHS:
+                    del shape.graphs[next(iter(shape.graphs))]
+                shape.graphs[key] = graph
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
-            self.refusal = str(fault) if isinstance(fault, _Refused) else reason_of(fault)
-            for stream, result in zip(shape.streams, results, strict=True):
-                stream.copy_(result)
-            return
-        if len(shape.graphs) >= MOST_GRAPHS:
-            del shape.graphs[next(iter(shape.graphs))]
-        shape.graphs[key] = graph
+            self.refusal = _refusal(fault)
+        for stream, result in zip(shape.streams, results, strict=True):
+            stream.copy_(result)
 
-    def _shape(self, stack: Stack, kind: str, arguments: Arguments, tensors: list[Tensor]) -> _Shape | None:
-        key = f"{stack.name} {kind} {mapped(arguments, lambda t: (t.shape, t.stride(), t.dtype))}"
+    def _shape(
+        self, block: Block, streams: Streams, kind: str, arguments: Arguments, tensors: list[Tensor]
+    ) -> _Shape | None:
+        key = f"{block.stack} {kind} {mapped(arguments, lambda t: str((t.shape, t.stride(), t.dtype)))}"
         if key not in self.shapes:
             device, idle = tensors[0].device, [other for other in self.shapes if other not in self.in_this_run]
             if (
-                any(t.device != device or 0 in t.stride() for t in tensors)
+                not is_data(arguments)
+                or any(t.device != device or 0 in t.stride() for t in tensors)
                 or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
-            ):
-                return None
-            if (
-                len(self.shapes) - len(idle) >= MOST_SHAPES
-                or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES
+                or len(self.shapes) - len(idle) >= MOST_SHAPES
             ):
                 return None
             if len(self.shapes) >= MOST_SHAPES:
                 del self.shapes[idle[0]]
-            self.shapes[key] = _Shape(copied(arguments), stack)
+            buffers = copied(arguments)
+            self.shapes[key] = _Shape(buffers, streams.taken(block.module, buffers), block.stack)
         self.in_this_run.add(key)
         return self.shapes[key]
 
+    def check_room(self, device: torch.device, streaming: bool) -> None:
+        """As a model call starts. Their memory is of more use to the weights where the card is full."""
+        if _has_graphs(device) and not self.lacks_room and (streaming or not self.in_this_run):
+            self.lacks_room = streaming or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES
+            if self.lacks_room:
+                self.release()
+
     def replay(
-        self, stack: Stack, name: str, block: Module, kind: str, run: Run, arguments: Arguments
+        self, block: Block, streams: Streams, kind: str, options: Hashable, run: Run, arguments: Arguments
     ) -> list[Tensor] | None:
-        """The block's results, in buffers that the next block overwrites. None if it has to be called."""
-        tensors = tensors_in(arguments)
+        """The block's results, in buffers that the next block overwrites. None if it has to be called.
+        `options` stands for whatever else the call depends on."""
         # A kernel capture has to see which layer launched what.
-        if self.refusal or not _has_graphs(tensors[0].device) or torch.autograd._profiler_enabled():
+        if self.refusal or self.lacks_room or torch.autograd._profiler_enabled():
             return None
-        if name not in self._parts:
-            self._parts[name] = list(block.modules())
-        addresses = _addresses(self._parts[name], tensors[0].device)
-        if addresses is None or (shape := self._shape(stack, kind, arguments, tensors)) is None:
+        tensors = tensors_in(arguments)
+        addresses = _addresses(block.parts, tensors[0].device) if _has_graphs(tensors[0].device) else None
+        if addresses is None or (shape := self._shape(block, streams, kind, arguments, tensors)) is None:
             return None
         shape.fill(tensors)
-        graph = shape.graphs.get(key := (name, addresses))
+        graph = shape.graphs.get(key := (block.name, addresses, options))
         self._turn_to(graph is not None, tensors[0].device)
         if graph:
             graph.replay()
-            attention.used.update(shape.races)
+            attention.races.update(shape.races)
         else:
             _on_side_stream(tensors[0].device, lambda: self._call_and_record(shape, key, run, tensors))
         return shape.streams

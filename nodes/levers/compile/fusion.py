@@ -14,6 +14,7 @@ from ...engine.layer import quantise_op
 from ...host.custom_ops import NAMESPACE
 from ...kernels import fused, rope
 from ...kernels.backends import runs_triton
+from ...kernels.selfcheck import Verdict
 
 _KITCHEN = "comfy_kitchen."
 _IN_PLACE = {
@@ -70,15 +71,15 @@ def _is_attention(node: Any) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, module: GraphModule, refusals: dict[str, str]) -> None:
+    def __init__(self, module: GraphModule, refusals: dict[str, Verdict]) -> None:
         self.graph, self.refusals = module.graph, refusals
 
-    def _proven(self, kernel: str, check: Callable[..., str | None], like: Any, *sizes: Any) -> bool:
+    def _proven(self, check: Callable[..., Verdict], like: Any, *sizes: Any) -> bool:
         if not runs_triton(like.device):
             return False
-        if objection := check(like.device, like.dtype, *sizes):
-            self.refusals[kernel] = objection
-        return objection is None
+        if (verdict := check(like.device, like.dtype, *sizes)).refusal:
+            self.refusals[verdict.path] = verdict
+        return verdict.refusal is None
 
     def _norm_before(self, x: Node, user: Node) -> tuple[Node, Node | None, float]:
         norm = _without_idle_cast(x)
@@ -101,7 +102,7 @@ class _Rewriter:
             like, width = _value(x), int(_value(x).shape[-1])
             if not rope.is_usual(like, table) or isinstance(epsilon, Node):
                 return
-            if not self._proven("rotary embedding", rope.check_norm_rope, like, width, weight is not None):
+            if not self._proven(rope.check_norm_rope, like, width, weight is not None):
                 return
         with self.graph.inserting_before(node):
             calls = [self.graph.call_function(fused.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
@@ -127,7 +128,7 @@ class _Rewriter:
         if not isinstance(other, torch.Tensor) or (like.shape, like.dtype) != (other.shape, other.dtype):
             return
         widths = int(like.shape[-1]), 0 if lead is None else int(_value(lead).shape[-1])
-        if sum(widths) <= fused.WIDEST_ROW and self._proven("SwiGLU", fused.check_gate_quantise, like, *widths):
+        if sum(widths) <= fused.WIDEST_ROW and self._proven(fused.check_gate_quantise, like, *widths):
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(fused.gate_quantise_op, (gate, up, lead)))
 
@@ -152,7 +153,7 @@ class _Rewriter:
         if not (found := self._modulated_norm(product, node)) or not _same_kind(residual, product):
             return
         (x, weight, vector, epsilon), like = found, _value(product)
-        if self._proven("gated norms", fused.check_add_norm, like, int(like.shape[-1])):
+        if self._proven(fused.check_add_norm, like, int(like.shape[-1])):
             with self.graph.inserting_before(node):
                 inputs = residual, x, self._factor(weight, vector), epsilon
                 last = node.next.op == "output" and node.next.all_input_nodes == [node]
@@ -165,7 +166,7 @@ class _Rewriter:
         like, found = _value(source), self._modulated_norm(source, node)
         if not found and not (_is_attention(source) and like.ndim == 3 and like.shape[-1] <= fused.WIDEST_ROW):
             return False
-        if self._proven("quantising", fused.check_norm_quantise, like, int(like.shape[-1]), bool(found)):
+        if self._proven(fused.check_norm_quantise, like, int(like.shape[-1]), bool(found)):
             with self.graph.inserting_before(node):
                 inputs = (found[0], self._factor(*found[1:3]), found[3]) if found else (source, None, 0.0)
                 self._replace(node, self.graph.call_function(fused.norm_quantise_op, inputs))
@@ -195,8 +196,8 @@ class _Rewriter:
         self.graph.erase_node(old)
 
 
-def rewrite(module: GraphModule, refusals: dict[str, str]) -> None:
-    """Notes in `refusals` each kernel that failed its self-check, and why."""
+def rewrite(module: GraphModule, refusals: dict[str, Verdict]) -> None:
+    """Notes in `refusals` each kernel that failed its self-check."""
     rewriter = _Rewriter(module, refusals)
     for node in module.graph.find_nodes(op="call_function", target=quantise_op):
         rewriter.shared_input(node)

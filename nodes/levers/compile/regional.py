@@ -1,29 +1,36 @@
-"""Swaps compiled blocks in for the length of each model call."""
+"""Regional compilation: each kind of block is compiled once, and runs in every such block's place."""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
+import comfy.model_management
 import torch
-from comfy.ldm.modules.attention import BasicTransformerBlock
-from comfy.patcher_extension import WrappersMP, get_all_wrappers
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor
+from torch.nn import Module
 
 from ....profiling.finding import Finding
-from ...blocks.arguments import Arguments, copied, tensors_in
-from ...blocks.families import blocks_to_compile, family_of
-from ...blocks.hooks import Depth, around_blocks
+from ...blocks.arguments import PLAIN, Arguments, copied, is_data, options_in, with_options
+from ...blocks.discovery import Block, find_blocks
+from ...blocks.hooks import Depth, around_blocks, around_network
+from ...blocks.quirks import quirks_of
+from ...blocks.streams import known_layout, surveying
+from ...engine import streaming
+from ...host import other_packs
+from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
-from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
-from ..attention import chunked as chunked_attention
-from ..attention.override import only_launches_kernels
+from ...host.wrappers import OVERRIDE, set_wrapper, uncompiled, wrap_model_calls
+from ..attention import uncompiled as attention
+from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
-from .cuda_graphs import Graphs
+from .cuda_graphs import LEAST_FREE_BYTES, Graphs
+from .remedies import remedy_for
 from .speedup import size_of
 
 KEY = "dyno.compile"
@@ -33,134 +40,166 @@ RECOMPILE_LIMIT = 32
 _kinds: dict[str, CompiledKind] = {}
 
 
-def _remedy(failure: str) -> str:
-    text = failure.lower()
-    if "python.h" in text:
-        return (
-            "Install Python's headers: "
-            "python3-dev on Linux, or the include and libs folders for portable ComfyUI. Then restart."
-        )
-    if "triton" in text:
-        return "Install the Triton that matches your torch (triton-windows on Windows), and restart ComfyUI."
-    if "too long" in text or "filenotfound" in text and os.name == "nt":
-        return "Set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to a short path, such as C:\\tc, and restart ComfyUI."
-    if "compiler" in text or "c++" in text:
-        return "Install a C++ compiler (g++ on Linux, Visual Studio's Build Tools on Windows), and restart ComfyUI."
-    return "Bypass Dyno Compile for this model, and report this message."
-
-
-def _kind(name: str, module: Any, settings: CompileSettings) -> CompiledKind:
+def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
     layout = [(key, tuple(p.shape), p.dtype) for key, p in module.named_parameters()]
     identity = f"{type(module).__module__} {type(module).__name__} {name} {layout} {settings}"
-    if identity not in _kinds:
+    if identity not in _kinds or _kinds[identity].deserves_another_try:
         _kinds[identity] = CompiledKind(name, identity, settings)
     return _kinds[identity]
 
 
+def _constants(options: dict[str, Any]) -> Hashable:
+    """The options that compiled code could have been specialised on."""
+    return tuple(
+        (key, value) for key, value in options.items() if isinstance(value, PLAIN) and type(value) is not slice
+    )
+
+
 class _Run:
-    def __init__(self, settings: CompileSettings, network: Any, graphs: Graphs) -> None:
-        family = family_of(network)
-        self.settings, self.known, self.graphs = settings, family is not None, graphs
-        self.stacks = {stack.name: stack for stack in (*family.stacks, *family.also_compiled)} if family else {}
-        self.replays: Counter[str] = Counter()
-        self.lists = blocks_to_compile(network)
-        self.kinds = {
-            f"{name}.{i}": _kind(name.rpartition(".")[2], block, settings)
-            for name, blocks in self.lists.items()
-            for i, block in enumerate(blocks)
-        }
-        self.whole = _kind("model", network, settings) if settings.scope == "model" else None
+    def __init__(self, settings: CompileSettings, patcher: Any, graphs: Graphs) -> None:
+        self.settings, self.graphs, self.model, self.is_dynamic = settings, graphs, patcher.model, patcher.is_dynamic()
+        self.network, self.device = uncompiled(self.model.diffusion_model), patcher.load_device
+        self.blocks = find_blocks(self.network)
+        self.layout = known_layout(self.network, self.blocks)
+        worthwhile = [block for block in self.blocks if quirks_of(block.module).worth_compiling]
+        self.kinds = {block: _kind(block.stack.rpartition(".")[2], block.module, settings) for block in worthwhile}
+        self.whole = _kind("model", self.network, settings) if settings.scope == "model" else None
+        self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
         self.calls: Counter[CompiledKind] = Counter()
+        self.replays: Counter[str] = Counter()
         self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
         self.recompiles: list[str] = []
+        self.eager: dict[str, str] = {}  # blocks that ran uncompiled, and why
+        self.not_whole: str | None = None  # why scope = model compiled by block
 
     def _count(self, kind: CompiledKind, arguments: Arguments) -> None:
         self.calls[kind] += 1
         if kind not in self.sizes:
             self.sizes[kind] = size_of(arguments)
 
-    def _block(self, name: str, block: Any, *args: Any, **kwargs: Any) -> Any:
-        options = kwargs.get("transformer_options") or {}
-        unet = isinstance(block, BasicTransformerBlock)
-        patched = bool(options.get("patches") or (unet and options.get("patches_replace")))
-        if (self.known or unet) and options and not patched:
-            # These blocks read nothing else of it, and the rest differs from block to block and step to step.
-            kwargs["transformer_options"] = {key: options[key] for key in (OVERRIDE,) if key in options}
-        if (self.known or unet) and args:
+    def _obstacle(self, block: Block, options: dict[str, Any], arguments: Arguments) -> str | None:
+        if names := other_packs.patches_inside_blocks(options):
+            return f"another node's patch runs inside them ({', '.join(names)})"
+        if other_packs.attention_override(options) and any(map(callable, (*arguments[0], *arguments[1].values()))):
+            return "they are handed a function that leads to another node's attention"
+        if hasattr(block.module, "_orig_mod"):
+            return "another node has compiled them"
+        if other_packs.is_patched(block.parts):
+            return "another node has hooked or replaced one of their layers"
+        if self.is_dynamic and streaming.run_of(self.model) is None:
+            return "this ComfyUI pages their weights in a way that Dyno does not know"
+        return None
+
+    def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments) -> Any:
+        """The block's result, or None if it has to be called."""
+        kind, streams = self.kinds[block], self.layout and self.layout.streams.get(block.stack)
+        if not (self.settings.cuda_graphs and streams and streams.is_regular and kind.has_run):
+            return None
+        if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
+            return None
+        # Another pack's patch could keep a block's result, which a later replay would overwrite.
+        if other_packs.patch_names(options) or not is_capturable(options):
+            return None
+        if (results := self.graphs.replay(block, streams, kind.title, _constants(options), run, bare)) is None:
+            return None
+        self.replays[block.stack] += 1
+        return streams.returned(copied(results) if block.is_last else results)
+
+    def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        comfy.model_management.throw_exception_if_processing_interrupted()  # compiled layers do not ask
+        module, kind = block.module, self.kinds[block]
+        given = options_in(module, (args, kwargs))
+        narrowed = quirks_of(module).own_options
+        options = narrowed(given) if narrowed else given
+        if why := self._obstacle(block, options, (args, kwargs)):
+            self.eager[block.name] = why
+            return proceed(*args, **kwargs)
+        if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
             # Wan's first block alone is given a transposed view, which would be a second graph.
             args = (args[0].contiguous(), *args[1:])
-        self._count(kind := self.kinds[name], (args, kwargs))
+        bare = with_options(module, (args, kwargs), {})
+        self._count(kind, bare)
+        overridden = other_packs.attention_override(options) is not None
+        traced = options | {OVERRIDE: attention.deferred_override} if overridden else options
+        alone = not overridden and block not in self.has_own_logic
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return kind(block, args, kwargs, self.recompiles, not patched)
+            time_it = alone and kind.speedup is None and is_data((args, kwargs))
+            with attention.deferring_to(given):
+                return kind(module, *with_options(module, (args, kwargs), traced), self.recompiles, time_it)
 
-        # Another pack's patch could keep a block's result, which a later replay would overwrite.
-        alone = self.known and not patched and not options.get("patches_replace") and only_launches_kernels(options)
-        if not self.settings.cuda_graphs or not alone or kind.failure:
-            return run(args, kwargs)
-        list_name, _, index = name.rpartition(".")
-        stack = self.stacks[list_name]
-        streams = kind.keeps_its_streams and self.graphs.replay(stack, name, block, kind.title, run, (args, kwargs))
-        if streams:
-            self.replays[list_name] += 1
-            return stack.result(copied(streams) if int(index) == len(self.lists[list_name]) - 1 else streams)
-        result = run(args, kwargs)
-        before, after = (
-            [(t.shape, t.dtype) for t in side] for side in (stack.inputs(args, kwargs), tensors_in(result))
-        )
-        kind.keeps_its_streams = before == after
+        replayed = self._replayed(block, options, run, bare) if alone else None
+        result = run(*bare) if replayed is None else replayed
+        if traced is not given:  # a block may leave something in the options for those after it
+            given.update({key: value for key, value in traced.items() if key != OVERRIDE})
+        return result
+
+    def _network(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        placing = streaming.run_of(self.model)
+        if self.whole is not None and self.not_whole is None:
+            if other_packs.inside_network(self.network, options_in(self.network, (args, kwargs))):
+                self.not_whole = "Another node's code runs inside the network, and has to see each call"
+            elif (placing is None and self.is_dynamic) or (placing and not placing.holds_everything()):
+                self.not_whole = "The weights do not all fit on the card, and are fetched between blocks"
+            else:
+                self._count(self.whole, bare := with_options(self.network, (args, kwargs), {}))
+                with placing.everything_in_place() if placing else ExitStack():
+                    return self.whole(self.network, args, kwargs, self.recompiles, is_data(bare))
+            journal_of(self.model).settings["compile"] = asdict(replace(self.settings, scope="blocks"))
+        if self.settings.cuda_graphs:
+            self.graphs.check_room(self.device, bool(placing and placing.is_streaming))
+        with ExitStack() as hooks:
+            hooks.callback(self.graphs.end_call)
+            if self.layout is None:
+                hooks.enter_context(surveying(self.network, self.blocks))
+            hooks.enter_context(around_blocks(self.kinds, Depth.COMPILE, self._block))
+            result = proceed(*args, **kwargs)
+        self.layout = self.layout or known_layout(self.network, self.blocks)
         return result
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        model = executor.class_obj
-        config = torch._dynamo.config
-        with config.patch(recompile_limit=RECOMPILE_LIMIT) if hasattr(config, "recompile_limit") else nullcontext():
-            if self.whole is None:
-                try:
-                    with around_blocks(self.lists, Depth.COMPILE, self._block):
-                        return executor(*args, **kwargs)
-                finally:
-                    self.graphs.end_call()
-            options = options_of(args, kwargs)
-            # Other packs' wrappers and patches may count the calls that timing would add.
-            quiet = not options.get("patches") and not get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
-            network = model._modules["diffusion_model"]
-            model._modules["diffusion_model"] = _WholeModel(network, lambda *a, **k: self._whole(network, a, k, quiet))
-            try:
-                return executor(*args, **kwargs)
-            finally:
-                model._modules["diffusion_model"] = network
-
-    def _whole(self, network: Any, args: tuple[Any, ...], kwargs: dict[str, Any], quiet: bool) -> Any:
-        assert self.whole is not None
-        self._count(self.whole, (args, kwargs))
-        return self.whole(network, args, kwargs, self.recompiles, quiet)
+        if executor.class_obj is not self.model:  # a copy on another GPU
+            return executor(*args, **kwargs)
+        limit = torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
+        with limit, around_network(self.network, Depth.COMPILE, self._network):
+            return executor(*args, **kwargs)
 
     def findings(self) -> list[Finding]:
-        refusals = {kernel: why for kind in self.calls for kernel, why in kind.refusals.items()}
+        refusals = {name: verdict.refusal for kind in self.calls for name, verdict in kind.refusals.items()}
         evidence = " ".join(f"The one for {kernel} was tried, and {why}." for kernel, why in refusals.items())
         remedy = "None is needed: the plain code ran, and the picture is the same."
         found = [Finding("fusion_refused", "A fused kernel was not used", evidence, remedy)] if refusals else []
-        if self.graphs.refusal and self.settings.cuda_graphs:
-            evidence = f"One was tried on a real block, and {self.graphs.refusal}."
+        if self.settings.cuda_graphs and self.graphs.refusal:
+            evidence = f"One was tried on a real block, and {self.graphs.refusal.problem}."
             found.append(Finding("cuda_graphs_refused", "CUDA graphs were not used", evidence, remedy))
+        elif self.settings.cuda_graphs and self.graphs.lacks_room:
+            evidence = f"With under {LEAST_FREE_BYTES >> 30} GiB to spare, their memory is of more use to the weights."
+            found.append(Finding("cuda_graphs_no_room", "CUDA graphs stepped aside", evidence, remedy))
+        if self.eager:
+            reasons = Counter(self.eager.values())
+            evidence = " ".join(f"{n} of {len(self.blocks)} blocks, because {why}." for why, n in reasons.items())
+            remedy = "The picture is right. To have them compiled, bypass that node."
+            found.append(Finding("blocks_not_compiled", "Some blocks ran uncompiled", evidence, remedy))
+        if self.not_whole:
+            title, remedy = "The model was compiled by block, not as one", "Set scope to blocks."
+            found.append(Finding("compiled_by_block", title, f"{self.not_whole}.", remedy))
         return found
 
     def _savings(self) -> dict[str, float]:
         """Over this run. Empty unless every kind of block ran compiled, and was timed at about this size."""
         timed = [
-            (kind.saving, count)
+            (kind.speedup, count)
             for kind, count in self.calls.items()
-            if kind.saving and not kind.failure and kind.saving.holds_for(self.sizes[kind])
+            if kind.speedup and not kind.failure and kind.speedup.holds_for(self.sizes[kind])
         ]
         if not timed or len(timed) < len(self.calls):
             return {}
         # A replay launches the same kernels, so one that was timed as slower was disturbed.
         replays = sum(max(0.0, self.graphs.saved_ms.get(name, 0.0)) * count for name, count in self.replays.items())
         return {
-            "saved_ms": replays + sum(saving.ms * count for saving, count in timed),
-            "most_saved_ms": replays + sum(saving.most_ms * count for saving, count in timed),
-            "timed_ms": sum(saving.compiled_ms * count for saving, count in timed) - replays,
+            "saved_ms": replays + sum(speedup.ms * count for speedup, count in timed),
+            "most_saved_ms": replays + sum(speedup.most_ms * count for speedup, count in timed),
+            "timed_ms": sum(speedup.compiled_ms * count for speedup, count in timed) - replays,
         }
 
     def facts(self) -> dict[str, Any]:
@@ -168,58 +207,49 @@ class _Run:
         return self._savings() | {
             "replayed_blocks": self.replays.total(),
             "owner": next(iter(self.calls), None),
+            "has_breaks": any(kind.has_breaks for kind in self.calls),
             "recompiles": self.recompiles,
             "fallbacks": failures,
-            "remedy": _remedy(failures[0]) if failures else None,
+            "remedy": remedy_for(failures[0]) if failures else None,
             "total_ms": sum(kind.total_ms for kind in self.calls),
         }
 
 
-class _WholeModel:
-    def __init__(self, network: Any, call: Callable[..., Any]) -> None:
-        self.__dict__.update(_orig_mod=network, _call=call)
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._orig_mod, attribute)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-
-def _without_dynamic_vram(patcher: Any) -> Any:
-    """Paging a weight in cannot be compiled. The host's way out loads the model again, so that copy is kept."""
-    if not patcher.is_dynamic():
-        return patcher.clone()
-    twin = patcher.clone(disable_dynamic=True, model_override=getattr(patcher.model, "dyno_static_twin", None))
-    patcher.model.dyno_static_twin = twin.get_clone_model_override()
-    return twin
+def _on_detach(patcher: Any, unpatch_all: bool) -> None:
+    if unpatch_all and (graphs := getattr(patcher.model, "dyno_graphs", None)):
+        graphs.release()
 
 
 def compiled(source: Any, settings: CompileSettings) -> Any:
-    if settings.scope == "blocks" and not blocks_to_compile(source.get_model_object("diffusion_model")):
+    if settings.scope == "blocks" and not find_blocks(source.get_model_object("diffusion_model")):
         raise ValueError("This model has no repeated blocks that Dyno can find. Set scope to model.")
-    patcher = _without_dynamic_vram(source)
+    patcher = source.clone()
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, STOCK_KEY)
     patcher.model_options.pop("torch_compile_kwargs", None)
 
     def sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        model = guider.model_patcher.model
+        model, device = guider.model_patcher.model, guider.model_patcher.load_device
         # A block cache decides between blocks, which one graph of the whole model cannot allow.
         by_block = guider.model_options.get("dyno_block_cache") and settings.scope == "model"
         actual = replace(settings, scope="blocks") if by_block else settings
         graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
         graphs.start_run()
-        run, journal = _Run(actual, uncompiled(model.diffusion_model), graphs), journal_of(model)
+        run, journal = _Run(actual, guider.model_patcher, graphs), journal_of(model)
         journal.settings["compile"] = asdict(actual)
-        if chunked_attention.is_the_default():
-            extra_args["model_options"]["transformer_options"].setdefault(OVERRIDE, chunked_attention.host_attention)
+        if attention.chunked_is_the_default():
+            extra_args["model_options"]["transformer_options"].setdefault(OVERRIDE, attention.host_attention)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
-            return executor(guider, sigmas, extra_args, *rest, **more)
+            with casting_alike(run.network):
+                return executor(guider, sigmas, extra_args, *rest, **more)
         finally:
             journal.compile = run.facts()
             journal.findings += run.findings()
+            graphs.end_run(device)
 
+    streaming.add_streaming(patcher)
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
     overlap_steps(patcher)
     return patcher

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....profiling.timers import now_ms
-from ...blocks.arguments import Arguments, copied, outer_tensors
+from ...blocks.arguments import Arguments, copied_call, outer_tensors
 
 TURNS = 3
 SIMILAR_SIZE = 1.25
@@ -28,12 +28,12 @@ class Speedup:
         return max(size, self.size) <= SIMILAR_SIZE * min(size, self.size)
 
 
-def time_speedup(eager: Callable[..., Any], compiled: Callable[..., Any], arguments: Arguments) -> Speedup:
+def time_speedup(eager: Any, compiled: Callable[..., Any], arguments: Arguments) -> Speedup:
     """The two take turns, so that another program's burst of work slows both. `compiled` must have run before."""
     device = outer_tensors(arguments)[0].device
 
     def timed(call: Callable[..., Any]) -> float:
-        args, kwargs = copied(arguments)
+        args, kwargs = copied_call(eager, arguments)
         start = now_ms(device)
         call(*args, **kwargs)
         return now_ms(device) - start

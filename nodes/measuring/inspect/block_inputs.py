@@ -8,8 +8,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...blocks.families import family_of, stacks_of
-from ...blocks.hooks import repeated_blocks
+from ...blocks.discovery import find_blocks, main_stacks
 from ...engine.matmul import FEWEST_FAST_ROWS
 from ...host.malloc_graph import unrecorded_allocations
 from ..sampling_setup import Setup, without_levers
@@ -21,16 +20,12 @@ class _Seen(Exception):
 
 def find_block(network: Any, wanted: str) -> str:
     """`wanted` is a block's name, or its number among the main blocks."""
-    family, every = family_of(network), repeated_blocks(network)
-    main = [
-        f"{name}.{i}"
-        for name, blocks in (stacks_of(network, family) if family else every).items()
-        for i in range(len(blocks))
-    ]
+    every = find_blocks(network)
+    main = [block.name for blocks in main_stacks(every) for block in blocks]
     wanted = wanted.strip()
     if wanted.isdecimal() and int(wanted) < len(main):
         return main[int(wanted)]
-    if any(wanted == f"{name}.{i}" for name, blocks in every.items() for i in range(len(blocks))):
+    if any(wanted == block.name for block in every):
         return wanted
     raise ValueError(
         f'This model has no block "{wanted[:100]}". '

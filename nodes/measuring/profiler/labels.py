@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ....profiling.kernel_capture.capture import annotate
-from ...blocks.hooks import Depth, around_blocks, repeated_blocks
+from ...blocks.discovery import Block, find_blocks
+from ...blocks.hooks import Depth, around_blocks
 from ...host.wrappers import OVERRIDE
 
 
-def _labelled_block(name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with annotate("block", name):
+def _labelled_block(block: Block, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with annotate("block", block.name):
         return call(*args, **kwargs)
 
 
@@ -27,6 +28,7 @@ def _labelled_attention(previous: Any) -> Callable[..., Any]:
                 else default(q, k, v, heads, *args, **kwargs)
             )
 
+    attend.previous = previous  # type: ignore[attr-defined]  # so that the levers see whose it is
     return attend
 
 
@@ -35,7 +37,7 @@ def labelled(network: Any, options: dict[str, Any], compile_scope: str | None, c
     """For the length of one model call, whose own `options` these are."""
     with ExitStack() as labels:
         if not hasattr(network, "_orig_mod") and compile_scope != "model":
-            labels.enter_context(around_blocks(repeated_blocks(network), Depth.LABEL, _labelled_block))
+            labels.enter_context(around_blocks(find_blocks(network), Depth.LABEL, _labelled_block))
         if not compiled:
             options[OVERRIDE] = _labelled_attention(options.get(OVERRIDE))
         yield

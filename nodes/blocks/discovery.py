@@ -1,0 +1,74 @@
+"""Finds a network's repeated blocks, from its modules alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.nn import Module, ModuleDict, ModuleList, Sequential
+
+from ..host.wrappers import uncompiled
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    name: str  # such as layers.3
+    stack: str  # the name of its list, such as layers
+    index: int
+    is_last: bool
+    container: Module
+    key: str
+
+    @property
+    def module(self) -> Module:
+        """What is in its place now. Other packs swap blocks for the length of a model call."""
+        module = self.container._modules[self.key]
+        assert module is not None
+        return module
+
+    @cached_property
+    def parts(self) -> list[Module]:
+        return list(self.module.modules())
+
+    @cached_property
+    def size(self) -> int:
+        """In weights."""
+        return sum(map(torch.Tensor.numel, self.module.parameters()))
+
+
+def _is_block(module: Module) -> bool:
+    only_holds = isinstance(module, (ModuleList, ModuleDict, Sequential))
+    return not only_holds and sum(hasattr(part, "in_features") for part in module.modules()) > 1
+
+
+def find_blocks(network: Module, prefix: str = "") -> list[Block]:
+    """The members of the outermost lists of blocks. A block is a module that holds several linear layers."""
+    found: dict[Module, Block] = {}
+    for name, child in uncompiled(network).named_children():
+        members = dict(child.named_children()) if isinstance(child, (ModuleList, ModuleDict)) else {}
+        stack = prefix + name
+        if any(map(_is_block, members.values())):
+            keys = enumerate(members)
+            blocks = [Block(f"{stack}.{key}", stack, i, i == len(members) - 1, child, key) for i, key in keys]
+        else:
+            blocks = find_blocks(child, f"{stack}.")
+        for block in blocks:
+            found.setdefault(block.module, block)
+    return list(found.values())
+
+
+def by_stack(blocks: list[Block]) -> dict[str, list[Block]]:
+    stacks: dict[str, list[Block]] = {}
+    for block in blocks:
+        stacks.setdefault(block.stack, []).append(block)
+    return stacks
+
+
+def size_of_stack(blocks: list[Block]) -> int:
+    return sum(block.size for block in blocks)
+
+
+def main_stacks(blocks: list[Block]) -> list[list[Block]]:
+    """Without those that refine one input. Before a network has run, only their names tell them."""
+    return [its_blocks for stack, its_blocks in by_stack(blocks).items() if "refiner" not in stack]

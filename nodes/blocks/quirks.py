@@ -1,0 +1,58 @@
+"""What a block's calls do not show. Each entry is keyed on the block's class, so it holds for every network
+that uses the class or a subclass of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..host.wrappers import uncompiled
+
+
+@dataclass(frozen=True)
+class Quirks:
+    parameters: tuple[str, ...] = ()  # the names of its positional arguments, where `forward` takes `*args`
+    # Parts of a stream that must each be steady before a step is skipped, from the arguments by name.
+    spans: Callable[[dict[str, Any]], list[slice]] | None = None
+    skippable: bool = True
+    worth_compiling: bool = True
+    # The options that matter to this call. Compiled code is specialised on each one that the block reads.
+    own_options: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+
+
+def _audio_and_video(arguments: dict[str, Any]) -> list[slice]:
+    return [slice(start, end) for start, end, *_ in arguments["mod_segments"][-2:]]
+
+
+def _without_other_blocks_patches(options: dict[str, Any]) -> dict[str, Any]:
+    """A UNet's block works out its own address in order to look for a patch."""
+    place = options.get("block") or (None, None)
+    addresses = place, (place[0], place[1], options.get("block_index", 0))
+    if any(address in patches for patches in options.get("patches_replace", {}).values() for address in addresses):
+        return options
+    return {key: value for key, value in options.items() if key not in ("block", "block_index", "patches_replace")}
+
+
+QUIRKS = {
+    # A hundredth of the step, and it would be compiled again for each length of prompt.
+    "comfy.ldm.hunyuan_video.model.TokenRefinerBlock": Quirks(worth_compiling=False),
+    "comfy.ldm.minimax.model.DiTBlock": Quirks(spans=_audio_and_video),
+    # A UNet's blocks lie between convolutions, at several sizes.
+    "comfy.ldm.modules.attention.BasicTransformerBlock": Quirks(
+        skippable=False, own_options=_without_other_blocks_patches
+    ),
+    "comfy.ldm.modules.diffusionmodules.mmdit.JointBlock": Quirks(parameters=("context", "x")),
+}
+
+
+@functools.cache
+def _for_class(kind: Any) -> Quirks:
+    names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+    return next((QUIRKS[name] for name in names if name in QUIRKS), Quirks())
+
+
+def quirks_of(block: Any) -> Quirks:
+    kind: Any = type(uncompiled(block))
+    return _for_class(kind)

@@ -1,0 +1,178 @@
+"""Carries out a plan: fills the resident blocks' pages, and passes the other blocks through a ring of slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...host import dynamic_vram
+from ...host.dynamic_vram import Pager
+from ...host.malloc_graph import unrecorded_allocations
+from ...host.transfers import Link, Pinned, PinRefused, Ticket
+from .bundle import Bundle, Place
+from .placement import Placement
+from .plan import Plan, streaming_from
+from .schedule import Schedule
+
+
+class Streamer:
+    """For one run. The copies stay outside the blocks, so compiled code sees only weights that are on the card."""
+
+    def __init__(self, patcher: Any, placement: Placement, pager: Pager | None, link: Link) -> None:
+        self.patcher, self.placement, self.pager, self.link = patcher, placement, pager, link
+        self.by_name = {bundle.name: bundle for bundle in placement.bundles}
+        self.sizes = [bundle.size for bundle in placement.bundles]
+        self.plan, self.most_slots = Plan(len(self.sizes), 0, 0), 1
+        self.schedule = Schedule(placement.order, (), 0)
+        self.slots: list[Tensor] = []
+        self.freed: list[Ticket] = []  # when each slot's last block had run
+        self.arrived: list[Ticket] = []
+        self.places: dict[str, Place] = {}
+        self.fetched_bytes = self.reclaimed_bytes = 0
+        self.unpinned: str | None = None  # why
+
+    @property
+    def streamed(self) -> list[Bundle]:
+        return self.placement.bundles[self.plan.resident :]
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(slot.nbytes for slot in self.slots)
+
+    def _stage(self, bundle: Bundle) -> Pinned | None:
+        """A model that fits is fetched once, and needs no copy in main memory. A patcher without dynamic VRAM has
+        pinned the weights where they lie."""
+        if self.pager is None or self.unpinned or not (self.streamed or bundle.fetches):
+            return None
+        try:
+            return Pinned(bundle.size)
+        except PinRefused as refusal:
+            self.unpinned = str(refusal)
+            return None
+
+    def _fetch(self, bundle: Bundle, place: Place, after: Ticket) -> Ticket:
+        self.fetched_bytes += bundle.size
+        if (staged := bundle.staged) is not None:
+            return self.link.copy(lambda: place.bytes.copy_(staged.bytes, non_blocking=True), after, bundle.size)
+        pinned = self._stage(bundle)
+
+        def load() -> None:
+            bundle.load(place, self.patcher, self.link.stream)
+            if pinned is not None:  # back from the card, so that no later fetch has to cast or merge
+                pinned.bytes.copy_(place.bytes, non_blocking=True)
+
+        with unrecorded_allocations():
+            arrival = self.link.copy(load, after)
+        bundle.staged, bundle.fetches = pinned, bundle.fetches + 1
+        return arrival
+
+    def _claim_home(self, bundle: Bundle) -> Place | None:
+        """Pins the bundle's pages, and has them filled if they have lost their contents."""
+        assert self.pager is not None
+        home = self.placement.homes[bundle.name]
+        if (signature := self.pager.claim(home.span)) is None:
+            return None
+        try:
+            home.place = home.place or bundle.place_in(self.pager.tensor(home.span))
+            if signature != home.signature:
+                home.signature = None
+                dynamic_vram.mark_as_overwritten(bundle.modules)
+                home.arrival, home.signature = self._fetch(bundle, home.place, self.link.computed()), signature
+        except BaseException:
+            self.pager.unpin(home.span)
+            raise
+        return home.place
+
+    def _make_slots(self, plan: Plan) -> None:
+        self.release()
+        self.plan = plan
+        if self.pager is not None:
+            first = self.placement.homes[self.streamed[0].name].span[0] if self.streamed else None
+            self.pager.keep_up_to(first)
+        with unrecorded_allocations():
+            device = self.link.device
+            self.slots = [torch.empty(plan.slot_bytes, dtype=torch.uint8, device=device) for _ in range(plan.slots)]
+        self.freed, self.arrived = [self.link.computed()] * plan.slots, [None] * plan.slots
+        self.schedule = Schedule(self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots)
+
+    def _give_way(self, bundle: Bundle) -> None:
+        """The pager has the last word: it has no room for this block, and so none for those of lower priority."""
+        resident = self.placement.bundles.index(bundle)
+        self.reclaimed_bytes += sum(self.sizes[resident : self.plan.resident])
+        self._make_slots(streaming_from(resident, self.sizes, self.most_slots))
+
+    def follow(self, plan: Plan, most_slots: int, changed_order: bool = False) -> None:
+        """Between calls of the network. Resident blocks that are not on the card yet are sent for at once."""
+        self.most_slots = plan.slots or most_slots
+        if plan != self.plan or changed_order or len(self.slots) != plan.slots:
+            self._make_slots(plan)
+        for name in self.placement.order if self.pager else ():
+            bundle = self.by_name.get(name)
+            if bundle is None or name in self.schedule.slot_of or bundle.staged is None:
+                continue  # from pageable memory a copy holds Python up, so it gains nothing by coming early
+            if self._claim_home(bundle) is None:
+                self._give_way(bundle)
+            elif self.pager:
+                self.pager.unpin(self.placement.homes[name].span)
+
+    def _fetch_into_slot(self, name: str) -> None:
+        slot, bundle = self.schedule.slot_of[name], self.by_name[name]
+        if name not in self.places:
+            self.places[name] = bundle.place_in(self.slots[slot])
+        self.schedule.holds[slot] = None
+        self.arrived[slot] = self._fetch(bundle, self.places[name], self.freed[slot])
+        self.schedule.holds[slot] = name
+
+    def prefetch(self, after: str | None) -> None:
+        for name in self.schedule.due_after(after):
+            self._fetch_into_slot(name)
+
+    @contextmanager
+    def at_home(self, bundle: Bundle) -> Iterator[bool]:
+        """Gives False if the pager has no room for it."""
+        if self.pager is None or (place := self._claim_home(bundle)) is None:
+            yield False
+            return
+        home = self.placement.homes[bundle.name]
+        try:
+            self.link.wait(home.arrival)
+            home.arrival = None
+            with bundle.lent(place):
+                yield True
+        finally:
+            self.pager.unpin(home.span)
+
+    @contextmanager
+    def _in_slot(self, bundle: Bundle) -> Iterator[None]:
+        if not self.schedule.is_fetched(bundle.name):
+            self._fetch_into_slot(bundle.name)
+        slot = self.schedule.slot_of[bundle.name]
+        self.link.wait(self.arrived[slot])
+        self.arrived[slot] = None
+        try:
+            with bundle.lent(self.places[bundle.name]):
+                yield
+        finally:
+            self.freed[slot] = self.link.computed()
+
+    @contextmanager
+    def on_the_card(self, name: str) -> Iterator[None]:
+        """Around the call of that block."""
+        with ExitStack() as lending:
+            if (bundle := self.by_name.get(name)) is not None:
+                if name not in self.schedule.slot_of and not lending.enter_context(self.at_home(bundle)):
+                    self._give_way(bundle)
+                if name in self.schedule.slot_of:
+                    lending.enter_context(self._in_slot(bundle))
+            yield
+        self.prefetch(name)
+
+    def release(self) -> None:
+        """No copy is under way afterwards, so nothing can land in memory that has been given back."""
+        self.link.drain()
+        self.slots, self.places = [], {}
+        self.schedule = Schedule(self.placement.order, (), 0)

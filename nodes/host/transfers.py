@@ -1,0 +1,93 @@
+"""Pinned memory, counted against the host's own limits, and a stream that copies while the GPU computes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import torch
+
+Ticket = Any  # a moment on one of the two streams
+
+
+class PinRefused(Exception):
+    pass
+
+
+class Pinned:
+    """Bytes in main memory that the GPU can fetch by itself."""
+
+    def __init__(self, size: int) -> None:
+        memory = comfy.model_management
+        if not memory.ensure_pin_budget(size):
+            raise PinRefused("main memory is short")
+        try:
+            # torch's pinned pool would round the size up to a power of two, and never give it back.
+            self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
+        except RuntimeError:
+            raise PinRefused("main memory is short") from None
+        if not memory.ensure_pin_registerable(size) or not memory.pin_memory(self.bytes):
+            raise PinRefused("pinning is off, or the system refused it")
+        weakref.finalize(self, memory.unpin_memory, self.bytes).atexit = False
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    stream: Any = torch.cuda.Stream(device)
+    stream.as_context = torch.cuda.stream  # as the host's own streams have
+    return stream
+
+
+class Link:
+    """Off CUDA, a copy is simply made at once."""
+
+    def __init__(self, device: torch.device, timed: bool) -> None:
+        self.device, self.timed = device, timed and device.type == "cuda"
+        self.stream = _copy_stream(device) if device.type == "cuda" else None
+        self._waits: list[tuple[Ticket, Ticket]] = []
+        self._copies: list[tuple[Ticket, Ticket, int]] = []
+
+    def _mark(self, stream: Any) -> Ticket:
+        return stream.record_event(torch.cuda.Event(enable_timing=self.timed))
+
+    def computed(self) -> Ticket:
+        """The moment at which all that is queued to compute has ended."""
+        return self.stream and self._mark(torch.cuda.current_stream(self.device))
+
+    def copy(self, work: Callable[[], object], after: Ticket, pinned_bytes: int = 0) -> Ticket:
+        """`pinned_bytes` says that this is one plain copy, which shows the link's speed."""
+        if self.stream is None:
+            work()
+            return None
+        if after is not None:
+            self.stream.wait_event(after)
+        start = self._mark(self.stream) if self.timed and pinned_bytes else None
+        with torch.cuda.stream(self.stream):
+            work()
+        end = self._mark(self.stream)
+        if start is not None:
+            self._copies.append((start, end, pinned_bytes))
+        return end
+
+    def wait(self, copied: Ticket) -> None:
+        """The GPU waits, not Python."""
+        if copied is not None:
+            start = self.computed() if self.timed else None
+            torch.cuda.current_stream(self.device).wait_event(copied)
+            if start is not None:
+                self._waits.append((start, self.computed()))
+
+    def drain(self) -> None:
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def figures(self) -> dict[str, float | None]:
+        if not self.timed:
+            return {"wait_ms": None, "link_gib_s": None}
+        torch.cuda.synchronize(self.device)
+        ms = sum(start.elapsed_time(end) for start, end, _ in self._copies)
+        speed = sum(size for *_, size in self._copies) / 2**30 / ms * 1e3 if ms else None
+        return {"wait_ms": sum(start.elapsed_time(end) for start, end in self._waits), "link_gib_s": speed}
