@@ -15,7 +15,7 @@ from typing import Any
 import comfy.utils
 
 from ....profiling.report import Run
-from ...blocks.families import family_of
+from ...levers.cache.first_block import obstacle
 from ...levers.presets import Levers
 from ..sampling_setup import Setup
 from .comparing import can_interleave, in_turns
@@ -47,7 +47,7 @@ def other_compute(model: Any) -> str | None:
 
 
 def cache_methods(model: Any) -> list[str]:
-    return ["forecast", *(["first_block"] if family_of(model.get_model_object("diffusion_model")) else [])]
+    return ["forecast"] if obstacle(model.get_model_object("diffusion_model")) else ["forecast", "first_block"]
 
 
 def _share(trial: Trial, other: Trial) -> float:
