@@ -50,13 +50,13 @@ def _streaming(run: dict[str, Any]) -> dict[str, Any]:
         figures |= {"streamed_gib": facts["streamed_bytes"] / GIB, "fetched_gib": facts["fetched_bytes"] / GIB}
         figures |= {"wait_ms": facts["wait_ms"], "activation_gib": (facts["activation_bytes"] or 0) / GIB}
         figures |= {"chunks": facts["feed_forward_chunks"], "pinned": facts["pinned"]}
-    return figures | {"graphs": (run["compile"] or {}).get("graphs")}
+    return figures | {key: (run["compile"] or {}).get(key) for key in ("graphs", "replayed_blocks")}
 
 
 def steps(chains: dict[str, Chain]) -> Measure:
     def measure(contender: Contender, name: str) -> dict[str, Any]:
         few = name in ("peer", "other") or contender.rig.architecture.latents[0][2:] == (21, 60, 104)
-        first = contender.sample(chains[name], steps=1 if name in ("peer", "stock") else 3 - few)
+        first = contender.sample(chains[name], steps=1 if name in ("peer", "stock") else 2 if few else 5)
         outcome = contender.sample(chains[name], steps=3 if few else 6)
         figures = {"ms": outcome.step_ms, "python_ms": outcome.python_ms, "digest": outcome.digest[:8]}
         figures["steps_ms"] = [round(step["ms"]) for run in (first.run, outcome.run) for step in run["steps"]]
@@ -117,7 +117,8 @@ def cards(rig: Rig, model: str, sizes: Sequence[int], only: Sequence[str], other
     chains = {name: chain for name, chain in chains.items() if not only or name in only}
     for name in chains:
         rig.start(name, [], other if name == "other" else None)
-    rig.start("whole", [])
+    if "dyno" in chains:
+        rig.start("whole", [])
     write_models(rig.models, rig.architecture, ["gguf", *([format] if "stock" in chains else [])])
     if whole_prompt := model == "z_image" and rig.architecture.settings.get("dim") == 3840:
         write_encoder_and_vae(rig.models)
@@ -130,12 +131,19 @@ def cards(rig: Rig, model: str, sizes: Sequence[int], only: Sequence[str], other
         if figures := rig.try_with(server, lambda contender: measure(contender, name)):
             contender = rig.contenders[server]
             rig.say(f"{gib or 'whole'}, {name}", **figures, host_gib=contender.own_bytes() / GIB, card=gib)
-            if name == "dyno" and gib == sizes[0]:
-                (results / f"{model}.report").write_text(json.dumps(contender.report))
+            if name in ("dyno", "other") and gib == sizes[0] and model == "qwen_image":
+                capture(name)
+
+    def capture(name: str) -> None:
+        """Where a step's time goes, on the smallest card."""
+        if outcome := rig.attempt(name, chains[name], steps=4, kernels=True):
+            spent = {f"{kind}_ms": ms for kind, ms in (outcome.run["kernels"].get("categories") or {}).items()}
+            rig.say(f"capture, {name}", **spent, idle_ms=outcome.run["kernels"].get("idle_ms"))
+            (results / f"{model}-{name}.report").write_text(json.dumps(rig.contenders[name].report))
 
     if "dyno" in chains:
         row("whole", "dyno", WHOLE)
-    rig.stop("whole")
+        rig.stop("whole")
     for name in chains:
         wanted = {"dyno": sizes, "other": [sizes[0], WHOLE]}.get(name, [*sizes, WHOLE])
         for was, gib in itertools.pairwise([0, *wanted]):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -18,11 +19,18 @@ import host  # noqa: E402
 # Tests compare with float32 references, on a GPU too.
 host.enter(["--fp32-unet", "--disable-cuda-malloc"] if GPU else ["--cpu", "--use-pytorch-cross-attention"])
 
+import comfy.conds  # noqa: E402
+import comfy.model_base  # noqa: E402
 import comfy.model_detection  # noqa: E402
 import comfy.model_management  # noqa: E402
 import folder_paths  # noqa: E402
 
 pytest.register_assert_rewrite("support")
+
+if not GPU and importlib.util.find_spec("triton"):
+    from support.interpreter import round_as_a_gpu_does
+
+    round_as_a_gpu_does()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,6 +51,22 @@ def host_state(tmp_path, monkeypatch):
         yield
         comfy.model_management.interrupt_current_processing(False)
         comfy.model_management.unload_all_models()
+
+
+@pytest.fixture(autouse=True)
+def short_padding(request, monkeypatch):
+    """The host pads FLUX.2's text to 512 tokens, which would be nine tenths of a tiny model's work. It is 32 here,
+    for the stock model and ours alike. Servers keep the real padding."""
+
+    def extra_conds(model, **conds):
+        found = padded(model, **conds)
+        if (text := conds.get("cross_attn")) is not None:
+            found["c_crossattn"] = comfy.conds.CONDRegular(found["c_crossattn"].cond[:, -max(32, text.shape[1]) :])
+        return found
+
+    padded = comfy.model_base.Flux2.extra_conds
+    if not request.node.get_closest_marker("real_padding"):
+        monkeypatch.setattr(comfy.model_base.Flux2, "extra_conds", extra_conds)
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ ago, and from the highest address down."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
@@ -13,6 +14,8 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 from torch.nn import Module
+
+from .allocator import graph_pool_bytes
 
 Span = tuple[int, int]  # an address and a size
 
@@ -33,6 +36,30 @@ def mark_as_overwritten(modules: Iterable[Module]) -> None:
         vars(module)["_v_signature"] = None
         vars(module).pop("_v_weight", None)
         vars(module).pop("_v_bias", None)
+
+
+def _ranges(device: torch.device) -> dict[Any, bool]:
+    """Each loaded model's, the one loaded longest ago first, and whether that model is in use."""
+    patchers = [patcher for patcher in reversed(comfy.model_management.loaded_models()) if patcher is not None]
+    return {
+        vbar: patcher.model.dynamic_pins[device]["active"]
+        for patcher in patchers
+        if patcher.is_dynamic() and patcher.load_device == device and (vbar := patcher._vbar_get()) is not None
+    }
+
+
+@contextmanager
+def keeping_every_page(device: torch.device) -> Iterator[None]:
+    """To take a page the pager waits for the GPU, which would spoil a CUDA graph that is being recorded. What a
+    recording allocates gets no memory until it is replayed."""
+    ranges = _ranges(device)
+    for vbar in ranges:
+        vbar.set_watermark_limit(vbar.max_size)
+    try:
+        yield
+    finally:
+        for vbar in ranges:
+            vbar.set_watermark_limit(0)
 
 
 class Pager:
@@ -71,16 +98,24 @@ class Pager:
         """Gives back every page from that address up. None lifts the limit."""
         self.vbar.set_watermark(self.vbar.max_size if address is None else address - self.vbar.base_addr)
 
+    def _idle(self) -> list[Any]:
+        return [vbar for vbar, in_use in _ranges(self.device).items() if vbar is not self.vbar and not in_use]
+
     def room(self) -> int:
         """The bytes that this model's weights and its activations could have, after what the user reserves."""
-        memory, idle = comfy.model_management, {}
-        for patcher in memory.loaded_models():
-            if patcher is not None and patcher.is_dynamic() and patcher.load_device == self.device:
-                vbar, in_use = patcher._vbar_get(), patcher.model.dynamic_pins[self.device]["active"]
-                if vbar is not None and vbar is not self.vbar and not in_use:
-                    idle[id(vbar)] = vbar.loaded_size()
-        reserved = memory.extra_reserved_memory() + args.vram_headroom * 2**30
-        return int(memory.get_free_memory(self.device) + self.vbar.loaded_size() + sum(idle.values()) - reserved)
+        paged = sum(vbar.loaded_size() for vbar in (self.vbar, *self._idle()))
+        free = comfy.model_management.get_free_memory(self.device) + graph_pool_bytes(self.device)
+        return free + paged - _reserved()
+
+    def clear(self, size: int) -> None:
+        """Takes pages from idle models until that much is free. For memory that the pager does not see coming."""
+        for vbar in self._idle():
+            if (short := size + _reserved() - comfy.model_management.get_free_memory(self.device)) > 0:
+                vbar.free_memory(short)
+
+
+def _reserved() -> int:
+    return int(comfy.model_management.extra_reserved_memory() + args.vram_headroom * 2**30)
 
 
 def pager_of(patcher: Any) -> Pager | None:

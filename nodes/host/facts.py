@@ -83,12 +83,16 @@ def _loras(patcher: Any, layers: list[Any]) -> dict[str, Any]:
             p.hook_patches,
         )
 
+    # Dyno's streaming merges a LoRA once, into the block's pinned copy.
+    staged = getattr(vars(patcher.model).get("dyno_placement"), "staged_modules", ())
+
     def merges_each_step(layer: Any) -> bool:
         if hasattr(layer, "merges_each_step"):
             return layer.merges_each_step
         paged_out = getattr(layer, "weight_lowvram_function", None) and getattr(layer, "_v_signature", None) is None
         offloaded = any(getattr(f, "is_lowvram_patch", False) for f in getattr(layer, "weight_function", ()))
-        return bool(offloaded or (paged_out and _streamed_bytes(patcher)) or getattr(layer.weight, "patches", None))
+        refetched = paged_out and layer not in staged and _streamed_bytes(patcher)
+        return bool(offloaded or refetched or getattr(layer.weight, "patches", None))
 
     return {
         "patched_tensors": len(patcher.patches),

@@ -45,11 +45,14 @@ def test_scratch_does_not_outlive_a_failed_call(tmp_path):
 
 def test_no_row_scale_is_made_between_unpacked_matrices(tmp_path, monkeypatch):
     """Under cudaMallocAsync that left 1.4 GiB of Z-Image's pool in pieces too small to use."""
-    layers = list(engine_of(load(write(tmp_path, "gguf")[0], "fast", "fp8")).layers.values())
-    made, empty = [], torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: made.append(empty(*args, **kwargs)) or made[-1])
-    _warm_up(layers, DEVICE, torch.float32)
-    assert [id(layer.scale) for layer in layers] == [id(tensor) for tensor in made[: len(layers)]]
+    model = load(write(tmp_path, "gguf")[0], "fast", "fp8")
+    layers, made, empty = list(engine_of(model).layers.values()), [], torch.empty
+    with monkeypatch.context() as watching:
+        watching.setattr(torch, "empty", lambda *args, **kwargs: made.append(empty(*args, **kwargs)) or made[-1])
+        _warm_up(layers, DEVICE, torch.float32)
+    for layer in layers:
+        layer.to(DEVICE)(torch.ones(64, layer.in_features, device=DEVICE))
+    assert [id(layer.scale) for layer in layers] == [id(tensor) for tensor in made]
 
 
 def test_norms_are_cast_once_where_the_host_keeps_the_files_types(tmp_path, monkeypatch):

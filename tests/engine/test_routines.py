@@ -90,10 +90,11 @@ def by_routine(call, x):
 
 
 CASES = [("svdquant", "exact", 4), *itertools.product(["gguf", "int8_rotated"], ["exact", "int8"], [0, 4])]
-ON_A_GPU = list(itertools.product(FORMATS, ["exact", "int8", "fp8"], [0, 4]))
+EVERY_CASE = itertools.product(FORMATS, ["exact", "int8", "fp8"], [0, 4])
+ON_A_GPU = [pytest.param(*case, marks=pytest.mark.gpu) for case in EVERY_CASE if case not in CASES]
 
 
-@pytest.mark.parametrize(("format", "product", "rank"), ON_A_GPU if GPU else CASES)
+@pytest.mark.parametrize(("format", "product", "rank"), [*CASES, *ON_A_GPU])
 def test_one_blocks_routine_gives_the_next_blocks_result(tmp_path, monkeypatch, relaunching, format, product, rank):
     first, second = twins(tmp_path, format, product, rank)
     x, y = (torch.randn(2, 5, first.in_features).to(DEVICE, HALF) for _ in range(2))
@@ -203,7 +204,7 @@ def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
     journal = model.model.dyno_journal = Journal()
     FLUX2.sample(model, steps=1)
     (finding,) = (finding for finding in journal.findings if finding.id == "shortcut_refused")
-    assert "its result differed" in finding.evidence
+    assert "its result was off by" in finding.evidence
 
 
 def test_newer_hosts_do_not_record_the_call_that_is_noted_down(monkeypatch):

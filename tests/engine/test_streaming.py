@@ -10,6 +10,7 @@ from architectures import TINY
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.engine.streaming import add_streaming, feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
+from comfyui_dyno.nodes.host import facts
 from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support import pager
@@ -67,6 +68,16 @@ def test_dense_weights_follow_their_loras_and_are_merged_once(monkeypatch, link)
 
 
 @on_the_cpu
+@pytest.mark.parametrize("pins", [True, False])
+def test_a_lora_is_called_reapplied_only_where_no_pinned_copy_holds_it(monkeypatch, pins):
+    model = dense()
+    pager.small_card(monkeypatch, model, 0.6).pins = pins
+    monkeypatch.setattr(facts, "_streamed_bytes", lambda patcher: 1)  # only a dynamic patcher counts its pages
+    in_blocks = {key: value for key, value in LORA.items() if "blocks." in key}
+    assert ("lora_reapplied" in findings(profile(DEEP, with_lora(model, in_blocks), steps=2)[1])) != pins
+
+
+@on_the_cpu
 def test_the_report_gives_the_bytes_and_a_size_that_really_fits(monkeypatch):
     model = dense()
     size, card = model.model_size(), pager.small_card(monkeypatch, model, 0.75)
@@ -105,6 +116,15 @@ def test_the_pager_can_take_memory_at_any_time(monkeypatch, link):
     card.vbar.capacity, card.room = 2 * size, size // 2
     picture, run = profile(DEEP, model, steps=3)
     assert torch.equal(picture, expected) and card.vbar.loaded_size() <= card.room
+
+
+@on_the_cpu
+def test_a_block_whose_pages_were_a_slot_is_filled_again(monkeypatch, link):
+    expected, model = DEEP.sample(dense(), steps=1), dense()
+    card = pager.small_card(monkeypatch, model, 1.0)
+    for share in (1.0, 0.7, 1.0):
+        card.room = int(share * model.model_size())
+        assert torch.equal(DEEP.sample(model, steps=1), expected)
 
 
 @on_the_cpu

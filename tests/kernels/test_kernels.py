@@ -23,8 +23,7 @@ scaled_mm_triton = pytest.importorskip("comfyui_dyno.nodes.kernels.scaled_mm_tri
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter rounds to bfloat16 wrongly
 CODECS = [*BLOCK_TYPES, *dequantise.BYTE_TYPES, *dequantise.NIBBLE_VALUES]
-# The interpreter's rounding to FP8 is wrong too.
-EIGHT_BIT = [torch.int8, pytest.param(quantise.FP8, marks=pytest.mark.gpu)]
+EIGHT_BIT = [torch.int8, pytest.param(quantise.FP8, marks=pytest.mark.gpu)]  # the interpreter is slow
 
 
 @pytest.fixture(autouse=True)

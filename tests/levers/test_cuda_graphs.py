@@ -5,11 +5,14 @@ import pytest
 import torch
 from architectures import TINY
 
+from comfyui_dyno.nodes.engine.streaming import feed_forward
+from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, regional
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
+from support import pager
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import findings, lever, profile
 
@@ -51,6 +54,23 @@ def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):
     assert not base.model.dyno_graphs.shapes
     run = replayed(lever(DynoCache, base, method="first_block", threshold=10.0, max_skips=1))
     assert run["compile"]["replayed_blocks"] and any(step["cached"] for step in run["steps"])
+
+
+def test_streamed_blocks_are_replayed_and_their_graphs_serve_the_next_run(tmp_path, monkeypatch):
+    path, recordings, record = write(tmp_path, "gguf")[0], [], cuda_graphs.Graphs._record
+    expected = [FLUX2.sample(lever(DynoCompile, load(path), cuda_graphs=False), steps=4, seed=seed) for seed in (0, 1)]
+    model = lever(DynoCompile, load(path))
+    card = pager.small_card(monkeypatch, model, 0.7)
+    monkeypatch.setattr(feed_forward, "MOST_CHUNKS", 1)
+    monkeypatch.setattr(streaming, "used_and_held", lambda device: (0, 0))
+    monkeypatch.setattr(cuda_graphs.Graphs, "_record", lambda *args: recordings.append(1) or record(*args))
+    for seed, picture in enumerate(expected):
+        recordings.clear()
+        card.vbar.shrink_to(0)  # for the VAE
+        card.vbar.capacity = card.vbar.max_size
+        found, run = profile(FLUX2, model, steps=4, seed=seed)
+        assert torch.equal(found, picture) and run["memory"]["streaming"]["streamed_blocks"] > 1
+    assert not recordings and run["compile"]["replayed_blocks"] == 4 * run["memory"]["streaming"]["blocks"]
 
 
 def test_an_input_that_is_changed_in_place_between_calls_is_copied_again():

@@ -1,4 +1,4 @@
-"""Without a GPU the kernels run in Triton's interpreter, whose rounding to FP8 is wrong."""
+"""Without a GPU the kernels run in Triton's interpreter."""
 
 import random
 from collections import Counter
@@ -72,38 +72,35 @@ def assert_codes(codes, scale, expected):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Counts the operators of each rewritten graph, and runs it with the references standing in for Triton."""
+    """Counts the operators of each rewritten graph, and runs it as it is."""
     seen = Counter()
-    plain = {fused.gate_quantise_op: fused.gate_quantise_reference}
-    plain[fused.norm_quantise_op] = fused.norm_quantise_reference
 
     def run(graph, *_):
-        for node in graph.graph.nodes:
-            seen[fusion._name(node).rpartition(".")[2]] += 1
-            node.target = plain.get(node.target, node.target) if DEVICE == "cpu" else node.target
-        graph.recompile()
+        seen.update(fusion._name(node).rpartition(".")[2] for node in graph.graph.nodes)
         return graph
 
     torch._dynamo.reset()
     monkeypatch.setattr(regional, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", run)
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
-    monkeypatch.setattr(fused, "check_gate_quantise", lambda *_: selfcheck.Verdict("passed"))
-    monkeypatch.setattr(fused, "check_norm_quantise", lambda *_: selfcheck.Verdict("passed"))
     monkeypatch.setattr(selfcheck, "verdicts", {})
     for module in (rope, fused):
         monkeypatch.setattr(module, "TOKENS", 16)
-    times = iter([1.0, 2.0] * 10)
-    monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: next(times))
+    monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: 1.0)
+    monkeypatch.setattr(selfcheck.Verdict, "slower", False)
+    monkeypatch.setattr(compiled_kind.CompiledKind, "_time", lambda *_: None)  # eight more calls of each kind
     return seen
 
 
+# Each kind of block rotates Q and K. FLUX.2's double block has two SwiGLUs and its single block one. Z-Image has
+# three kinds of block, with one each. The others have one kind, and GELU.
 @pytest.mark.parametrize(
-    ("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 0), ("qwen_image", 2, 0), ("wan", 2, 0)]
+    ("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 3), ("qwen_image", 2, 0), ("wan", 2, 0)]
 )
 def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates):
     model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="fast", product="fp8"))
     picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)
+    assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"], run["findings"]
     assert (
         graphs["norm_rope"],
         graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"],
@@ -112,7 +109,6 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
     assert graphs["gate_quantise"] == gates
     if family == "z_image":  # two of its three kinds of block are modulated
         assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (2, 2, 7)
-    assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"]
     assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference
 
 

@@ -16,6 +16,8 @@ from PIL import Image
 
 from support.released import FILES, SAVED_FORMATS, dyno, key_paths, reports_of_nodes, run, sample, stored, unpack
 
+pytestmark = pytest.mark.real_padding
+
 REPORT, SLOWER, PICTURE = FILES / "report.json", FILES / "report-slower.json", FILES / "picture.png"
 GPU = torch.cuda.is_available()
 ROUNDING = 2e-3 if GPU else 1e-4  # of float32 sums in another order

@@ -1,4 +1,4 @@
-"""Dynamic VRAM and a copy stream, modelled on the CPU.
+"""Dynamic VRAM and a copy stream, modelled for any device.
 
 The pager follows comfy-aimdo's rules: pages are claimed and pinned, a watermark falls when memory is needed, and a
 page that was taken back has lost its contents and has a new serial number.
@@ -22,9 +22,9 @@ LOST = 0xFF  # as floats of any width, these bytes are NaN
 class Vbar:
     base_addr = 1 << 40
 
-    def __init__(self, size, capacity):
+    def __init__(self, size, capacity, device):
         self.max_size, self.capacity = size, capacity
-        self.memory = torch.full((size,), LOST, dtype=torch.uint8)
+        self.memory = torch.full((size,), LOST, dtype=torch.uint8, device=device)
         self.watermark, self.resident, self.serials, self.pins = size // PAGE, set(), {}, {}
 
     def _pages(self, address, size):
@@ -92,7 +92,8 @@ def small_card(monkeypatch, model, share):
     """Gives the model a card that holds `share` of it, beside the activations. Each load prepares the layers as
     dynamic VRAM does, and so merges no LoRA."""
     size = model.model_size()
-    card = SimpleNamespace(room=int(share * size), vbar=Vbar(2 * size // PAGE * PAGE, 2 * size), pinned={}, pins=True)
+    vbar = Vbar(2 * size // PAGE * PAGE, 2 * size, model.load_device)
+    card = SimpleNamespace(room=int(share * size), vbar=vbar, pinned={}, pins=True)
 
     class Pager(dynamic_vram.Pager):
         def tensor(self, span):
@@ -105,7 +106,9 @@ def small_card(monkeypatch, model, share):
         for patcher in [patcher for patcher in patchers if patcher.model is model.model]:
             card.vbar.watermark = card.vbar.max_size // PAGE
             for path, layer in patcher.model.named_modules():
-                if hasattr(layer, "in_features") and path.count(".") > 2:
+                # On a GPU the host would page a layer outside the blocks, by means that are not modelled here.
+                is_modelled = "blocks." in path or patcher.load_device.type == "cpu"
+                if hasattr(layer, "in_features") and path.count(".") > 2 and is_modelled:
                     card.end = getattr(card, "end", Vbar.base_addr)
                     if "_v" not in vars(layer):
                         layer._v = card.vbar, card.end, vram_aligned_size([layer.weight, layer.bias])
@@ -114,6 +117,8 @@ def small_card(monkeypatch, model, share):
                     layer.weight_lowvram_function = (
                         LowVramPatch(key, patcher.patches) if key in patcher.patches else None
                     )
+                elif not list(layer.children()):
+                    layer.to(patcher.load_device)
             for callback in patcher.get_all_callbacks("on_load_after"):
                 callback(patcher, patcher.load_device, 0, False, False)
 

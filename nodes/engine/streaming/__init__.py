@@ -1,5 +1,5 @@
 """Places each block's weights: on the card where they fit, and otherwise streamed to it just before they run."""
 
-from .run import add_streaming, run_of
+from .run import Run, add_streaming, run_of
 
-__all__ = ["add_streaming", "run_of"]
+__all__ = ["Run", "add_streaming", "run_of"]

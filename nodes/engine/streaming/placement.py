@@ -53,6 +53,10 @@ class Placement:
     def every_bundle(self) -> list[Bundle]:
         return [self.outside, *self.bundles] if self.outside else self.bundles
 
+    @property
+    def staged_modules(self) -> set[Module]:
+        return {module for bundle in self.bundles if bundle.staged for module in bundle.modules}
+
     def unstage(self) -> None:
         for bundle in self.every_bundle:
             bundle.staged, bundle.fetches = None, 0

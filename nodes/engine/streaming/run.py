@@ -16,6 +16,7 @@ from ...blocks.arguments import options_in, outer_tensors
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host import facts, other_packs
+from ...host.allocator import give_back_memory, used_and_held
 from ...host.dynamic_vram import Pager, pager_of
 from ...host.faults import is_out_of_memory
 from ...host.journal import journal_of
@@ -32,15 +33,6 @@ GUESSED_ACTIVATIONS = 800 << 20  # until a size has been measured. The pager cor
 REPLAN_BYTES = 64 << 20  # a smaller change in the activations is not worth a new plan
 MOST_RETRIES = 3
 MOST_SIZES = 64
-
-
-def _allocator_bytes(device: torch.device) -> tuple[int, int]:
-    """In use, and held. The allocator keeps what it has once needed, so the second is a peak, and reading it
-    disturbs nobody's peak counters."""
-    if device.type != "cuda":
-        return 0, 0
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
 
 
 class Run:
@@ -62,13 +54,23 @@ class Run:
     def is_streaming(self) -> bool:
         return bool(self.streamer.streamed)
 
+    @property
+    def suits_graphs(self) -> bool:
+        """CUDA graphs need weights that keep their addresses, and a plan that has room for the activations."""
+        is_steady = self.pager is not None and (self.streamer.slot_span is not None or not self.is_streaming)
+        return is_steady and not self.squeeze and self.chunks == 1
+
+    def clear_room_for_graphs(self) -> None:
+        if self.pager is not None:
+            self.pager.clear(self.planned_for or 0)
+
     def _plan(self, activations: int) -> None:
         streamer, slots = self.streamer, max(1, SLOTS - self.squeeze)
         if self.pager is None:  # the host has chosen what is resident
-            self.room = comfy.model_management.get_free_memory(self.device) + streamer.slot_bytes
+            self.room = comfy.model_management.get_free_memory(self.device) + streamer.allocated_bytes
             plan = streaming_from(0, streamer.sizes, slots)
         else:
-            self.room = self.pager.room() + streamer.slot_bytes
+            self.room = self.pager.room() + streamer.allocated_bytes
             plan = make_plan(streamer.sizes, self._room_for_blocks(activations) >> self.squeeze, slots)
         self.planned_for = activations
         streamer.follow(plan, slots, self.reordered)
@@ -107,13 +109,13 @@ class Run:
         assert self.needs is not None
         options_in(self.network, (args, kwargs))["prefetch_dynamic_vbars"] = False  # it would fetch each block again
         if self.is_streaming and self.calls and self.peak is None:
-            comfy.model_management.soft_empty_cache()
+            give_back_memory(self.device)
             self.peak = 0
         wanted = GUESSED_ACTIVATIONS if self.needs.activations is None else self.needs.activations
         if self.planned_for is None or self.reordered or abs(wanted - self.planned_for) > REPLAN_BYTES:
             self._plan(wanted)
         self.streamer.prefetch(None)
-        before, self.called = _allocator_bytes(self.device)[0] if self.peak is not None else 0, []
+        before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
         with around_blocks(self.blocks, Depth.STREAMING, self._block):
             result = proceed(*args, **kwargs)
         self.calls += 1
@@ -126,7 +128,10 @@ class Run:
         if called != [name for name in order if name in set(called)]:
             self.placement.order, self.reordered = list(dict.fromkeys([*called, *order])), self.is_streaming
         if self.peak is not None and 2 * len(called) > len(self.blocks):  # a cached step needs less
-            self.peak = self.needs.activations = max(self.peak, _allocator_bytes(self.device)[1] - in_use_before)
+            self.peak = max(self.peak, used_and_held(self.device)[1] - in_use_before)
+            # Replayed blocks need a little less than called ones. A plan for that would have them recorded again.
+            if not self.peak <= (self.needs.activations or 0) < 2 * self.peak:
+                self.needs.activations = self.peak
 
     def holds_everything(self) -> bool:
         """Whether `everything_in_place` can be had, for a network that is compiled as one."""
@@ -168,7 +173,7 @@ class Run:
             logging.warning("Dyno: the GPU ran out of memory. Trying again with fewer weights on it.")
             self.retries, self.planned_for, self.peak = self.retries + 1, None, None
             self.streamer.release()
-            comfy.model_management.soft_empty_cache()
+            give_back_memory(self.device)
 
     def finish(self) -> None:
         streamer, needs, journal = self.streamer, self.needs, journal_of(self.patcher.model)

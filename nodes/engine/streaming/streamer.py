@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...host import dynamic_vram
-from ...host.dynamic_vram import Pager
+from ...host.dynamic_vram import Pager, Span
 from ...host.malloc_graph import unrecorded_allocations
 from ...host.transfers import Link, Pinned, PinRefused, Ticket
 from .bundle import Bundle, Place
@@ -29,6 +29,7 @@ class Streamer:
         self.plan, self.most_slots = Plan(len(self.sizes), 0, 0), 1
         self.schedule = Schedule(placement.order, (), 0)
         self.slots: list[Tensor] = []
+        self.slot_span: Span | None = None  # None if they come from the allocator
         self.freed: list[Ticket] = []  # when each slot's last block had run
         self.arrived: list[Ticket] = []
         self.places: dict[str, Place] = {}
@@ -40,8 +41,8 @@ class Streamer:
         return self.placement.bundles[self.plan.resident :]
 
     @property
-    def slot_bytes(self) -> int:
-        return sum(slot.nbytes for slot in self.slots)
+    def allocated_bytes(self) -> int:
+        return 0 if self.slot_span else sum(slot.nbytes for slot in self.slots)
 
     def _stage(self, bundle: Bundle) -> Pinned | None:
         """A model that fits is fetched once, and needs no copy in main memory. A patcher without dynamic VRAM has
@@ -87,15 +88,32 @@ class Streamer:
             raise
         return home.place
 
+    def _claim_slots(self, pager: Pager, size: int) -> Tensor | None:
+        """In the pages where the streamed blocks would lie. So a plan always has the same addresses, and a block's
+        CUDA graph serves in the next run too."""
+        homes = [self.placement.homes[bundle.name] for bundle in self.streamed]
+        for bundle, home in zip(self.streamed, homes, strict=True):
+            home.signature = None
+            dynamic_vram.mark_as_overwritten(bundle.modules)
+        start = homes[0].span[0]
+        pager.keep_up_to(start + size)
+        if pager.claim((start, size)) is None:
+            pager.keep_up_to(start)
+            return None
+        self.slot_span = start, size
+        return pager.tensor(self.slot_span)
+
     def _make_slots(self, plan: Plan) -> None:
         self.release()
-        self.plan = plan
-        if self.pager is not None:
-            first = self.placement.homes[self.streamed[0].name].span[0] if self.streamed else None
-            self.pager.keep_up_to(first)
-        with unrecorded_allocations():
-            device = self.link.device
-            self.slots = [torch.empty(plan.slot_bytes, dtype=torch.uint8, device=device) for _ in range(plan.slots)]
+        self.plan, size, memory = plan, plan.slots * plan.slot_bytes, None
+        if self.pager and size:
+            memory = self._claim_slots(self.pager, size)
+        elif self.pager:
+            self.pager.keep_up_to(None)
+        if memory is None:  # the pager makes room for the allocator at any cost
+            with unrecorded_allocations():
+                memory = torch.empty(size, dtype=torch.uint8, device=self.link.device)
+        self.slots = list(memory.view(plan.slots, plan.slot_bytes))
         self.freed, self.arrived = [self.link.computed()] * plan.slots, [None] * plan.slots
         self.schedule = Schedule(self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots)
 
@@ -174,5 +192,7 @@ class Streamer:
     def release(self) -> None:
         """No copy is under way afterwards, so nothing can land in memory that has been given back."""
         self.link.drain()
-        self.slots, self.places = [], {}
+        if self.pager and self.slot_span:
+            self.pager.unpin(self.slot_span)
+        self.slots, self.slot_span, self.places = [], None, {}
         self.schedule = Schedule(self.placement.order, (), 0)

@@ -8,10 +8,8 @@ share one set of input buffers, and each leaves its result there for the next.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import gc
-import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +24,9 @@ from ...blocks.arguments import Arguments, copied, is_data, mapped, tensors_in
 from ...blocks.discovery import Block
 from ...blocks.streams import Streams
 from ...engine.layer import PackedLinear
+from ...engine.streaming import Run as Placing
+from ...host.allocator import give_back_memory, has_graphs
+from ...host.dynamic_vram import keeping_every_page
 from ...host.faults import is_passing, reason_of
 from ...host.triton_capture import launching_by_address
 from ...kernels.fused import ending_in
@@ -34,7 +35,7 @@ from ..attention import override as attention
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
-LEAST_FREE_BYTES = 4 << 30
+LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
 MOST_SHAPES = 8
 MOST_GRAPHS = 256  # for one shape
 NAME = "CUDA graph"
@@ -53,10 +54,6 @@ def _collecting_only_its_own_garbage() -> Iterator[Callable[[], int]]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
 
 
 def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
@@ -85,14 +82,6 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def give_back_memory(device: torch.device) -> None:
-    """Under cudaMallocAsync the driver keeps a pool for graphs, which `empty_cache` does not reach."""
-    torch.cuda.synchronize(device)
-    torch.cuda.empty_cache()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index or 0)
-
-
 def _on_side_stream(device: torch.device, work: Callable[[], Any]) -> Any:
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
@@ -101,6 +90,10 @@ def _on_side_stream(device: torch.device, work: Callable[[], Any]) -> Any:
             return work()
     finally:
         main.wait_stream(side)
+
+
+def _is_short(device: torch.device) -> bool:
+    return bool(comfy.model_management.get_free_memory(device) < 4 * LEAST_FREE_BYTES)
 
 
 def _refusal(fault: Exception) -> Verdict:
@@ -147,7 +140,9 @@ class Graphs(Module):
         self.lacks_room = False  # in this run
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
         self._pool: Any = None
-        self._replaying = False
+        self._placing: Placing | None = None  # during a model call
+        self._replaying: bool | None = None  # None until a run's first block
+        self._has_recorded = False  # in this model call
 
     def __deepcopy__(self, _: Any) -> Graphs:
         return Graphs()
@@ -162,22 +157,25 @@ class Graphs(Module):
 
     def _turn_to(self, replaying: bool, device: torch.device) -> None:
         """Called and replayed blocks take their working memory from different pools. Only one is kept."""
-        if replaying != self._replaying:
-            self._replaying = replaying
+        before, self._replaying = self._replaying, replaying
+        if replaying != before and (before is not None or not replaying or _is_short(device)):
             give_back_memory(device)
+            if replaying and self._placing:
+                self._placing.clear_room_for_graphs()
 
     def start_run(self) -> None:
-        self.in_this_run, self.lacks_room = set(), False
+        self.in_this_run, self.lacks_room, self._replaying = set(), False, None
         self.refusal = self.refusal if self.refusal and self.refusal.lasting else None
         for shape in self.shapes.values():
             shape.proven = False
 
     def end_run(self, device: torch.device) -> None:
         """Dynamic VRAM can take back weights for the VAE or the text encoder, but not the graphs' pool."""
-        if self.shapes and comfy.model_management.get_free_memory(device) < 4 * LEAST_FREE_BYTES:
+        if self.shapes and _is_short(device):
             give_back_memory(device)
 
     def end_call(self) -> None:
+        self._placing, self._has_recorded = None, False
         for shape in self.shapes.values():
             shape.sources.clear()
 
@@ -192,7 +190,8 @@ class Graphs(Module):
         if not any(other.graphs for other in self.shapes.values()):  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph, problem = torch.cuda.CUDAGraph(), None
-        with _collecting_only_its_own_garbage() as collect, launching_by_address():
+        device = shape.streams[0].device
+        with _collecting_only_its_own_garbage() as collect, launching_by_address(), keeping_every_page(device):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the server's thread uses CUDA too
             # What is made while recording must be freed while recording, or the process aborts. So no
             # traceback, with its tensors, may leave here.
@@ -266,27 +265,38 @@ class Graphs(Module):
         self.in_this_run.add(key)
         return self.shapes[key]
 
-    def check_room(self, device: torch.device, streaming: bool) -> None:
-        """As a model call starts. Their memory is of more use to the weights where the card is full."""
-        if _has_graphs(device) and not self.lacks_room and (streaming or not self.in_this_run):
-            self.lacks_room = streaming or comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES
-            if self.lacks_room:
-                self.release()
+    def _step_aside(self) -> None:
+        self.lacks_room = True
+        self.release()
+
+    def start_call(self, device: torch.device, placing: Placing | None) -> None:
+        """Under dynamic VRAM their pool takes the place of the activations in the plan. Without it, they need memory
+        to spare."""
+        if not has_graphs(device):
+            return
+        self._placing = placing
+        if not placing and not self.in_this_run and comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES:
+            self._step_aside()
 
     def replay(
         self, block: Block, streams: Streams, kind: str, options: Hashable, run: Run, arguments: Arguments
     ) -> list[Tensor] | None:
         """The block's results, in buffers that the next block overwrites. None if it has to be called.
         `options` stands for whatever else the call depends on."""
+        if self._placing and not self._placing.suits_graphs:
+            self._step_aside()
         # A kernel capture has to see which layer launched what.
         if self.refusal or self.lacks_room or torch.autograd._profiler_enabled():
             return None
         tensors = tensors_in(arguments)
-        addresses = _addresses(block.parts, tensors[0].device) if _has_graphs(tensors[0].device) else None
+        addresses = _addresses(block.parts, tensors[0].device) if has_graphs(tensors[0].device) else None
         if addresses is None or (shape := self._shape(block, streams, kind, arguments, tensors)) is None:
             return None
-        shape.fill(tensors)
         graph = shape.graphs.get(key := (block.name, addresses, options))
+        if graph and self._has_recorded:  # each turn between the pools waits for the GPU
+            return None
+        self._has_recorded = graph is None
+        shape.fill(tensors)
         self._turn_to(graph is not None, tensors[0].device)
         if graph:
             graph.replay()

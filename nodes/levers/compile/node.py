@@ -43,7 +43,7 @@ class DynoCompile(io.ComfyNode):
                     default=True,
                     optional=True,
                     tooltip="Replay small blocks' launches, so that the GPU does not wait for Python. It keeps up to "
-                    "1 GiB while the model is loaded, and is skipped where less than 4 GiB is free.",
+                    "1 GiB of working memory, and steps aside where the card has no room for that.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -29,7 +29,7 @@ from ...host.wrappers import OVERRIDE, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
-from .cuda_graphs import LEAST_FREE_BYTES, Graphs
+from .cuda_graphs import Graphs
 from .remedies import remedy_for
 from .speedup import size_of
 
@@ -147,7 +147,7 @@ class _Run:
                     return self.whole(self.network, args, kwargs, self.recompiles, is_data(bare))
             journal_of(self.model).settings["compile"] = asdict(replace(self.settings, scope="blocks"))
         if self.settings.cuda_graphs:
-            self.graphs.check_room(self.device, bool(placing and placing.is_streaming))
+            self.graphs.start_call(self.device, placing)
         with ExitStack() as hooks:
             hooks.callback(self.graphs.end_call)
             if self.layout is None:
@@ -173,7 +173,7 @@ class _Run:
             evidence = f"One was tried on a real block, and {self.graphs.refusal.problem}."
             found.append(Finding("cuda_graphs_refused", "CUDA graphs were not used", evidence, remedy))
         elif self.settings.cuda_graphs and self.graphs.lacks_room:
-            evidence = f"With under {LEAST_FREE_BYTES >> 30} GiB to spare, their memory is of more use to the weights."
+            evidence = "The card is so full that their memory is of more use to the weights and the activations."
             found.append(Finding("cuda_graphs_no_room", "CUDA graphs stepped aside", evidence, remedy))
         if self.eager:
             reasons = Counter(self.eager.values())
