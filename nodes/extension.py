@@ -7,7 +7,7 @@ from .demo.nodes import DynoDemoModel
 from .levers.attention.node import DynoAttention
 from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
-from .loading.loader_nodes import DynoLoadModel, DynoLoadTextEncoder
+from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
 from .making.nodes import DynoQuantize
 from .measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
 from .measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
@@ -17,6 +17,7 @@ from .measuring.remeasure import forget_change_markers
 
 NODES = [
     DynoLoadModel,
+    DynoLoadCheckpoint,
     DynoLoadTextEncoder,
     DynoQuantize,
     DynoCompile,

@@ -33,15 +33,20 @@ class Architecture:
         return replace(self, settings=self.settings | settings, latents=latents, context=context, steps=3)
 
     def config(self, dtype: torch.dtype = torch.float32) -> Any:
-        config = getattr(comfy.supported_models, self.kind)(dict(self.settings))
+        stock = getattr(comfy.supported_models, self.kind)
+
+        def get_model(config: Any, *args: Any, **kwargs: Any) -> Any:
+            model = stock.get_model(config, *args, **kwargs)
+            self.shrink(model.diffusion_model)
+            return model
+
+        config = type(self.kind, (stock,), {"get_model": get_model})(dict(self.settings))
         config.unet_config |= self.settings  # some classes overwrite the sizes
         config.set_inference_dtype(dtype, None)
         return config
 
     def model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Any:
-        model = self.config(dtype).get_model(self.beside(), "", device=device)
-        self.shrink(model.diffusion_model)
-        return model
+        return self.config(dtype).get_model(self.beside(), "", device=device)
 
     def shapes(self) -> dict[str, Shape]:
         # ACE-Step 1.5 reads a tensor while it is built, which the meta device cannot do.

@@ -68,6 +68,10 @@ def _weight(tensors: dict[str, Tensor], name: str, kind: str, settings: dict[str
     return dequantise.decode(Segment(codec, blocks, block, scales=scales[:, None])).reshape(-1)[:count].view(shape)
 
 
+def is_in(tensors: dict[str, Tensor]) -> bool:
+    return any(map(_SETTINGS.fullmatch, tensors))
+
+
 def extract(tensors: dict[str, Tensor]) -> dict[str, Value]:
     """Takes bitsandbytes' layers out of `tensors`."""
     weights = {}

@@ -20,11 +20,12 @@ class ModelFileError(ValueError):
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path, partner: Path | None = None) -> Iterator[None]:
+    beside = f'with "{partner.name}" ' if partner else ""
     try:
         yield
     except BadFile as fault:
-        raise ModelFileError(f'"{path.name}" {fault}') from None
+        raise ModelFileError(f'"{path.name}" {beside}{fault}') from None
     except OSError as fault:
         raise ModelFileError(
             f'"{path.name}" cannot be read: {fault.strerror or fault}. Check that it is there and that you may read it.'

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import re
 from pathlib import Path
 
 import folder_paths
@@ -27,5 +29,6 @@ def version_of(folder: str, name: str | None) -> str:
     path = folder_paths.get_full_path(folder, name) if name else None
     if path is None:
         return ""
-    status = Path(path).stat()
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    shards = re.sub(r"\d+(-of-\d+\.[\w.]+)$", r"*\1", glob.escape(path))  # any shard stands for them all
+    statuses = (Path(shard).stat() for shard in sorted(glob.glob(shards)))
+    return " ".join(f"{status.st_size}:{status.st_mtime_ns}" for status in statuses)

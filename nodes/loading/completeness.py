@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...profiling.finding import Finding
+from ..engine.layer import Linear
+from ..formats import mmproj
 from ..formats.containers.checkpoint import numbered_lists
 from ..formats.errors import BadFile
 
@@ -17,6 +20,14 @@ _MAY_BE_ELSEWHERE = ("video_embeddings_connector.", "audio_embeddings_connector.
 _NEVER_RUN = ("projectors.",)
 # Detection may look for the second of a pair to decide whether a part exists at all.
 _PAIRS = {".bias": ".weight", ".out_layer.weight": ".in_layer.weight", ".linear_2.weight": ".linear_1.weight"}
+
+
+def parameter_shapes(network: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Our linear layers have no parameter until one is loaded."""
+    linear = {
+        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
+    }
+    return {name: tuple(p.shape) for name, p in network.named_parameters()} | linear
 
 
 def lacks(names: Collection[str]) -> BadFile:
@@ -32,9 +43,9 @@ def _gap(name: str, numbers: set[int]) -> str | None:
 
 
 def refuse_missing_block(names: Collection[str]) -> None:
-    """For a file that ComfyUI cannot place, perhaps for this very reason."""
+    """By the names alone, where there is no network to hold them against."""
     for name, numbers in numbered_lists(names).items():
-        if re.fullmatch(r"[a-z_.]*(blocks|layers)", name) and (gap := _gap(name, numbers)):
+        if re.fullmatch(r"[a-z_.]*(blocks?|layers)", name) and (gap := _gap(name, numbers)):
             raise lacks([gap])
 
 
@@ -72,3 +83,33 @@ def check_network(network: nn.Module, wanted: Collection[str], names: Collection
             "Load the embeddings connector file that came with it beside the text encoder.",
         )
     ]
+
+
+def _is_needed(name: str, depths: dict[str, int], has_tower: bool, is_pruned: bool) -> bool:
+    if name.startswith(mmproj.PREFIXES):
+        return has_tower
+    if block := re.match(r"(.+?)\.(\d+)\.", name):
+        return int(block[2]) < depths.get(block[1], 1)
+    return bool(re.search("shared|embed|final_layer_norm", name)) or (name == "model.norm.weight" and not is_pruned)
+
+
+def complete_encoder(network: nn.Module, tensors: dict[str, Tensor], has_tower: bool) -> None:
+    """Healthy files lack CLIP's projection, or the last blocks, which no model reads. ComfyUI runs those layers
+    all the same, on zeros. A vision tower or `lm_head` stays empty, and says so if it is ever run."""
+    depths = {name: max(numbers) + 1 for name, numbers in numbered_lists(tensors).items()}
+    shapes = parameter_shapes(network)
+    missing = [name for name in shapes if name not in tensors]
+    is_pruned = any(name.startswith("model.layers.") for name in missing)
+    if needed := [name for name in missing if _is_needed(name, depths, has_tower, is_pruned)]:
+        raise lacks(needed)
+    for name, layer in network.named_modules():
+        if not isinstance(layer, Linear):
+            continue
+        shape = shapes[f"{name}.weight"]
+        if layer.weight is not None and tuple(layer.weight.shape) != shape:
+            cause = (
+                f"is not of the size that ComfyUI takes it for: {name} is {list(layer.weight.shape)}, not {list(shape)}"
+            )
+            raise BadFile(cause, "Check `type`, and that this is the encoder that the model was made for.")
+        if layer.weight is None and not name.startswith(mmproj.PREFIXES) and not name.endswith("lm_head"):
+            layer.weight = nn.Parameter(torch.zeros(shape, dtype=layer.weight_comfy_model_dtype), False)

@@ -50,7 +50,7 @@ def _refuse_endless_depth(settings: dict[str, Any]) -> None:
             raise absurd(f"that {name[:80]} is {value:,}, and Dyno reads up to {MAX_BLOCKS}")
 
 
-def detect(tensors: dict[str, Tensor], metadata: dict[str, Any], from_gguf: bool = False) -> Any:
+def detect(tensors: dict[str, Tensor], metadata: dict[str, Any]) -> Any:
     """ComfyUI's configuration for these tensors, which are renamed in place if they are a diffusers UNet's."""
     try:
         config = comfy.model_detection.model_config_from_unet(tensors, "", metadata=metadata)
@@ -97,10 +97,8 @@ def _empty_network(config: Any, tensors: dict[str, Tensor]) -> torch.nn.Module:
 def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
     """Reshape or unpack tensors in place so that they fit, and refuse a file that would load only in part."""
     network = _empty_network(config, tensors)
-    linear = {
-        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
-    }
-    shapes = {name: tuple(p.shape) for name, p in network.named_parameters()} | linear
+    linear = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, Linear)}
+    shapes = completeness.parameter_shapes(network)
     stored_as = {id(tensor): name for name, tensor in tensors.items()}
     renamed = config.process_unet_state_dict(dict(tensors))
     findings = completeness.check_network(network, shapes, renamed)

@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..engine.binding import Options, engine_of
 from ..engine.dispatch import COMPUTE_MODES, PRODUCTS
 from ..host.model_folders import find_file, list_files, version_of
+from .checkpoint_loader import load_checkpoint
 from .model_loader import load_model
 from .text_encoder_loader import load_text_encoder
 
@@ -47,7 +48,8 @@ class DynoLoadModel(io.ComfyNode):
             node_id="DynoLoadModel",
             display_name="Dyno Load Model",
             category="Dyno",
-            description="Opens a GGUF, NVFP4, SVDQuant, int8, FP8 or dense diffusion model, and runs it fast.",
+            has_intermediate_output=True,
+            description="Opens a GGUF, NVFP4, NF4, SVDQuant, int8, FP8 or dense diffusion model, and runs it fast.",
             inputs=[
                 io.Combo.Input(
                     "model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."
@@ -81,11 +83,41 @@ class DynoLoadModel(io.ComfyNode):
         return io.NodeOutput(model, ui=status_ui(model))
 
 
+class DynoLoadCheckpoint(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoLoadCheckpoint",
+            display_name="Dyno Load Checkpoint",
+            category="Dyno",
+            has_intermediate_output=True,
+            description="Opens an all-in-one checkpoint, and runs its diffusion model as Dyno Load Model does.",
+            inputs=[
+                io.Combo.Input("ckpt_name", options=list_files("checkpoints"), tooltip="A file in models/checkpoints."),
+                *compute_inputs(),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="Works with the stock LoRA nodes and samplers."),
+                io.Clip.Output(tooltip="The checkpoint's text encoder, if it has one."),
+                io.Vae.Output(tooltip="The checkpoint's VAE, if it has one."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, ckpt_name: str | None = None, **_: Any) -> str:
+        return version_of("checkpoints", ckpt_name)
+
+    @classmethod
+    def execute(cls, ckpt_name: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:
+        model, clip, vae = load_checkpoint(find_file("checkpoints", ckpt_name), Options(compute, product))
+        return io.NodeOutput(model, clip, vae, ui=status_ui(model))
+
+
 class DynoLoadTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         files = list_files("text_encoders")
-        more = "A further encoder, for models that use several, or the mmproj file that lets Qwen2.5-VL read pictures."
+        more = "A further encoder, for models that use several, or the mmproj file that lets one read pictures."
         return io.Schema(
             node_id="DynoLoadTextEncoder",
             display_name="Dyno Load Text Encoder",

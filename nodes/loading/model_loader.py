@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,25 @@ import comfy.model_management
 import comfy.sd
 from torch import Tensor
 
-from ..engine import binding, export, matmul
+from ...profiling.finding import Finding
+from ..engine import matmul, stock_nodes
 from ..engine.binding import Options
 from ..engine.layer import Operations
 from ..engine.storage import is_packed, store
 from ..formats import diffusers_names
+from ..formats.containers.checkpoint import Checkpoint
 from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import BadFile, naming
 from ..formats.reading import read_state
-from ..formats.state import Value
+from ..formats.state import Value, as_dense
 from ..host.casting import cast_vectors
 from ..kernels.packed_weight import PackedWeight
 from . import identify
+
+# What a configuration's `get_model` reads: Stable Audio's length embedders, Zero123's projection, how SDXL predicts.
+_BESIDE = re.compile(r"conditioner\.conditioners\.(seconds_|prompt\.padding_)|cc_projection\.|v_pred$|ztsnr$|edm_")
+# FLUX learns from this weight's shape that a control LoRA has widened it, so the host must merge into it. It is tiny.
+_WIDENED = "img_in.weight"
 
 
 def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bool = False) -> dict[str, Tensor]:
@@ -37,32 +46,66 @@ def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bo
     return tensors
 
 
+@dataclass
+class Network:
+    """A file's diffusion model, ready for the host to build."""
+
+    tensors: dict[str, Tensor]  # by the names that ComfyUI detects, without a prefix
+    beside: dict[str, Tensor]  # the few that the host reads from outside that prefix
+    rest: dict[str, Any]  # a checkpoint's text encoders and VAE, as they are stored
+    metadata: dict[str, str]
+    findings: list[Finding]
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        return {"custom_operations": Operations} if any(map(is_packed, self.tensors.values())) else {}
+
+
+def read_network(checkpoint: Checkpoint, options: Options) -> Network:
+    everything = checkpoint.tensors
+    identify.refuse_lora(everything)
+    looks_like_text_encoder = identify.is_text_encoder(everything)
+    checkpoint.tensors = identify.without_prefix(everything)
+    inside = set(map(id, checkpoint.tensors.values()))
+    rest = {name: tensor for name, tensor in everything.items() if id(tensor) not in inside}
+    beside = {name: rest.pop(name) for name in list(rest) if _BESIDE.match(name)}
+    beside = {name: as_dense(value) for name, value in read_state(replace(checkpoint, tensors=beside)).values.items()}
+
+    # What the markers say goes into the tensors, and the host would apply the header's a second time.
+    metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and k != "_quantization_metadata"}
+    try:
+        state = read_state(checkpoint)
+        state.values = diffusers_names.to_comfy(state.values)
+        if _WIDENED in state.values:
+            state.values[_WIDENED] = as_dense(state.values[_WIDENED])
+        tensors = stored(state.values, checkpoint.release_pages, options.keep_unpacked)
+        config = identify.detect(tensors, metadata)
+    except BadFile:
+        if not looks_like_text_encoder:  # asked only now, since HiDream-O1 is a language model too
+            raise
+        remedy = "Put it in models/text_encoders, and open it with Dyno Load Text Encoder."
+        raise BadFile("is a text encoder, not a diffusion model", remedy) from None
+    tensors |= beside
+    state.findings += identify.conform(config, tensors)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in beside}
+    return Network(tensors, beside, rest, metadata, state.findings)
+
+
+def finish(patcher: Any, path: Path, options: Options, findings: list[Finding]) -> None:
+    cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
+    patcher.cached_patcher_init = (load_model, (path, options))
+    stock_nodes.attach(patcher, path.name, options, findings)
+
+
 def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> Any:
     with naming(path):
         checkpoint = open_checkpoint(path)
-        identify.refuse_lora(checkpoint.tensors)
-        if identify.is_text_encoder(checkpoint.tensors):
-            remedy = "Put it in models/text_encoders, and open it with Dyno Load Text Encoder."
-            raise BadFile("is a text encoder, not a diffusion model", remedy)
-        checkpoint.tensors = identify.without_prefix(checkpoint.tensors)
-        state = read_state(checkpoint)
-        state.values = diffusers_names.to_comfy(state.values)
-        tensors = stored(state.values, checkpoint.release_pages, options.keep_unpacked)
-
-        # What the markers said is in the tensors by now, and the host would apply the header's a second time.
-        metadata = {
-            k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and k != "_quantization_metadata"
-        }
-        config = identify.detect(tensors, metadata, checkpoint.container == "gguf")
-        if config.quant_config is None:
-            state.findings += identify.conform(config, tensors)
-
-    model_options = {"custom_operations": Operations} if any(map(is_packed, tensors.values())) else {}
+        network = read_network(checkpoint, options)
+    model_options = network.model_options
+    network.tensors |= network.beside
     patcher = comfy.sd.load_diffusion_model_state_dict(
-        tensors, model_options, metadata, disable_dynamic=disable_dynamic
+        network.tensors, model_options, network.metadata, disable_dynamic=disable_dynamic
     )
-    cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
+    finish(patcher, path, options, network.findings)
     checkpoint.release_pages()
-    patcher.cached_patcher_init = (load_model, (path, options))
-    export.install(patcher.model, binding.attach(patcher, path.name, options, state.findings))
     return patcher

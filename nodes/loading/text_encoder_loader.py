@@ -3,84 +3,137 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
+import comfy.sd1_clip
 import comfy.utils
 import folder_paths
 import torch
 from torch import Tensor
 
-from ..engine import binding
+from ..engine import binding, stock_nodes
 from ..engine.layer import Operations
-from ..engine.storage import is_packed
-from ..formats import gguf_blocks, llama_cpp
+from ..formats import bitsandbytes, gguf_blocks, llama_cpp, mmproj, sd_cpp
+from ..formats.containers.checkpoint import Checkpoint
+from ..formats.containers.shards import first_shard
 from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import BadFile, ModelFileError, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
-from . import identify
+from . import completeness, identify
 from .model_loader import stored
 
-_LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias")  # tables, not linear layers
+_LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias|mm_input_projection")  # tables, not linear layers
+_STACKS = ("model.layers.", "model.language_model.layers.", "encoder.block.", "text_model.encoder.layers.")
 
 
-def _read(path: Path, own_layers: bool) -> dict[str, Tensor]:
+@dataclass(eq=False)
+class _File:
+    path: Path
+    tensors: dict[str, Tensor]
+    tower: Path | None = None  # the mmproj file whose tensors have joined them
+
+
+def _open(path: Path) -> Checkpoint:
     with naming(path):
         checkpoint = open_checkpoint(path)
         identify.refuse_lora(checkpoint.tensors)
-        if checkpoint.container == "gguf":
-            values = llama_cpp.to_comfy(gguf_blocks.read(checkpoint.tensors).values, checkpoint.metadata)
-        elif own_layers:
-            values = read_state(checkpoint).values
-            if any(name.endswith(".comfy_quant") for name in values):
-                raise BadFile(
-                    "is in a format that cannot run beside a GGUF file", "Use a dense, FP8 or GGUF file for it."
-                )
-        else:
-            return comfy.utils.convert_old_quants(checkpoint.tensors, "", checkpoint.metadata)[0]
-        for name, value in values.items():
-            if _LOOKED_UP.search(name):
-                values[name] = as_dense(value, torch.float16)
-        return stored(values, checkpoint.release_pages)
+        return checkpoint
 
 
-def _is_gguf(path: Path) -> bool:
-    with naming(path), path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+def _read(checkpoint: Checkpoint, own_layers: bool) -> dict[str, Tensor]:
+    if checkpoint.container == "gguf":
+        values = llama_cpp.to_comfy(
+            sd_cpp.text_encoder(gguf_blocks.read(checkpoint.tensors).values), checkpoint.metadata
+        )
+    elif own_layers:
+        values = read_state(checkpoint).values
+        if any(name.endswith(".comfy_quant") for name in values):
+            raise BadFile("is in a format that cannot run beside a GGUF file", "Use a dense, FP8 or GGUF file for it.")
+    else:
+        return comfy.utils.convert_old_quants(checkpoint.tensors, "", checkpoint.metadata)[0]
+    for name, value in values.items():
+        if _LOOKED_UP.search(name):
+            values[name] = as_dense(value, torch.float16)
+    return stored(values, checkpoint.release_pages)
+
+
+def _with_towers(files: list[_File]) -> list[_File]:
+    """The encoders, each with its vision tower's tensors."""
+    towers = [file for file in files if file.tensors and all(n.startswith(mmproj.PREFIXES) for n in file.tensors)]
+    encoders = [file for file in files if file not in towers]
+    for tower in towers:
+        owner = next((encoder for encoder in encoders if mmproj.attach(tower.tensors, encoder.tensors)), None)
+        if owner is None:
+            raise ModelFileError(f'"{tower.path.name}" is only a vision tower. Choose its own encoder as well.')
+        owner.tower = tower.path
+    return encoders
+
+
+def _refuse_strangers(encoders: list[_File]) -> None:
+    for file in encoders:
+        with naming(file.path):
+            completeness.refuse_missing_block([name for name in file.tensors if name.startswith(_STACKS)])
+            open_clip = "transformer.resblocks.0.ln_1.weight" in file.tensors
+            # A second file may hold only a projection.
+            if len(encoders) == 1 and not open_clip and comfy.sd.detect_te_model(file.tensors) is None:
+                remedy = "Open a diffusion model with Dyno Load Model. If it is a new encoder, update ComfyUI."
+                raise BadFile("is not a text encoder that this ComfyUI knows", remedy)
+
+
+def _build(encoders: list[_File], kind: str, options: dict[str, Any], disable_dynamic: bool) -> Any:
+    embeddings, clip_type = folder_paths.get_folder_paths("embeddings"), comfy.sd.CLIPType[kind.upper()]
+    states = [file.tensors for file in encoders]
+    try:
+        clip = comfy.sd.load_text_encoder_state_dicts(states, embeddings, clip_type, options, disable_dynamic)
+    except (RuntimeError, TypeError, ValueError) as fault:
+        if isinstance(fault, comfy.model_management.OOM_EXCEPTION):
+            raise
+        names, cause = " with ".join(f'"{file.path.name}"' for file in encoders), " ".join(str(fault).split())[:300]
+        remedy = "Check `type`, the encoder's size, and that the file holds its tokenizer."
+        if "MistralConverter" in cause:  # transformers changed its arguments, and the stock loader fails alike
+            remedy = "This ComfyUI cannot build Mistral's tokenizer with the installed transformers. Update ComfyUI."
+        raise ModelFileError(f"{names} does not load as {kind}: {cause.rstrip('.')}. {remedy}") from fault
+    for file, tensors in zip(encoders, states, strict=True):  # the host has renamed some
+        file.tensors = tensors
+    return clip
+
+
+def _complete(clip: Any, encoders: list[_File]) -> None:
+    """Holds each of the host's networks against the file that it took its weights from."""
+    networks = [m.transformer for m in clip.cond_stage_model.modules() if isinstance(m, comfy.sd1_clip.SDClipModel)]
+    for network in networks:
+        shapes = completeness.parameter_shapes(network)
+        fits = {file: sum(shapes.get(name) == t.shape for name, t in file.tensors.items()) for file in encoders}
+        if fits[file := max(fits, key=fits.__getitem__)]:
+            with naming(file.path, file.tower):
+                completeness.complete_encoder(network, file.tensors, file.tower is not None)
+    clip.patcher.size = 0  # so that it is counted again
 
 
 def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, disable_dynamic: bool = False) -> Any:
-    own_layers = any(map(_is_gguf, paths))
-    encoders: list[dict[str, Tensor]] = []
-    towers: dict[Path, dict[str, Tensor]] = {}
-    for path in paths:
-        tensors = _read(path, own_layers)
-        if tensors and all(name.startswith("visual.") for name in tensors):
-            towers[path] = tensors
-        elif (
-            comfy.sd.detect_te_model(tensors) is None
-            and "transformer.resblocks.0.ln_1.weight" not in tensors
-            and len(paths) == 1
-        ):
-            remedy = "Open a diffusion model with Dyno Load Model. If it is a new encoder, update ComfyUI."
-            raise ModelFileError(f'"{path.name}" is not a text encoder that this ComfyUI knows. {remedy}')
-        else:
-            encoders.append(tensors)
-    for path, tower in towers.items():
-        owner = next((tensors for tensors in encoders if "model.layers.0.self_attn.k_proj.bias" in tensors), None)
-        if owner is None:
-            raise ModelFileError(f'"{path.name}" is only a vision tower. Choose its Qwen2.5-VL encoder too.')
-        owner |= tower
+    # Any shard opens them all, so several count once.
+    chosen = {first_shard(path) or index: path for index, path in enumerate(paths)}.values()
+    opened = [(path, _open(path)) for path in chosen]
+    # The host reads its own formats itself. Its layers and ours cannot be mixed.
+    own_layers = any(file.container == "gguf" or bitsandbytes.is_in(file.tensors) for _, file in opened)
+    files = []
+    for path, checkpoint in opened:
+        with naming(path):
+            files.append(_File(path, _read(checkpoint, own_layers)))
+    encoders = _with_towers(files)
+    _refuse_strangers(encoders)
 
     options: dict[str, Any] = dict.fromkeys(("load_device", "offload_device") if on_cpu else (), torch.device("cpu"))
-    if any(is_packed(tensor) for tensors in encoders for tensor in tensors.values()):
-        options["custom_operations"] = Operations
-    embeddings, clip_type = folder_paths.get_folder_paths("embeddings"), comfy.sd.CLIPType[kind.upper()]
-    clip = comfy.sd.load_text_encoder_state_dicts(encoders, embeddings, clip_type, options, disable_dynamic)
+    clip = _build(encoders, kind, options | ({"custom_operations": Operations} if own_layers else {}), disable_dynamic)
+    if own_layers:
+        _complete(clip, encoders)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu))
-    binding.attach(clip.patcher, paths[0].name, binding.Options("exact"), [])
+    stock_nodes.attach(clip.patcher, paths[0].name, binding.Options("exact"), [])
     return clip
 
 

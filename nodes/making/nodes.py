@@ -17,6 +17,7 @@ class DynoQuantize(io.ComfyNode):
             node_id="DynoQuantize",
             display_name="Dyno Quantize",
             category="Dyno",
+            has_intermediate_output=True,
             description="Makes a quantised copy of a dense model. The stock ModelSave node can write it to a file.",
             inputs=[
                 io.Model.Input("model", tooltip="A dense model. It is left as it is."),

@@ -16,13 +16,14 @@ from comfy.quant_ops import QuantizedTensor
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch import Tensor
 
-from ..engine import binding, export
+from ..engine import binding, stock_nodes
 from ..engine.binding import Options
 from ..engine.dispatch import candidates, make_plan
 from ..engine.layer import Operations, PackedLinear
 from ..engine.selfcheck import time_against_dense
 from ..engine.storage import packed, store
 from ..formats.encoding import encode
+from ..host.injections import follow_new_network
 
 # Modulation and embedding layers scale everything else, and are too small a share of the time to be worth it.
 _SENSITIVE = re.compile(r"mod|adaln|norm|emb|time|gate(?!_proj)|router|^(txt_in|final)", re.IGNORECASE)
@@ -51,6 +52,12 @@ def _packed(weight: Tensor, format: str, device: torch.device) -> QuantizedTenso
     return store(encode(weight.to(device, torch.float32), format))
 
 
+def _beside_the_network(model: Any) -> dict[str, Tensor]:
+    """What a configuration needs to build its model: Stable Audio's length embedders, Zero123's projection."""
+    own = {name: tensor for name, tensor in model.state_dict().items() if name.startswith("cc_projection.")}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in (own | model.state_dict_for_saving({})).items()}
+
+
 def _copied(config: Any) -> Any:
     """`copy.copy` trips over the host's configurations, which answer None for any unknown attribute."""
     twin = object.__new__(type(config))
@@ -72,13 +79,13 @@ class _Recipe:
 
 def _build(recipe: _Recipe, disable_dynamic: bool = False) -> Any:
     config = _copied(recipe.config)
-    model = config.get_model(recipe.tensors, "")
+    model = config.get_model(dict(recipe.tensors), "")  # it may take some out
     model.model_type, model.model_sampling = copy.deepcopy(recipe.sampling)  # detected from tensors that we do not keep
     kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
     patcher = kind(model, *recipe.devices)
     model.diffusion_model.load_state_dict(recipe.tensors, strict=False, assign=patcher.is_dynamic())
     patcher.cached_patcher_init = (_build, (recipe,))
-    export.install(model, binding.attach(patcher, f"quantised to {recipe.format}", recipe.options, []))
+    stock_nodes.attach(patcher, f"quantised to {recipe.format}", recipe.options, [])
     return patcher
 
 
@@ -92,6 +99,7 @@ def quantise(source: Any, format: str, options: Options) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()
         tensors[name] = _packed(weight, format, source.load_device) if name in chosen else weight.to("cpu", copy=True)
         progress.update(1)
+    tensors |= _beside_the_network(source.model)
 
     config = _copied(source.model.model_config)
     config.custom_operations = Operations
@@ -106,7 +114,9 @@ def quantise(source: Any, format: str, options: Options) -> Any:
     result.parent, result.size, result.hook_backup = None, 0, {}
     result.clone_base_uuid, result.patches_uuid = fresh.clone_base_uuid, uuid.uuid4()
     result.cached_patcher_init = fresh.cached_patcher_init
+    follow_new_network(source, result)
     binding.add_callbacks(result)
+    stock_nodes.add_callbacks(result)
     if compiled := result.model_options.get("torch_compile_kwargs"):  # the stock node's wrapper holds the dense network
         set_torch_compile_wrapper(result, **compiled)
     return result

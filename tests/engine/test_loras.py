@@ -3,19 +3,19 @@
 import comfy.hooks
 import comfy.lora
 import comfy.model_management
+import comfy.sd
 import pytest
 import torch
+from architectures import TINY
 
 from comfyui_dyno.nodes.engine.binding import engine_of
+from comfyui_dyno.nodes.host.journal import Journal
 from comfyui_dyno.profiling.quality import relative_error
-from support.models import FLUX2, FORMATS, dense_model, load, lora, weights_of, with_lora, write
+from support import encoders
+from support.models import FLUX2, FORMATS, control_lora, dense_model, load, lora, sample, weights_of, with_lora, write
 
 WEIGHTS = weights_of("flux2")
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"
-
-
-def sample(model):
-    return FLUX2.sample(model, steps=1)
 
 
 def assert_same_change(model, dense, apply, tolerance=0.1):
@@ -104,12 +104,74 @@ def test_other_adapters_are_applied(pair, kind):
     assert_same_change(*pair, lambda model: with_lora(model, _adapters()[kind]), 0.02)
 
 
-def test_another_models_lora_is_refused_and_the_model_lives_on(pair):
+def _oddities():
+    torch.manual_seed(0)
+    fits = lora(WEIGHTS, 0.1, only=lambda name: "single_blocks.0" in name)
+    mlp = "diffusion_model.double_blocks.0.img_mlp"
+
+    def factors(layer, rows, cols, inner=4):
+        up, down = torch.randn(rows, 4) / 8, torch.randn(inner, cols) / 8
+        return {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": down}
+
+    def wider(layer, *shape):
+        return factors(layer, *shape) | {f"{layer}.reshape_weight": torch.tensor(shape)}
+
+    return {
+        "a layer of another size is skipped": (fits | factors(QKV, 128, 256), 1),
+        "factors of two ranks are skipped": (fits | factors(QKV, 768, 256, inner=3), 1),
+        "a diff of another size is skipped": (fits | {f"{QKV}.diff": torch.ones(8, 8)}, 1),
+        "a product of the right size is reshaped": (factors(QKV, 256, 768), 1),
+        "factors stored as convolutions": ({k: t[..., None, None] for k, t in factors(QKV, 768, 256).items()}, 1),
+        "a weight is replaced even at no strength": ({f"{QKV}.set_weight": torch.randn(768, 256) / 16}, 0),
+        "a hidden layer is widened": (wider(f"{mlp}.0", 1536 + 64, 256) | wider(f"{mlp}.2", 256, 768 + 32), 1),
+    }
+
+
+@pytest.mark.parametrize("case", _oddities())
+def test_what_the_host_accepts_pads_or_skips(pair, case):
+    tensors, strength = _oddities()[case]
+    assert_same_change(*pair, lambda model: with_lora(model, tensors, strength), 1e-3)
+
+
+def test_another_models_lora_is_skipped_with_a_finding(pair):
     model, _ = pair
-    before = sample(model)
-    with pytest.raises(ValueError, match="A LoRA does not fit .*made for another model"):
-        sample(with_lora(model, lora({name: weight[:128] for name, weight in WEIGHTS.items()}, 0.1)))
-    assert torch.equal(sample(model), before)
+    before, model.model.dyno_journal = sample(model), Journal()
+    misfit = lora({name: weight[:128] for name, weight in WEIGHTS.items()}, 0.1, only=lambda name: "img_attn" in name)
+    assert torch.equal(sample(with_lora(model, misfit)), before)
+    (finding,) = (f for f in model.model.dyno_journal.findings if f.id == "lora_skipped")
+    assert "does not fit 4 of the 4" in finding.title and "double_blocks.0.img_attn.qkv" in finding.evidence
+
+
+def test_a_control_lora_widens_the_input_of_a_plain_fp8_flux(tmp_path):
+    flux = TINY["flux"]
+    weights = {name: weight.to(torch.float8_e4m3fn) for name, weight in weights_of("flux").items()}
+    model = load(encoders.save(tmp_path / "fp8.safetensors", weights))
+    dense = dense_model("flux", {name: weight.float() for name, weight in weights.items()})
+    control, picture = control_lora(), flux.conditioning()
+    picture[0][1]["concat_latent_image"] = torch.ones(flux.latents[0])
+    plain, expected = flux.sample(dense), flux.sample(with_lora(dense, control), positive=picture)
+    assert relative_error(flux.sample(with_lora(model, control), positive=picture), expected) < 1e-4
+    assert relative_error(flux.sample(with_lora(model, control)), expected) > 0.05  # so the picture is what counts
+    assert relative_error(flux.sample(model), plain) < 1e-4
+
+
+def test_a_model_hooked_as_a_lora(pair):
+    target = {f"{QKV}.weight": ("model_as_lora", (WEIGHTS[f"{QKV.partition('.')[2]}.weight"].flip(0),))}
+
+    def hooked(model):
+        hooks = comfy.hooks.create_hook_lora(None, 0.5, 0.0)
+        hooks.hooks[0].need_weight_init, hooks.hooks[0].weights = False, target
+        return sample(model, steps=1, positive=comfy.hooks.set_hooks_for_conditioning(FLUX2.conditioning(), hooks))
+
+    model, dense = pair
+    assert relative_error(hooked(model), hooked(dense)) < 1e-3 < relative_error(hooked(model), sample(model))
+
+
+def test_a_bypass_lora_follows_the_model_when_it_is_loaded_again(pair):
+    tensors = lora(WEIGHTS, 0.2)
+    model, dense = (comfy.sd.load_bypass_lora_for_models(m, None, tensors, 1, 0)[0] for m in pair)
+    assert relative_error(sample(model), sample(dense)) < 1e-4
+    assert relative_error(sample(model.clone(force_deepcopy=True)), sample(dense)) < 1e-4
 
 
 def test_a_lora_hooked_to_one_prompt(pair):
@@ -117,14 +179,14 @@ def test_a_lora_hooked_to_one_prompt(pair):
 
     def hooked(model):
         hooks = comfy.hooks.create_hook_lora(tensors, 1.0, 0.0)
-        return FLUX2.sample(
+        return sample(
             model, steps=2, cfg=2.0, positive=comfy.hooks.set_hooks_for_conditioning(FLUX2.conditioning(), hooks)
         )
 
     model, dense = pair
-    before = FLUX2.sample(model, steps=2, cfg=2.0)
+    before = sample(model, steps=2, cfg=2.0)
     assert relative_error(hooked(model), hooked(dense)) < 1e-3 < relative_error(hooked(model), before)
-    assert torch.equal(FLUX2.sample(model, steps=2, cfg=2.0), before)
+    assert torch.equal(sample(model, steps=2, cfg=2.0), before)
 
 
 def test_merging_two_models(pair, tmp_path):

@@ -12,17 +12,19 @@ from comfyui_dyno.nodes.formats.marked_layer import MarkedLayer
 from comfyui_dyno.nodes.formats.native import READERS
 from comfyui_dyno.nodes.formats.native import write as write_layer
 from comfyui_dyno.nodes.kernels import dequantise
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.loading.model_loader import load_model
 from comfyui_dyno.profiling.quality import relative_error
 from support import bitsandbytes, encoders
 from support.encoders import as_modelopt, native, save, with_markers
 from support.models import (
-    FLUX2,
     assert_stands_for,
     dense_model,
     diffusers_names,
     load,
     lora,
+    sample,
     weights_of,
     with_lora,
     write,
@@ -46,7 +48,7 @@ def header(markers):
 
 def test_a_dense_file_gives_the_stock_loaders_output_bit_for_bit(path):
     save(path, weights_of("flux2"))
-    assert torch.equal(FLUX2.sample(load(path)), FLUX2.sample(comfy.sd.load_diffusion_model(str(path))))
+    assert torch.equal(sample(load(path)), sample(comfy.sd.load_diffusion_model(str(path))))
 
 
 def test_a_whole_checkpoint_gives_its_diffusion_model(path):
@@ -179,7 +181,7 @@ def test_a_format_that_only_core_has_goes_to_core(tmp_path, monkeypatch):
     path, _ = write(tmp_path, "mxfp8")
     model = load(path)
     assert [finding.id for finding in engine_of(model).findings] == ["core_loader"]
-    assert torch.equal(FLUX2.sample(model), FLUX2.sample(comfy.sd.load_diffusion_model(str(path))))
+    assert torch.equal(sample(model), sample(comfy.sd.load_diffusion_model(str(path))))
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
@@ -191,21 +193,37 @@ def test_layers_that_the_encoder_padded(path, format):
     assert relative_error(network.sample(load(save(path, with_markers(tensors, markers))), steps=1), expected) < 2e-4
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "convrot_w4a4", "nf4"])
-def test_loras_and_eight_bit_products_reach_the_rarer_formats(path, format):
+def write_rare(path, format):
     if format == "nf4":
         tensors, dense = bitsandbytes.model(weights_of("flux2"))
     else:
         tensors, markers, dense = native(weights_of("flux2"), format)
         tensors = with_markers(tensors, markers)
     save(path, tensors)
+    return dense
+
+
+def test_the_levers_reach_the_rarer_formats(tmp_path, traced):
+    def tuned(model):
+        return DynoCache.execute(model, "first_block", 10.0).result[0]
+
+    for format in ("mxfp8", "convrot_w4a4", "nf4"):  # one graph serves them all
+        dense = dense_model("flux2", write_rare(tmp_path / format, format))
+        model, expected = DynoCompile.execute(tuned(load(tmp_path / format))).result[0], sample(tuned(dense), steps=6)
+        assert relative_error(sample(model, steps=6), expected) < 2e-4
+        assert relative_error(sample(dense, steps=6), expected) > 1e-3  # so the cache did skip
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "convrot_w4a4", "nf4"])
+def test_loras_and_eight_bit_products_reach_the_rarer_formats(path, format):
+    dense = write_rare(path, format)
     style = lora(dense, 0.2)
-    expected = FLUX2.sample(with_lora(dense_model("flux2", dense), style), steps=1)
-    assert relative_error(FLUX2.sample(with_lora(load(path), style), steps=1), expected) < 2e-4
+    expected = sample(with_lora(dense_model("flux2", dense), style))
+    assert relative_error(sample(with_lora(load(path), style)), expected) < 2e-4
     for product, bound in (("int8", 0.01), ("fp8", 0.03)):
         model = load(path, "fast", product)
         assert [name.split()[0] for name in engine_of(model).describe()["paths"]] == [product]
-        assert 1e-4 < relative_error(FLUX2.sample(with_lora(model, style), steps=1), expected) < bound
+        assert 1e-4 < relative_error(sample(with_lora(model, style)), expected) < bound
 
 
 @pytest.mark.parametrize("format", encoders.NATIVE)
@@ -244,4 +262,4 @@ def test_keep_unpacked_holds_what_the_fp8_product_would_unpack(tmp_path, format)
         assert [segment.codec for segment in packed(layer.weight).segments] == ["e4m3"]
         weight = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
         assert relative_error(dequantise.dense(packed(layer.weight)).cpu(), weight) < 0.03  # three bits of mantissa
-    assert relative_error(FLUX2.sample(kept, steps=1), FLUX2.sample(load(path, "fast", "fp8"), steps=1)) < 0.02
+    assert relative_error(sample(kept), sample(load(path, "fast", "fp8"))) < 0.02

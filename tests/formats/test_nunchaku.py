@@ -9,7 +9,7 @@ from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.profiling.quality import relative_error
 from support import svdquant
 from support.encoders import save
-from support.models import assert_stands_for, diffusers_names, load, nunchaku_tensors, weights_of
+from support.models import assert_stands_for, diffusers_names, load, nunchaku_tensors, sample, weights_of
 
 
 @pytest.fixture
@@ -48,8 +48,8 @@ def assert_same_as_dense(path, tensors, dense, family, metadata=None):
     """`dense` has diffusers' names, and tests/formats/test_formats.py holds that reading against the stock network."""
     model = load(save(path, tensors, metadata))
     assert engine_of(model).describe()["format"] == "svdquant"
-    expected = TINY[family].sample(load(save(path.with_name("dense.safetensors"), dense)), steps=1)
-    assert relative_error(TINY[family].sample(model, steps=1), expected) < 1.5e-3
+    expected = sample(load(save(path.with_name("dense.safetensors"), dense)), family)
+    assert relative_error(sample(model, family), expected) < 1.5e-3
 
 
 @pytest.mark.parametrize(

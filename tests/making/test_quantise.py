@@ -1,26 +1,34 @@
 import gc
 import weakref
+from types import MethodType
 
 import comfy.model_management
 import comfy.sd
 import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelSave
+from zoo import ZOO
 
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.making import quantising
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
-from support.models import FLUX2, FORMATS, assert_stands_for, dense_model, load, lora, weights_of, with_lora, write
+from support.models import (
+    FORMATS,
+    assert_stands_for,
+    dense_model,
+    load,
+    lora,
+    sample,
+    weights_of,
+    with_lora,
+    write,
+)
 
 
 def quantised(model, format, compute="exact"):
     return DynoQuantize.execute(model, format, compute).result[0]
-
-
-def sample(model):
-    return FLUX2.sample(model, steps=1)
 
 
 def saved(model, folder):
@@ -46,6 +54,32 @@ def test_the_input_is_untouched_and_its_lora_is_kept():
     model = quantised(source, "int8")
     assert 0 < relative_error(sample(model), before) < 0.03
     assert torch.equal(sample(source), before)
+
+
+def test_a_bypass_lora_before_it_is_kept():
+    source = comfy.sd.load_bypass_lora_for_models(dense_model(), None, lora(weights_of("flux2"), 0.5), 1, 0)[0]
+    before = sample(source)  # it is now injected
+    assert relative_error(sample(dense_model()), before) > 0.1
+    assert relative_error(sample(quantised(source, "int8")), before) < 0.02
+    assert torch.equal(sample(source), before)
+
+
+def test_another_packs_patched_method_runs_on_the_quantised_block():
+    def forward(block, *args, **kwargs):
+        seen.append(block)
+        return type(block).forward(block, *args, **kwargs)
+
+    source, seen, name = dense_model(), [], "diffusion_model.double_blocks.0"
+    source.add_object_patch(f"{name}.forward", MethodType(forward, source.get_model_object(name)))
+    model = quantised(source, "int8")
+    sample(model)
+    assert seen == [model.get_model_object(name)] != [source.get_model_object(name)]
+
+
+def test_a_model_with_weights_outside_its_network():
+    audio = ZOO["stable_audio"]
+    source = audio.patcher(dict(audio.weights()))
+    assert 0 < relative_error(audio.sample(quantised(source, "int8")), audio.sample(source)) < 0.03
 
 
 def test_the_result_can_be_rebuilt_and_does_not_keep_the_dense_network():

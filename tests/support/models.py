@@ -1,7 +1,9 @@
 """Tiny random models in real patchers, dense and in each format."""
 
 import functools
+from unittest import mock
 
+import comfy.model_base
 import comfy.sd
 import torch
 from architectures import TINY
@@ -83,11 +85,15 @@ def write(folder, format, family="flux2"):
     return encoders.save(path, encoders.with_markers(tensors, markers)), dense
 
 
+def sample(model, family="flux2", **options):
+    """One step. FLUX.2 is spared its padding of every prompt to 512 tokens, which would be most of the work."""
+    with mock.patch.object(comfy.model_base.Flux2, "extra_conds", comfy.model_base.Flux.extra_conds):
+        return TINY[family].sample(model, **{"steps": 1} | options)
+
+
 def assert_stands_for(model, dense, family="flux2", tolerance=2e-4):
     """The model samples what the stock network samples from the dense weights."""
-    architecture = TINY[family]
-    expected = architecture.sample(dense_model(family, dense), steps=1)
-    assert relative_error(architecture.sample(model, steps=1), expected) < tolerance
+    assert relative_error(sample(model, family), sample(dense_model(family, dense), family)) < tolerance
 
 
 def lora(weights, size, seed=0, rank=4, only=lambda name: "blocks." in name or "layers." in name):
@@ -103,6 +109,17 @@ def lora(weights, size, seed=0, rank=4, only=lambda name: "blocks." in name or "
             tensors[f"{layer}.lora_down.weight"] = down
             tensors[f"{layer}.alpha"] = torch.tensor(rank / 2)
     return tensors
+
+
+def control_lora():
+    """For the tiny FLUX.1, named as Black Forest Labs' Canny and Depth LoRAs are."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        "img_in.lora_A.weight": (4, 128), "img_in.lora_B.weight": (256, 4), "img_in.lora_B.bias": (256,),
+        "single_blocks.0.linear2.lora_A.weight": (4, 1280), "single_blocks.0.linear2.lora_B.weight": (256, 4),
+        "single_blocks.0.norm.key_norm.scale": (128,),
+    }  # fmt: skip
+    return {name: torch.randn(shape, generator=generator) / 8 for name, shape in shapes.items()}
 
 
 def with_lora(model, tensors, strength=1.0):

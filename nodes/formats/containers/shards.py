@@ -14,10 +14,10 @@ _NAME = re.compile(r"(?P<stem>.*[-_.])(?P<number>\d{1,6})(?P<rest>-of-(?P<count>
 _ONE_DOWNLOAD = "Put all the shards of one download in the same folder, under their original names."
 
 
-def first_shard(path: Path) -> Path:
-    """The same for all shards of a model."""
+def first_shard(path: Path) -> Path | None:
+    """The same for all shards of a model, and None for a file that is not named as one."""
     name = _NAME.fullmatch(path.name)
-    return path if name is None else _numbered(path, name, 1)
+    return None if name is None else _numbered(path, name, 1)
 
 
 def _numbered(path: Path, name: re.Match[str], number: int) -> Path:

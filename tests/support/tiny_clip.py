@@ -1,0 +1,50 @@
+"""The host's text encoders with two narrow layers. It knows them at true size only, so detection is pinned."""
+
+import comfy.sd
+import comfy.sd1_clip
+import comfy.text_encoders.llama as llama
+import gguf
+import torch
+
+from support import encoders
+
+_T5 = {"d_model": 64, "d_ff": 64, "num_heads": 2, "num_layers": 2}
+_CLIP = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3}
+_DECODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_key_value_heads": 1}
+_DECODER |= {"num_attention_heads": 2}
+
+
+def shrink(monkeypatch):
+    t5, clip, qwen = comfy.text_encoders.t5.T5.__init__, comfy.clip_model.CLIPTextModel.__init__, llama.Qwen3_4BConfig
+    monkeypatch.setattr(comfy.text_encoders.t5.T5, "__init__", lambda self, c, *rest: t5(self, c | _T5, *rest))
+    monkeypatch.setattr(comfy.clip_model.CLIPTextModel, "__init__", lambda self, c, *r: clip(self, c | _CLIP, *r))
+    monkeypatch.setattr(llama, "Qwen3_4BConfig", lambda **given: qwen(**given | _DECODER))
+
+
+def random_like(state):
+    generator = torch.Generator().manual_seed(0)
+    noise = {name: torch.randn(tensor.shape, generator=generator) for name, tensor in state.items()}
+    return {name: n * n[0].numel() ** -0.5 if n.ndim > 1 else 1 + n / 10 for name, n in noise.items()}
+
+
+def write(folder, monkeypatch, family):
+    """A Q8_0 GGUF, a safetensors file of the weights that it stands for, and their `type`."""
+    detected, kind, architecture, label = {
+        "t5": (comfy.sd.TEModel.T5_XXL, "mochi", gguf.MODEL_ARCH.T5ENCODER, "t5encoder"),
+        "qwen3": (comfy.sd.TEModel.QWEN3_4B, "lumina2", gguf.MODEL_ARCH.QWEN3, "qwen3"),
+    }[family]
+    shrink(monkeypatch)
+    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda tensors: detected)
+    empty = comfy.sd.load_text_encoder_state_dicts([{}], clip_type=comfy.sd.CLIPType[kind.upper()])
+    weights = random_like(
+        next(m.transformer for m in empty.cond_stage_model.modules() if hasattr(m, "transformer")).state_dict()
+    )
+    weights = {name: weight.half().float() for name, weight in weights.items()}  # as the host holds unpacked ones
+    table = gguf.get_tensor_name_map(architecture, 3)
+    names = {name: table.get_name(name, try_suffixes=(".weight", ".bias")) for name in weights}
+    path = folder / f"{family}.gguf"
+    dense = encoders.write_gguf(
+        path, {names[name]: weight for name, weight in weights.items()},
+        lambda name, weight: "Q8_0" if "blk" in name and weight.shape[-1] % 32 == 0 < weight.ndim - 1 else "F32", label,
+    )  # fmt: skip
+    return path, encoders.save(folder / f"{family}.safetensors", {n: dense[names[n]] for n in weights}), kind
