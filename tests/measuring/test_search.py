@@ -1,17 +1,22 @@
 import json
 import math
+import random
+from io import BytesIO
 
 import comfy.model_management
+import folder_paths
 import pytest
 import torch
 from architectures import TINY
+from PIL import Image
 
 from comfyui_dyno.nodes.host import outputs
 from comfyui_dyno.nodes.host.journal import journal_of
 from comfyui_dyno.nodes.levers import presets
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
-from comfyui_dyno.nodes.measuring.compare import trials, tuning
+from comfyui_dyno.nodes.measuring.compare import sheet, trials, tuning
 from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
+from comfyui_dyno.nodes.measuring.sampling_setup import Setup
 from comfyui_dyno.profiling.quality import psnr, ssim
 from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import before_each_call, findings, lever, profile, strict
@@ -34,10 +39,10 @@ def setup_of(family="flux", steps=4):
 
 
 def compare(models, family="flux", **inputs):
-    sheet, text = DynoCompare.execute(
+    picture, text = DynoCompare.execute(
         {f"model{i}": m for i, m in enumerate(models)}, **setup_of(family), **{"repeats": 3} | inputs
     ).result
-    return sheet, strict(text)["comparison"]
+    return picture, strict(text)["comparison"]
 
 
 @pytest.fixture
@@ -76,7 +81,7 @@ def test_variants_share_their_noise_and_keep_their_levers_to_themselves(clock):
     clock["slow"] = 1.1
     base = dense_model("flux")
     cached = lever(DynoCache, base, method="first_block", threshold=10.0)
-    sheet, result = compare([base, cached, base, base], labels="plain, cached, , slow")
+    picture, result = compare([base, cached, base, base], labels="plain, cached, , slow")
     rows = {row["label"]: row for row in result["rows"]}
     verdicts = {
         "plain": "baseline",
@@ -90,7 +95,55 @@ def test_variants_share_their_noise_and_keep_their_levers_to_themselves(clock):
     expected = psnr(*(ThreeChannels().decode(TINY["flux"].sample(model, steps=4)) for model in (cached, base)))
     assert rows["cached"]["psnr"] == pytest.approx(expected, rel=1e-5)
     assert rows["slow"]["speedup_interval"][0] < 1 / 1.1 < rows["slow"]["speedup_interval"][1]
-    assert sheet.shape == (1, 16, 40, 3) and not sheet[0, 8:, :8].any() and sheet[0, 8:, 8:16].any()
+    assert picture.shape == (1, 16, 40, 3) and not picture[0, 8:, :8].any() and picture[0, 8:, 8:16].any()
+
+
+@pytest.fixture
+def invented(monkeypatch):
+    """Runs that take the time that `invented.ms(label)` gives, and sample nothing. All pictures are the same."""
+    model = dense_model("flux")
+    template, picture = profile(TINY["flux"], model, steps=1)[1], torch.zeros(1, 4, 4, 3)
+
+    def sample(trial, vae, seed=None, timed=True):
+        ms = sample.ms(trial.label)
+        steps = [template["steps"][0] | {"ms": ms}]
+        run = template | {"steps": steps, "timing": template["timing"] | {"sampling_ms": ms}}
+        trial.warm_up = run
+        trial.runs += [run] * timed
+        if vae:
+            trial.pictures[seed or 0] = picture
+
+    sample.model = model
+    monkeypatch.setattr(trials.Trial, "sample", sample)
+    monkeypatch.setattr(presets.Levers, "applied_to", lambda _, model: model)
+    return sample
+
+
+def test_compare_finds_a_large_change_through_noise_and_says_when_it_cannot_tell(invented):
+    times = {"old": [2000, 2290, 2600], "slow": [3600, 4150, 4800], "wild": [1500, 2300, 3600]}
+    turns = {label: iter([1, *each]) for label, each in times.items()}
+    invented.ms = lambda label: next(turns[label])
+    old, slow, wild = compare([invented.model] * 3, labels="old, slow, wild", fewer_steps=0)[1]["rows"]
+    assert slow["verdict"] == "slower" and slow["speedup"] == pytest.approx(old["ms"] / slow["ms"])
+    assert wild["verdict"] == "too noisy" and wild["verdict_text"].endswith("runs of each would settle it")
+
+
+def test_a_label_stays_with_its_socket_when_another_model_is_muted(invented):
+    invented.ms = lambda _: 1
+    models = {"model0": invented.model, "model2": invented.model, "model3": invented.model}
+    text = DynoCompare.execute(models, **setup_of(), labels="dense, muted, int8", fewer_steps=0).result[1]
+    assert [row["label"] for row in strict(text)["comparison"]["rows"]] == ["dense", "int8", "model3"]
+
+
+def test_the_saved_sheet_has_each_name_under_its_own_picture():
+    def columns(*names):
+        png, tile = sheet.with_names(torch.zeros(1, 256, 256, 3), names)
+        page = Image.open(BytesIO(png))
+        assert tile == (128, 256) and page.crop((0, 0, 256, 256)).getbbox() is None
+        return [page.crop((left, 256, left + 128, page.height)).tobytes() for left in (0, 128)]
+
+    first, second = columns("dense", "int8"), columns("dense", "nvfp4")
+    assert first[0] == second[0] and first[1] != second[1]
 
 
 def test_repeats_are_interleaved_unless_that_would_reload(clock):
@@ -175,6 +228,43 @@ def test_the_tuner_keeps_what_helps_and_its_preset_repeats_it(clock, smooth):
     assert torch.equal(TINY["flux"].sample(output.result[0], steps=10), TINY["flux"].sample(tuned, steps=10))
     _, run = profile(TINY["wan"], lever(DynoPreset, dense_model("wan"), preset=result["preset"]))
     assert "Tuned for the model Flux" in findings(run)["preset_mismatch"]["evidence"]
+
+
+def test_the_tuners_headline_agrees_with_its_table_on_any_machine(invented):
+    outcomes = set()
+    for seed in range(80):
+        dice, speed = random.Random(seed), [100.0]
+        costs = {
+            word: dice.choice([0.6, 0.9, 1, 1, 1.1]) for word in ("attention", "compile", "forecast", "first_block")
+        }
+        noise, drift = dice.choice([0.002, 0.03, 0.3]), dice.choice([0.99, 1, 1.01])
+
+        def ms(label, dice=dice, speed=speed, costs=costs, noise=noise, drift=drift):
+            speed[0] *= drift
+            return (
+                speed[0]
+                * math.prod(cost for word, cost in costs.items() if word in label)
+                * dice.lognormvariate(0, noise)
+            )
+
+        invented.ms = ms
+        tuner = tuning.Tuner(invented.model, Setup(None, {}), True, tuning.Limits())
+        winner = tuner.run()
+        headline, rows = tuner.conclusion(winner), {row["label"]: row for row in tuner.table(winner)}
+        best = rows.pop(str(winner))
+        rivals = [row for row in rows.values() if not row["problem"] and row["verdict"] != "baseline"]
+        assert all(row["speedup"] <= best["speedup"] and row["ms"] >= best["ms"] for row in rivals), seed
+        assert not any(row["verdict"] == "faster" and 0.97 * row["speedup"] > best["speedup"] for row in rows.values())
+        if best["verdict"] == "baseline":
+            assert headline.startswith("Nothing beat the baseline")
+        else:
+            assert best["verdict"] == "faster" and f"Best: {winner}, {best['speedup']:.2f} times" in headline
+        outcomes |= {
+            best["verdict"],
+            "too noisy" in headline and "unsettled",
+            len(best["samples_ms"]) > 6 and winner.attention and "more runs",
+        }
+    assert outcomes >= {"baseline", "faster", "unsettled", "more runs"}
 
 
 def test_a_winner_that_fails_on_new_seeds_is_dropped(clock, smooth):
@@ -269,3 +359,41 @@ def test_a_bad_preset_is_named(content, said):
     (outputs.folder() / "p.preset.json").write_text(content)
     with pytest.raises(ValueError, match=f'"p.preset.json".*{said}'):
         DynoPreset.execute(dense_model("flux"), "p.preset.json")
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path / "input"))
+    for folder in (tmp_path / "input", outputs.folder()):
+        folder.mkdir(parents=True)
+    return tmp_path / "input", outputs.folder()
+
+
+def listed_presets():
+    return DynoPreset.define_schema().inputs[1].options
+
+
+def test_presets_are_listed_as_browsers_and_file_managers_name_them(folders):
+    names = ["B.PRESET.JSON", "a.preset (1).json", "a.preset - Copy.json", "a.preset copy 2.json", "é [x].preset.json"]
+    for name in [*names, "._a.preset.json", "report.json", "a.preset.json.bak"]:
+        (folders[0] / name).write_text(json.dumps(GOOD))
+    (folders[0] / "folder.preset.json").mkdir()
+    assert listed_presets() == names
+    assert [outputs.find_saved(name).name for name in names] == names
+
+
+def test_an_edited_preset_in_the_input_folder_is_used_and_its_namesake_stays_in_reach(folders):
+    def status(name):
+        return DynoPreset.execute(dense_model("flux"), name).ui["dyno_status"]
+
+    (folders[1] / "p.preset.json").write_text(json.dumps(GOOD))
+    before = DynoPreset.fingerprint_inputs("p.preset.json")
+    (folders[0] / "p.preset.json").write_text(json.dumps(GOOD).replace("true", "false"))
+    assert DynoPreset.fingerprint_inputs("p.preset.json") != before
+    assert listed_presets() == ["p.preset.json [output]", "p.preset.json"]
+    assert [status(name)[0] for name in listed_presets()] == ["Applied: attention.", "Applied: baseline."]
+    assert "the input folder's copy" in status("p.preset.json")[-1]
+
+    (folders[1] / "p.preset.json").unlink()
+    assert DynoPreset.validate_inputs("p.preset.json") is True
+    assert DynoPreset.validate_inputs("p.preset.json [output]").startswith('"p.preset.json" is not in output/dyno.')

@@ -1,21 +1,16 @@
-"""Runs variants on the same noise, and lays their pictures side by side."""
+"""Runs variants on the same noise, in turns."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from io import BytesIO
 from typing import Any, TypeVar
 
 import comfy.model_management
-import comfy.utils
-import torch
-from PIL import Image
-from torch import Tensor
 
 from ...engine.binding import COMPUTE_OPTION
+from .progress import Progress
 from .trials import Trial
 
-WIDEST_TILE = 512
 Item = TypeVar("Item")
 
 
@@ -48,29 +43,9 @@ def run_trials(trials: Sequence[Trial], vae: Any, repeats: int) -> bool:
     """Gives whether the repeats were interleaved."""
     interleaved = can_interleave(trials)
     turns = in_turns(trials, repeats + 1, interleaved)
-    progress = comfy.utils.ProgressBar(len(turns))
+    progress = Progress(len(turns))
     for trial, repeat in turns:
+        progress.next_run(f"{trial.label}: {f'run {repeat} of {repeats}' if repeat else 'warming up'}")
         # Decoding can push a model out of memory, so it is done after the warm-up and the last run only.
         trial.sample(vae if repeat in (0, repeats) else None, timed=repeat > 0)
-        progress.update(1)
     return interleaved
-
-
-def sheet(trials: Sequence[Trial], baseline: Trial, frame: int) -> Tensor:
-    """One picture of each variant in a row, above its difference from the baseline's. A failed one is grey."""
-    reference = baseline.pictures[baseline.setup.seed]
-    columns = []
-    for trial in trials:
-        pictures = trial.pictures.get(baseline.setup.seed)
-        if trial.problem or pictures is None or pictures.shape != reference.shape:
-            columns.append(torch.full_like(reference[0], 0.5).repeat(2, 1, 1))
-        else:
-            columns.append(torch.cat([pictures[frame], 4 * (pictures[frame] - reference[frame]).abs()]))
-    return torch.cat(columns, dim=1).clamp(0, 1)[None, ..., :3]
-
-
-def as_png(picture: Tensor, columns: int) -> bytes:
-    image, data = Image.fromarray((picture[0] * 255).round().byte().numpy()), BytesIO()
-    image.thumbnail((WIDEST_TILE * columns, 8 * WIDEST_TILE))
-    image.save(data, "PNG")
-    return data.getvalue()

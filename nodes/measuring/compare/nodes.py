@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ...host.facts import describe_environment
 from ...levers import presets
 from ..remeasure import AlwaysMeasures
 from ..sampling_setup import Setup, setup_inputs
-from . import comparing
+from . import comparing, sheet
 from .trials import Trial
 from .tuning import Limits, Tuner
 
@@ -25,11 +24,13 @@ def _publish(
     name: str, trials: list[Trial], rows: list[dict[str, Any]], baseline: Trial, **more: Any
 ) -> tuple[Path, Any, str]:
     frames = [row["worst_frame"] for row in rows if row.get("worst_frame")]
-    picture = comparing.sheet(trials, baseline, min(frames, key=lambda frame: frame["psnr"])["index"] if frames else 0)
+    worst = min(frames, key=lambda frame: frame["psnr"])["index"] if frames else 0
+    picture = sheet.side_by_side(trials, baseline, worst)
+    png, tile = sheet.with_names(picture, [trial.label for trial in trials])
     path = outputs.new_path(name, ".json")
-    write_atomically(path.with_suffix(".png"), comparing.as_png(picture, len(trials)))
+    write_atomically(path.with_suffix(".png"), png)
     last_runs = [trial.runs[-1] | {"findings": diagnose(trial.runs[-1], [])} for trial in trials if trial.runs]
-    comparison = {"rows": rows, "sheet": path.with_suffix(".png").name, **more}
+    comparison = {"rows": rows, "sheet": path.with_suffix(".png").name, "tile": tile, **more}
     runs = sorted(last_runs, key=lambda run: run["started_at"])
     text = to_json(new_report(describe_environment(baseline.model.load_device), runs, "success", comparison=comparison))
     write_atomically(path, text)
@@ -56,7 +57,7 @@ class DynoCompare(AlwaysMeasures):
                 _vae_input(),
                 *setup_inputs(),
                 io.String.Input(
-                    "labels", default="", optional=True, tooltip="A name for each model, with commas between."
+                    "labels", default="", optional=True, tooltip="A name for each model socket, with commas between."
                 ),
                 io.Int.Input(
                     "repeats", default=5, min=2, max=100, optional=True, tooltip="Timed runs of each, after a warm-up."
@@ -86,11 +87,10 @@ class DynoCompare(AlwaysMeasures):
         fewer_steps: float = 0.5,
         **sampling: Any,
     ) -> io.NodeOutput:
-        setup, names = (
-            Setup(**sampling),
-            itertools.chain((label.strip() for label in labels.split(",")), itertools.repeat("")),
-        )
-        trials = [Trial(next(names) or socket, model, setup) for socket, model in models.items() if model is not None]
+        setup = Setup(**sampling)
+        # By socket, since a muted or bypassed loader leaves a gap among the models but none among the labels.
+        names = {f"model{i}": label.strip() for i, label in enumerate(labels.split(","))}
+        trials = [Trial(names.get(key) or key, model, setup) for key, model in models.items() if model is not None]
         if 0 < (steps := round(fewer_steps * setup.steps)) < setup.steps:
             trials.append(Trial(f"{trials[0].label}, {steps} steps", trials[0].model, replace(setup, steps=steps)))
         interleaved = comparing.run_trials(trials, vae, repeats)
@@ -154,10 +154,15 @@ class DynoTune(io.ComfyNode):
         tuner = Tuner(model, Setup(**inputs), vae, limits)
         winner, trials = tuner.run(), list(tuner.trials.values())
         presets.save(preset := outputs.new_path("tuned", presets.SUFFIX), winner, model)
-        rows = [trial.row(tuner.baseline) | {"problem": tuner.objection(trial)} for trial in trials]
         conclusion = f"{tuner.conclusion(winner)} The preset is {preset.name}."
         path, _, text = _publish(
-            "tune", trials, rows, tuner.baseline, conclusion=conclusion, winner=str(winner), preset=preset.name
+            "tune",
+            trials,
+            tuner.table(winner),
+            tuner.baseline,
+            conclusion=conclusion,
+            winner=str(winner),
+            preset=preset.name,
         )
         ui = outputs.report_ui(path, cls.hidden) | {"dyno_preset": [outputs.entry(preset)]}
         return io.NodeOutput(tuner.trials[winner].model, text, ui=ui)
@@ -180,13 +185,18 @@ class DynoPreset(io.ComfyNode):
                 ),
             ],
             outputs=[io.Model.Output()],
+            has_intermediate_output=True,  # so that a run from the host's cache has its status too
         )
 
     @classmethod
-    def fingerprint_inputs(cls, preset: str | None = None, **_: Any) -> int:
-        return outputs.find_saved(preset).stat().st_mtime_ns if preset else 0
+    def validate_inputs(cls, preset: str | None = None) -> bool | str:
+        return outputs.check_saved(preset)
+
+    @classmethod
+    def fingerprint_inputs(cls, preset: str | None = None, **_: Any) -> str:
+        return outputs.version_of_saved(preset)
 
     @classmethod
     def execute(cls, model: Any, preset: str) -> io.NodeOutput:
         model, status = presets.apply(outputs.find_saved(preset), model)
-        return io.NodeOutput(model, ui={"dyno_status": status})
+        return io.NodeOutput(model, ui={"dyno_status": [*status, *outputs.namesakes(preset)]})

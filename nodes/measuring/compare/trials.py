@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,14 +10,13 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from ....profiling.difference import Difference, judge
 from ....profiling.quality import psnr, ssim
 from ....profiling.report import Run
-from ....profiling.summary_stats import ratio_interval
 from ..profiler.sampling_probe import watch_sampling
 from ..sampling_setup import Setup, decode
 
-# Two copies of one model can differ by this much for good, through where their weights lie in memory.
-SMALLEST_DIFFERENCE = 0.01
+_VERDICTS = {"same": "no difference", "noisy": "too noisy"}  # as reports spell them
 _FIGURES = ("ms", "spread_ms", "speedup", "speedup_interval", "verdict", "first_run_ms", "peak_bytes", "psnr", "ssim")
 
 
@@ -32,6 +30,7 @@ class Trial:
     pictures: dict[int, Tensor] = field(default_factory=dict)  # by seed
     repeat_psnr: float = math.inf  # between two runs with one seed
     problem: str | None = None
+    in_turns: tuple[list[float], list[float]] | None = None  # the baseline's times and its own, where only some count
 
     def sample(self, vae: Any, seed: int | None = None, timed: bool = True) -> None:
         """Does nothing once the variant has failed. Without `vae` no picture is kept."""
@@ -65,9 +64,8 @@ class Trial:
     def times(self) -> list[float]:
         return [run["timing"]["sampling_ms"] for run in self.runs]
 
-    @property
-    def ms(self) -> float:
-        return statistics.median(self.times)
+    def against(self, baseline: Trial) -> Difference:
+        return judge(*(self.in_turns or (baseline.times, self.times)))
 
     @property
     def peak_bytes(self) -> int | None:
@@ -114,17 +112,18 @@ class Trial:
         row = {"label": self.label, "status": "failed", "problem": self.problem, **dict.fromkeys(_FIGURES)}
         if self.problem or self.warm_up is None:
             return row
-        speedup, low, high = ratio_interval(self.times, baseline.times)
-        clear = low is not None and high is not None and not low <= 1 <= high and abs(speedup - 1) > SMALLEST_DIFFERENCE
-        verdict = "no difference" if not clear else "faster" if speedup > 1 else "slower"
+        difference, times = self.against(baseline), self.in_turns[1] if self.in_turns else self.times
+        interval = None if self is baseline else difference.interval
         return row | self._quality(baseline) | {
             "status": "success",
-            "ms": self.ms,
-            "spread_ms": (max(self.times) - min(self.times)) / 2,
+            "ms": difference.new,
+            "baseline_ms": difference.old,
+            "spread_ms": (max(times) - min(times)) / 2,
             "samples_ms": self.times,
-            "speedup": speedup,
-            "speedup_interval": None if low is None or self is baseline else [low, high],
-            "verdict": "baseline" if self is baseline else verdict,
+            "speedup": 1 / difference.ratio,
+            "speedup_interval": interval and [1 / interval[1], 1 / interval[0]],
+            "verdict": "baseline" if self is baseline else _VERDICTS.get(difference.verdict, difference.verdict),
+            "verdict_text": "baseline" if self is baseline else str(difference),
             "first_run_ms": self.warm_up["timing"]["load_ms"] + self.warm_up["timing"]["sampling_ms"],
             "peak_bytes": self.peak_bytes,
             "unfair": self._unfair(baseline),

@@ -2,7 +2,8 @@
 their gains multiply; a cache's threshold is bisected, since quality falls as it rises.
 
 A machine's speed drifts while it searches. So settings are ranked by their share of the baseline's time,
-worked out from runs that took turns, or from steps of one run."""
+worked out from runs that took turns, or from steps of one run. That only orders the search: a setting wins by
+new runs in turns with the baseline, which are also what its row of the table shows."""
 
 from __future__ import annotations
 
@@ -12,13 +13,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import comfy.utils
-
 from ....profiling.report import Run
 from ...levers.cache.first_block import obstacle
 from ...levers.presets import Levers
 from ..sampling_setup import Setup
 from .comparing import can_interleave, in_turns
+from .progress import Progress
 from .trials import Trial
 
 THRESHOLDS = (0.02, 0.04, 0.08, 0.16, 0.32)
@@ -27,7 +27,8 @@ WORTH_KEEPING = 0.97  # a lever must bring the time down to this share
 # Seeds differ by 5 dB and more, so a handful that clear the floor do not show that the next one will.
 MARGIN = 3.0  # standard deviations between their mean and the floor
 WELL_CLEAR_DB = 20.0  # higher above the floor than this, differences say nothing about the risk
-_USUAL_TRIALS = 10
+MOST_CONFIRMING_RUNS = 12  # a side, where fewer are too noisy to tell
+_USUAL_RUNS = 12 * (SEEDS + 1)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ def _share_left_by_cache(run: Run) -> float:
     return (len(whole) + (sum(step["ms"] for step in run["steps"]) - sum(whole)) / each) / len(run["steps"])
 
 
+def _so_far(trial: Trial) -> str:
+    return trial.problem or f"{statistics.fmean(trial.times) / 1e3:.2f} s a run"
+
+
 class Tuner:
     def __init__(self, model: Any, setup: Setup, vae: Any, limits: Limits) -> None:
         self.model, self.setup, self.vae, self.limits = model, setup, vae, limits
@@ -70,7 +75,7 @@ class Tuner:
         self.shares = {Levers(): 1.0}  # of the baseline's time
         self.deadline = time.monotonic() + limits.time_budget_s
         self.out_of_time = False
-        self.progress = comfy.utils.ProgressBar(_USUAL_TRIALS)
+        self.progress = Progress(_USUAL_RUNS)
 
     @property
     def baseline(self) -> Trial:
@@ -79,6 +84,16 @@ class Tuner:
     def _need_baseline(self) -> None:
         if self.baseline.problem:
             raise ValueError(f"The model fails without any lever, so there is nothing to tune. {self.baseline.problem}")
+
+    def _has_time(self) -> bool:
+        self.out_of_time |= time.monotonic() > self.deadline
+        return not self.out_of_time
+
+    def _sample(self, doing: str, trial: Trial, vae: Any = None, seed: int | None = None, timed: bool = True) -> None:
+        left = max(0.0, self.deadline - time.monotonic())
+        tried = [f"{each.label}: {_so_far(each)}" for each in self.trials.values() if each.runs or each.problem]
+        self.progress.next_run(f"{doing}. {left:.0f} s of the time budget are left.", tried)
+        trial.sample(vae, seed, timed)
 
     def _new_trial(self, levers: Levers) -> Trial:
         trial = Trial(str(levers), self.model, self.setup)
@@ -94,13 +109,13 @@ class Tuner:
         interleaved = len(new) > 1 and can_interleave(list(new.values()))
         for levers, turn in in_turns(list(new), SEEDS + 1, interleaved):
             if turn == 0:
-                self.out_of_time |= bool(self.trials) and time.monotonic() > self.deadline
-                if not self.out_of_time:
+                if not self.trials or self._has_time():
                     self.trials[levers] = new[levers]
-                    new[levers].sample(None, timed=False)
-                    self.progress.update(1)
+                    self._sample(f"Trying {levers}: warming up", new[levers], timed=False)
             elif levers in self.trials:
-                new[levers].sample(self.vae, self.setup.seed + turn - 1)
+                self._sample(
+                    f"Trying {levers}: seed {turn} of {SEEDS}", new[levers], self.vae, self.setup.seed + turn - 1
+                )
 
     def objection(self, trial: Trial) -> str | None:
         if trial.problem:
@@ -154,18 +169,35 @@ class Tuner:
             passes = self._cache_passes(replace(best, cache=method, threshold=THRESHOLDS[middle]))
             low, high = (middle + 1, high) if passes else (low, middle - 1)
 
-    def confirm(self, trial: Trial) -> bool:
-        """On seeds that the search has not seen."""
-        first = self.setup.seed + SEEDS
+    def _take_turns(self, trial: Trial, rounds: int, vae: Any) -> None:
         pair = [self.baseline, trial]
-        interleaved = can_interleave(pair)
-        for each, turn in in_turns(pair, SEEDS + 1, interleaved):
+        interleaved, doing = can_interleave(pair), f"Confirming {trial.label} against the baseline"
+        for each, turn in in_turns(pair, rounds + 1, interleaved):
             if turn:
-                each.sample(self.vae, first + turn - 1)
+                self._sample(doing, each, vae, self.setup.seed + SEEDS + turn - 1)
             elif not interleaved:  # going back to it may load it again
-                each.sample(None, timed=False)
+                self._sample(doing, each, timed=False)
         self._need_baseline()
-        return not self.objection(trial)
+        theirs, ours = trial.in_turns or ([], [])
+        trial.in_turns = theirs + self.baseline.times[-rounds:], ours + trial.times[-rounds:]
+
+    def confirm(self, trial: Trial) -> bool:
+        """Its pictures, on seeds that the search has not seen. A gain that is too noisy to tell gets more runs."""
+        self._take_turns(trial, SEEDS, self.vae)
+        while not self.objection(trial):
+            difference = trial.against(self.baseline)
+            more = min(difference.runs_to_settle(), MOST_CONFIRMING_RUNS) - difference.count
+            if difference.verdict != "noisy" or difference.ratio >= WORTH_KEEPING or not more or not self._has_time():
+                return True
+            self._take_turns(trial, more, None)
+        return False
+
+    def _beats(self, levers: Levers, leader: Levers) -> bool:
+        """By the figures of the table."""
+        if self.objection(self.trials[levers]):
+            return False
+        ours, theirs = (self.trials[each].against(self.baseline) for each in (levers, leader))
+        return ours.verdict == "faster" and ours.ratio < WORTH_KEEPING * theirs.ratio
 
     def _contenders(self) -> Iterator[Levers]:
         """The quickest first. The caller may add more as it goes."""
@@ -174,14 +206,10 @@ class Tuner:
             offered.add(quickest := min(left, key=self.shares.__getitem__))
             yield quickest
 
-    def run(self) -> Levers:
-        best = self._best_without_cache()
-        for method in cache_methods(self.model):
-            self._bisect(best, method)
+    def _first_to_hold(self) -> Levers:
         for levers in self._contenders():
-            trial = self.trials[levers]
-            if self.confirm(trial):
-                if _share(trial, self.baseline) < WORTH_KEEPING:
+            if self.confirm(self.trials[levers]):
+                if self._beats(levers, Levers()):
                     return levers
             else:  # bisecting passed over the thresholds below one that seemed to hold
                 for lower in reversed(THRESHOLDS):
@@ -189,15 +217,58 @@ class Tuner:
                         break
         return Levers()
 
+    def _challenger(self, leader: Levers) -> Levers | None:
+        """A setting that the search ranked lower, but whose row looks better than the leader's."""
+        unconfirmed = (levers for levers, trial in self.trials.items() if not trial.in_turns)
+        return next((levers for levers in unconfirmed if self._beats(levers, leader)), None)
+
+    def run(self) -> Levers:
+        best = self._best_without_cache()
+        for method in cache_methods(self.model):
+            self._bisect(best, method)
+        leader = self._first_to_hold()
+        while (challenger := self._challenger(leader)) and self._has_time():
+            if self.confirm(self.trials[challenger]) and self._beats(challenger, leader):
+                leader = challenger
+        return leader
+
+    def _why_not(self, levers: Levers, winner: Levers) -> str | None:
+        """Every row that looks better than the winner's has a reason."""
+        trial = self.trials[levers]
+        if (objection := self.objection(trial)) or levers in (winner, Levers()):
+            return objection
+        ours, theirs = (each.against(self.baseline) for each in (trial, self.trials[winner]))
+        if ours.ratio >= theirs.ratio and ours.new >= theirs.new:
+            return None
+        if self._beats(levers, winner):
+            return "The time budget ran out before it could be confirmed."
+        if ours.verdict != "faster":
+            return "It was not shown to be quicker than the baseline."
+        return f"Its speed-up is not {1 - WORTH_KEEPING:.0%} better than the winner's."
+
+    def table(self, winner: Levers) -> list[dict[str, Any]]:
+        return [
+            trial.row(self.baseline) | {"problem": self._why_not(levers, winner)}
+            for levers, trial in self.trials.items()
+        ]
+
+    def _unsettled(self) -> str:
+        """The best gain that more runs might yet show."""
+        fit = [(trial.against(self.baseline), trial) for trial in self.trials.values() if not self.objection(trial)]
+        noisy = [pair for pair in fit if pair[0].verdict == "noisy" and pair[0].ratio < WORTH_KEEPING]
+        if not noisy:
+            return ""
+        difference, trial = min(noisy, key=lambda pair: pair[0].ratio)
+        return f" The nearest, {trial.label}, measured {1 / difference.ratio:.2f}×, which is {difference}."
+
     def conclusion(self, winner: Levers) -> str:
         late = " The time budget ran out before the search did." if self.out_of_time else ""
         if winner == Levers():
             over = f" {objection}" if (objection := self.objection(self.baseline)) else ""
-            return f"Nothing beat the baseline within the limits, so the model is unchanged.{over}{late}"
+            nothing = "Nothing beat the baseline within the limits, so the model is unchanged."
+            return f"{nothing}{over}{self._unsettled()}{late}"
         row = self.trials[winner].row(self.baseline)
         quality = "the same pictures" if row["identical"] else f"{row['psnr']:.1f} dB at worst"
-        doubt = "" if row["verdict"] == "faster" else " The timings were too noisy to be sure of that gain."
         return (
-            f"Best: {winner}, {row['speedup']:.2f} times as fast, with {quality}, "
-            f"confirmed on {SEEDS} new seeds.{doubt}{late}"
+            f"Best: {winner}, {row['speedup']:.2f} times as fast, with {quality}, confirmed on {SEEDS} new seeds.{late}"
         )
