@@ -1,10 +1,10 @@
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { el, note } from "./charts/dom.js";
 import { ProfileView } from "./charts/profile_view.js";
 import { ResultView } from "./charts/result_view.js";
-import { panel } from "./charts/style.js";
-import { drop, recordOf, remember, update } from "./run_store.js";
+import { StatusView } from "./charts/status_view.js";
+import { addPanel, hasPanel, replaceOldFrames, viewsOf } from "./panel_widget.js";
+import { followPrompts, live, offer, outputUrl, showing } from "./prompts.js";
+import { STORAGE_KEY, adoptOlderRecords, drop, edit, read, recordOf } from "./run_store.js";
 
 const CHARTS = {
   DynoProfiler: { View: ProfileView, size: [520, 640] },
@@ -12,99 +12,106 @@ const CHARTS = {
   DynoTune: { View: ResultView, size: [700, 900] },
   DynoLayerBench: { View: ResultView, size: [640, 760] },
 };
-const STATUS_LINES = ["DynoLoadModel", "DynoQuantize", "DynoPreset", "DynoCapture", "DynoReplay"];
+const STATUS_LINES = ["DynoLoadModel", "DynoLoadCheckpoint", "DynoQuantize", "DynoPreset", "DynoCapture", "DynoReplay"];
 
-const fileUrl = (filename) => api.apiURL(`/view?${new URLSearchParams({ filename, subfolder: "dyno", type: "output" })}`);
-const views = new WeakMap();
 let finished = new Map(); // by file name; they never change again
 
 async function fetchReport(filename) {
   try {
-    const reply = await fetch(fileUrl(filename), { cache: "no-store" });
+    const reply = await fetch(outputUrl(filename), { cache: "no-store" });
     if (reply.ok) return { report: await reply.json() };
     return { problem: `The report ${filename} is no longer in the output folder.` };
-  } catch {
-    return { problem: "The server does not answer." };
+  } catch (fault) {
+    return { problem: fault instanceof SyntaxError ? `The report ${filename} is damaged.` : "The server does not answer." };
   }
 }
 
-// Each chart node, with the id that it runs under. A subgraph that is used twice gives its nodes two.
-function places(graph, prefix = "", found = new Map()) {
+// Each node with a panel, and the id that it runs under. A subgraph that is used twice gives its nodes two.
+function places(graph = app.rootGraph, prefix = "", found = new Map()) {
   for (const node of graph?.nodes ?? []) {
-    if (views.has(node)) found.set(node, [...(found.get(node) ?? []), `${prefix}${node.id}`]);
+    if (hasPanel(node)) found.set(node, [...(found.get(node) ?? []), `${prefix}${node.id}`]);
     if (node.subgraph) places(node.subgraph, `${prefix}${node.id}:`, found);
   }
   return found;
 }
 
-let latest = 0;
-let retry;
-
-// A report is finished just after the server announces the end of its prompt, hence the retries.
-async function refresh(retries = 0) {
-  const [turn, workflow, kept] = [++latest, app.rootGraph?.id, new Map()];
-  let running = false;
-  for (const [node, ids] of places(app.rootGraph)) {
-    const files = ids.flatMap((id) => recordOf(workflow, id).files.map((key) => ({ key, place: id.includes(":") && `node ${id}` })));
-    const entries = await Promise.all(files.map(async (file) => ({ ...file, ...(finished.get(file.key) ?? (await fetchReport(file.key))) })));
-    if (turn !== latest) return;
-    for (const { key, report } of entries) if (report && report.status !== "running") kept.set(key, { report });
-    running ||= entries.at(-1)?.report?.status === "running";
-    if (ids.length > 1) entries.sort((a, b) => a.key.localeCompare(b.key));
-    views.get(node).show(entries, recordOf(workflow, ids[0]).state);
-  }
-  finished = kept;
-  clearTimeout(retry);
-  if (running && retries > 0) retry = setTimeout(() => refresh(retries - 1), 300);
+// How the workflow's last prompt went, and whether this node has anything from it.
+function newsFor(workflow, ids) {
+  const { id, state, reason, cached } = workflow.latest ?? {};
+  const progress = state === "running" && live.progress?.prompt_id === id && ids.includes(live.progress.node) ? live.progress : null;
+  const fresh = ids.some((node) => recordOf(workflow, node).prompt === id || cached?.includes(node));
+  return { state: state === "running" && live.silent ? "silent" : state, reason, fresh, progress };
 }
 
-function addPanel(node, content, height, fixed) {
-  // The Vue renderer ignores getMinHeight, so the frame has a CSS height too. Its content scrolls and never pushes.
-  const frame = el("div", { class: "dyno-frame", style: `--dyno-height:${height - 24}px`, "data-capture-wheel": "true" }, content);
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height, getMaxHeight: fixed ? () => height : undefined };
-  node.addDOMWidget("dyno_view", "dyno_view", frame, options).serialize = false;
+async function entriesFor(workflow, ids) {
+  const entries = ids.flatMap((id) => {
+    const { files, lines } = recordOf(workflow, id);
+    const place = id.includes(":") && `node ${id}`;
+    return lines ? { key: id, place: ids.length > 1 && place, lines } : files.map(async (key) => ({ key, place, ...(finished.get(key) ?? (await fetchReport(key))) }));
+  });
+  const fetched = await Promise.all(entries);
+  return ids.length > 1 ? fetched.sort((a, b) => a.key.localeCompare(b.key)) : fetched;
+}
+
+const shown = new WeakMap(); // by view. Drawing the same again would close what is open, and end typing
+
+async function draw() {
+  replaceOldFrames();
+  const [identity, kept] = [showing(), new Map()];
+  adoptOlderRecords(identity);
+  for (const [node, ids] of places()) {
+    const workflow = read(identity);
+    const entries = await entriesFor(workflow, ids);
+    if (due) return;
+    for (const { key, report } of entries) if (report && report.status !== "running") kept.set(key, { report });
+    const [{ state }, news] = [recordOf(read(identity), ids[0]), newsFor(workflow, ids)];
+    const summary = JSON.stringify([identity, state, news, entries.map((entry) => ({ ...entry, report: entry.report?.status }))]);
+    for (const view of viewsOf(node)) {
+      if (shown.get(view) !== summary) view.show(entries, structuredClone(state), news);
+      shown.set(view, summary);
+    }
+  }
+  finished = kept;
+}
+
+let due = false;
+let drawing = Promise.resolve();
+
+// After a pause, since the frontend loads a graph before it says which workflow that is.
+function refresh() {
+  if (!due) drawing = drawing.then(() => new Promise((resolve) => setTimeout(resolve))).then(() => ((due = false), draw())).catch(reportError);
+  due = true;
 }
 
 function addCharts(node, { View, size }) {
-  const edit = (change) => places(app.rootGraph).get(node)?.forEach((id) => update(app.rootGraph.id, id, change));
-  const view = new View({
-    fileUrl,
-    onChange: (state) => edit((record) => (record.state = state)),
-    onClear: () => (edit((record) => drop(record, record.files)), refresh()),
-  });
-  views.set(node, view);
-  addPanel(node, view.root, 320);
+  const editRecords = (change) => {
+    edit(showing(), (workflow) => places().get(node)?.forEach((id) => change(recordOf(workflow, id))));
+    refresh();
+  };
+  const onChange = (state) => editRecords((record) => (record.state = structuredClone(state)));
+  const onClear = () => editRecords((record) => (drop(record, record.files), (record.state = {})));
+  addPanel(node, { makeView: () => new View({ fileUrl: outputUrl, onChange, onClear }), label: "results", height: 320, changed: refresh });
   node.setSize(size);
 }
 
 function addStatusLines(node) {
-  const lines = panel();
-  lines.append(note("Not run yet."));
-  addPanel(node, lines, 84, true);
+  addPanel(node, { makeView: () => new StatusView(), label: "status", height: 84, fixed: true, changed: refresh });
   node.setSize([340, node.computeSize()[1]]);
-  const { onExecuted } = node;
-  node.onExecuted = function (output, ...rest) {
-    if (output?.dyno_status) lines.replaceChildren(...output.dyno_status.map((line) => el("p", {}, line)));
-    return onExecuted?.call(this, output, ...rest);
-  };
 }
 
 app.registerExtension({
   name: "Dyno",
   setup() {
-    api.addEventListener("executed", ({ detail }) => {
-      remember(detail.output);
-      if (detail.output?.dyno_report) refresh();
-    });
-    for (const end of ["execution_success", "execution_error", "execution_interrupted"]) api.addEventListener(end, () => refresh(30));
+    followPrompts(() => places().size > 0, refresh);
+    window.addEventListener("storage", ({ key }) => key === STORAGE_KEY && refresh());
   },
   nodeCreated(node) {
     if (node.comfyClass in CHARTS) addCharts(node, CHARTS[node.comfyClass]);
     if (STATUS_LINES.includes(node.comfyClass)) addStatusLines(node);
   },
-  afterConfigureGraph: () => void refresh(),
+  afterConfigureGraph: refresh,
   onNodeOutputsUpdated(outputs) {
-    Object.values(outputs ?? {}).forEach(remember);
+    offer(outputs);
     refresh();
   },
 });

@@ -1,34 +1,72 @@
-// Which report files belong to which node of which workflow. Kept in the browser, so that charts survive a
-// tab switch and a reload, and never end up in a workflow or a prompt.
+// What each node of each workflow has to show, and the prompts that are still to report. Kept in the browser, so
+// that it survives a tab switch and a reload, and never ends up in a workflow or a prompt.
+//
+// A workflow is known by its id and its path together. Copies of one template share an id, and unsaved
+// workflows take each other's paths.
 
-const STORAGE_KEY = "dyno.runs";
-const KEPT_RUNS = 8; // one for each colour
-const KEPT_NODES = 100;
+export const STORAGE_KEY = "dyno.workflows";
+const BY_ID_ALONE = "dyno.runs"; // as Dyno 0.1 kept them
+const KEPT_RUNS = 10; // five a side settle most comparisons
+const KEPT_WORKFLOWS = 100;
 
-function load() {
+let unsaved = null;
+
+function stored(key) {
   try {
-    return new Map(JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? []);
+    return [...JSON.parse(localStorage.getItem(key))];
   } catch {
-    return new Map();
+    return [];
   }
 }
 
-let records = load();
+// Read anew each time, since another browser tab may have written.
+const load = () => unsaved ?? stored(STORAGE_KEY);
 
-export const recordOf = (workflow, node) => records.get(`${workflow}/${node}`) ?? { files: [], dropped: [], state: {} };
-
-export function update(workflow, node, change) {
-  const key = `${workflow}/${node}`;
-  const record = recordOf(workflow, node);
-  change(record);
-  records = new Map([...records, ...load()]); // another browser tab may have written since
-  records.delete(key);
-  records.set(key, record);
+function save(workflows) {
   try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify([...records].slice(-KEPT_NODES)));
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(workflows.slice(-KEPT_WORKFLOWS)));
+    unsaved = null;
   } catch {
-    // Storage is full or forbidden. The charts then last until the page is reloaded.
+    unsaved = workflows; // storage is full or forbidden, so they last until the page is reloaded
   }
+}
+
+const matches = (workflow, { id, path }) => workflow.id === id && workflow.path === path;
+
+export const recordOf = (workflow, node) => (workflow.nodes[node] ??= { files: [], dropped: [], state: {} });
+
+export const read = (identity) => load().find((workflow) => matches(workflow, identity)) ?? { ...identity, nodes: {}, pending: [] };
+
+export function edit(identity, change) {
+  const workflow = read(identity);
+  change(workflow);
+  save([...load().filter((other) => !matches(other, identity)), workflow]);
+}
+
+export const pendingPrompts = () => [...new Set(load().flatMap((workflow) => workflow.pending.map((prompt) => prompt.id)))];
+
+// A prompt has two owners if its workflow was saved under a new name while it waited.
+export function editOwners(id, change) {
+  for (const owner of load()) {
+    if (owner.pending.some((prompt) => prompt.id === id)) edit(owner, (workflow) => change(workflow, workflow.pending.find((prompt) => prompt.id === id)));
+  }
+}
+
+export const forget = (path) => save(load().filter((workflow) => workflow.path !== path));
+
+export function rename(from, to) {
+  if (from !== to) save(load().flatMap((workflow) => (workflow.path === to ? [] : workflow.path === from ? { ...workflow, path: to } : workflow)));
+}
+
+export const copy = (from, to) => edit(to, (workflow) => Object.assign(workflow, structuredClone(read(from)), to));
+
+// The first workflow to be opened with that id takes them.
+export function adoptOlderRecords(identity) {
+  const older = stored(BY_ID_ALONE);
+  const ours = older.filter(([key]) => key.startsWith(`${identity.id}/`));
+  if (!ours.length) return;
+  edit(identity, (workflow) => ours.forEach(([key, record]) => (workflow.nodes[key.split("/").at(-1)] ??= record)));
+  localStorage.setItem(BY_ID_ALONE, JSON.stringify(older.filter((item) => !ours.includes(item))));
 }
 
 // The frontend offers a node's last result again and again, so what was dropped must be remembered too.
@@ -40,16 +78,9 @@ export function drop(record, files) {
   }
 }
 
-export function remember(output) {
-  const [origin] = output?.dyno_origin ?? [];
-  for (const { filename } of origin ? output.dyno_report : []) {
-    const { files, dropped } = recordOf(origin.workflow, origin.node);
-    if (files.includes(filename) || dropped.includes(filename)) continue;
-    update(origin.workflow, origin.node, (record) => {
-      record.files.push(filename);
-      record.state.selected = null;
-      const unpinned = record.files.filter((file) => !record.state.pinned?.startsWith(file));
-      drop(record, unpinned.slice(0, Math.max(0, record.files.length - KEPT_RUNS)));
-    });
-  }
+export function addFile(record, file) {
+  if (!record.files.includes(file)) record.state.selected = null;
+  record.files = [...record.files.filter((other) => other !== file), file];
+  const unpinned = record.files.filter((other) => !record.state.pinned?.startsWith(other));
+  drop(record, unpinned.slice(0, Math.max(0, record.files.length - KEPT_RUNS)));
 }

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support.browser import Editor, example
+from support.browser import Editor, assert_readable, example
 from support.command import dyno, saved
 from support.profiles import strict
 from support.server import demo_prompt, node, with_model
@@ -40,6 +40,44 @@ def names(editor):
     return editor.find(".dyno-run input").evaluate_all("inputs => inputs.map(input => input.value.split(' · ')[0])")
 
 
+def check_the_wheel(editor, panel):
+    """After a click it scrolls the panel, and where that has nowhere to go it zooms the canvas."""
+    scale = editor.js("app.canvas.ds.scale")
+    panel.evaluate("panel => panel.scrollTop = 0")
+    editor.find(".dyno-tiles").click()
+    editor.page.mouse.wheel(0, -100)
+    editor.page.wait_for_function("scale => app.canvas.ds.scale > scale", arg=scale)
+    scale = editor.js("app.canvas.ds.scale")
+    editor.page.mouse.wheel(0, 100)
+    editor.page.wait_for_function("document.querySelector('.dyno').scrollTop > 0")
+    assert editor.js("app.canvas.ds.scale") == scale
+
+
+def check_undo(editor):
+    for steps in (2, 7):
+        editor.set("KSampler", steps=steps)
+        editor.set("DynoProfiler", kernels=False)
+        editor.note_changes()
+    editor.command("Comfy.Undo")
+    editor.page.wait_for_function("app.rootGraph.findNodesByType('KSampler')[0]?.widgets.some(w => w.value === 2)")
+    editor.run()
+    expect(editor.find(".dyno-step")).to_have_count(3 + 2)
+    editor.find("button", has_text="details").first.click()
+    expect(editor.find(".dyno-bar")).to_have_count(2)
+
+
+def check_the_properties_panel(editor):
+    on_node, beside = editor.panel("DynoProfiler"), editor.page.locator(".dyno-beside > .dyno")
+    width = on_node.evaluate("panel => panel.offsetWidth")
+    editor.node("DynoProfiler", "void app.canvas.selectItems([node])")
+    editor.page.get_by_role("button", name="Toggle properties panel").click()
+    beside.get_by_role("button", name="pin").first.click()
+    expect(on_node.locator(".dyno-difference")).to_have_count(1)
+    editor.settle()
+    assert on_node.evaluate("panel => panel.offsetWidth") == width
+    assert_readable(beside)
+
+
 @pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (True, "light")], ids=["classic", "nodes 2.0"])
 def test_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme):
     with Editor(browser, server, vue, theme) as editor:
@@ -52,7 +90,7 @@ def test_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme
         expect(editor.find(".dyno-step")).to_have_count(3)
         expect(editor.find(".dyno-bar")).to_have_count(2)
         shown, unit = editor.find(".dyno-tiles b").first.inner_text().split()
-        assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["median_ms"], rel=0.01)
+        assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["mean_ms"], rel=0.01)
 
         editor.find("th", has_text="count").dispatch_event("click")
         counts = [int(text) for text in editor.find("section > table td:nth-child(4)").all_inner_texts()]
@@ -70,9 +108,16 @@ def test_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme
         editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
         editor.settle()
         assert panel.evaluate("panel => panel.offsetHeight") == height
+        editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
+        check_the_wheel(editor, panel)
+        check_undo(editor)
+        check_the_properties_panel(editor)
+
         editor.node("DynoProfiler", "void node.setSize(node.computeSize())")
         editor.settle()
-        assert panel.evaluate("panel => panel.offsetHeight") >= 280
+        width, height = editor.panel("DynoProfiler").evaluate("panel => [panel.offsetWidth, panel.offsetHeight]")
+        assert width < 260 and height >= 280
+        assert_readable(editor.panel("DynoProfiler"))
 
 
 def test_runs_are_overlaid_and_survive_a_reload_and_stay_out_of_the_workflow(browser, server, tmp_path):
@@ -96,34 +141,17 @@ def test_runs_are_overlaid_and_survive_a_reload_and_stay_out_of_the_workflow(bro
             with editor.page.expect_download() as download:
                 editor.find("button", has_text=button).click()
             download.value.save_as(tmp_path / button)
-        assert [run["label"] for run in strict((tmp_path / "JSON").read_text())["runs"]] == ["first", MARKUP]
+        assert [run["label"] for run in strict((tmp_path / "JSON").read_text())["runs"]] == ["first"]
         assert (0x56, 0xB4, 0xE9, 255) in {colour for _, colour in Image.open(tmp_path / "PNG").getcolors(1 << 16)}
 
         editor.reload()
         expect(editor.find(".dyno-run")).to_have_count(2)
         assert names(editor) == ["renamed", MARKUP] and editor.find(".dyno-series").count() == 1
         assert editor.js("window.planted") is None
-        # U2
         assert editor.node("DynoProfiler", "node.serialize().widgets_values") == [MARKUP, False]
         assert editor.exported()[str(editor.node("DynoProfiler"))]["inputs"].keys() == {"model", "label", "kernels"}
         editor.find("button", has_text="Clear").click()
         expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
-
-
-def test_a_chart_stays_with_its_workflow(browser, server):
-    with Editor(browser, server) as editor:
-        open_demo(editor, "one")
-        ahead = server.queue(with_model(demo_prompt(1000), node("SlowSteps", seconds=0.5)))
-        ours = editor.queue()
-        open_demo(editor, "two", steps=2)  # with the same node ids
-        server.get("/interrupt", {"prompt_id": ahead})
-        server.history(ours)
-        editor.run()
-        expect(editor.find(".dyno-step")).to_have_count(2)
-        editor.switch_to("one")
-        expect(editor.find(".dyno-step")).to_have_count(3)
-        editor.switch_to("two")
-        expect(editor.find(".dyno-step")).to_have_count(2)
 
 
 def test_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):

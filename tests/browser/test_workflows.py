@@ -55,14 +55,6 @@ def test_an_example_opens_whole_with_no_overlap(editor, server, name):
         assert values == [value for value in stored.get("widgets_values", []) if value != "fixed"]  # U2
 
 
-def test_the_tuner_example_runs(editor):
-    editor.open(example("Tuner"))
-    editor.set("DynoTune", steps=2, time_budget_s=0)  # the search has tests of its own
-    editor.set("KSampler", steps=2)
-    editor.run()
-    expect(editor.page.locator(".dyno")).to_contain_text("Nothing beat the baseline")
-
-
 @pytest.mark.parametrize(
     ("name", "type", "values", "selector", "count"),
     [

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 EXAMPLES = host.ROOT / "example_workflows"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": True}
+SETTINGS["Comfy.RightSidePanel.IsOpen"] = False  # the server remembers it from one test to the next
 SETTINGS["LiteGraph.Canvas.MaximumFps"] = 5  # without a GPU, drawing starves the server
 
 expect.set_options(timeout=90_000)
@@ -25,6 +26,28 @@ def chromium():
 
 def example(name):
     return json.loads((EXAMPLES / f"{name}.json").read_text(encoding="utf-8"))
+
+
+_FAULTS = """(panel, width) => {
+  const before = panel.style.width;
+  if (width) panel.style.width = `${width}px`;
+  const edge = panel.getBoundingClientRect(), zoom = edge.width / panel.offsetWidth, faults = [];
+  for (const element of panel.querySelectorAll("text, td, b, p, button, input, figcaption, .dyno-step")) {
+    const box = element.getBoundingClientRect();
+    if (!box.width || !element.checkVisibility()) continue;
+    const says = element.value || element.textContent;
+    if (box.left < edge.left - 1 || box.right > edge.right + 1) faults.push(`cut off: ${says}`);
+    if (element.matches("text") && box.height / zoom < 10) faults.push(`tiny: ${says}`);
+    if (element.matches("input") && box.width / zoom < 100) faults.push(`squeezed: ${says}`);
+  }
+  panel.style.width = before;
+  return faults;
+}"""
+
+
+def assert_readable(panel, width=None):
+    """Nothing is cut off at the sides, and no text has shrunk."""
+    assert panel.evaluate(_FAULTS, width) == []
 
 
 class Editor:
@@ -45,11 +68,13 @@ class Editor:
         )
 
     def open(self, workflow, name="test"):
+        self.note_changes()
         self.js(
             "([workflow, name]) => app.loadGraphData(workflow, true, true, name).then(() => null)", [workflow, name]
         )
 
     def switch_to(self, name):
+        self.note_changes()
         self.page.locator(".workflow-tab", has_text=name).click()
         self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
 
@@ -62,6 +87,44 @@ class Editor:
             type,
             f"Object.entries({json.dumps(values)}).forEach(([k, v]) => node.widgets.find(w => w.name === k).value = v)",
         )
+
+    def insert(self, type, before, **values):
+        """A new node, in the link to another's first input."""
+        self.node(
+            before,
+            f"""(() => {{
+              const added = LiteGraph.createNode("{type}"), link = node.getInputLink(0);
+              added.pos = [0, 450 + 20 * node.graph.nodes.length];
+              node.graph.add(added);
+              node.getInputNode(0).connect(link.origin_slot, added, 0);
+              added.connect(0, node, 0);
+              Object.entries({json.dumps(values)}).forEach(([k, v]) => added.widgets.find(w => w.name === k).value = v);
+            }})()""",
+        )
+
+    def panel(self, type):
+        """On the node itself."""
+        self.node(type, f"void (node.widgets.at(-1).element.dataset.of = '{type}')")
+        return self.page.locator(f"[data-of={type}] > .dyno")
+
+    def command(self, name):
+        self.js("name => void app.extensionManager.command.execute(name)", name)
+
+    def note_changes(self):
+        """As the frontend does after a click or a key."""
+        self.js("() => app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+
+    def save_as(self, name):
+        self.note_changes()
+        self.command("Comfy.SaveWorkflowAs")
+        field = self.page.get_by_role("dialog").locator("input")
+        field.fill(name)
+        field.press("Enter")
+        self.page.wait_for_function(
+            "name => (w => w.filename === name && w.isPersisted)(app.extensionManager.workflow.activeWorkflow)",
+            arg=name,
+        )
+        field.wait_for(state="detached")
 
     def exported(self):
         """What File > Export (API) writes."""
@@ -88,11 +151,18 @@ class Editor:
         self.js("() => app.canvas.draw(true, true)")
         self.page.wait_for_timeout(500)
 
-    def reload(self):
-        self.js("() => app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+    @contextmanager
+    def closed(self):
+        self.note_changes()
         self.page.wait_for_timeout(1500)  # the frontend saves its draft after a pause
-        self.page.reload()
+        self.page.goto("about:blank")
+        yield
+        self.page.goto(self.server.url)
         self.until_ready()
+
+    def reload(self):
+        with self.closed():
+            pass
 
     def __enter__(self):
         return self

@@ -1,55 +1,74 @@
-import { COLOURS, duration, el, gibibytes, note, number, section, swatch } from "./dom.js";
+import { COLOURS, byteSize, duration, el, gibibytes, known, note, number, section, swatch } from "./dom.js";
 
-// Parts are [name, ms]. A part's place in the list fixes its colour, so it is the same in every run.
-export function stackedBar(parts, colours = COLOURS) {
-  const total = parts.reduce((sum, [, ms]) => sum + (ms ?? 0), 0);
-  const shown = parts.map(([name, ms], i) => ({ name, ms, colour: colours[i % colours.length] })).filter(({ ms }) => ms > 0);
-  const text = ({ name, ms }) => `${name} ${duration(ms)} (${Math.round((100 * ms) / total)}%)`;
+// Parts are [name, amount]. A part's place in the list fixes its colour, so it is the same in every run.
+export function stackedBar(parts, colours = COLOURS, show = duration) {
+  const total = parts.reduce((sum, [, amount]) => sum + (amount ?? 0), 0);
+  const shown = parts.map(([name, amount], i) => ({ name, amount, colour: colours[i % colours.length] })).filter(({ amount }) => amount > 0);
+  const text = ({ name, amount }) => `${name} ${show(amount)} (${Math.round((100 * amount) / total)}%)`;
   return [
-    el("div", { class: "dyno-bar" }, shown.map((part) => el("span", { title: text(part), style: `flex:${part.ms / total};background:${part.colour}` }))),
+    el("div", { class: "dyno-bar" }, shown.map((part) => el("span", { title: text(part), style: `flex:${part.amount / total};background:${part.colour}` }))),
     el("div", { class: "dyno-key" }, shown.map((part) => el("span", {}, swatch(part.colour), text(part)))),
   ];
 }
 
-// Where a cache skips most steps, the median is a skipped one, and would promise a speed that no run has.
-export const typicalStep = ({ cached_median_ms, mean_ms, median_ms }) =>
-  cached_median_ms === null ? [duration(median_ms), "median step"] : [duration(mean_ms), "mean step"];
-
-export function stepSpread({ p10_ms, p90_ms, slow_steps, computed_median_ms, cached_median_ms }) {
-  if (slow_steps === null) return "Too few steps for statistics.";
-  if (cached_median_ms !== null) return `median computed step ${duration(computed_median_ms)}, cached ${duration(cached_median_ms)}`;
-  return `p10 ${duration(p10_ms)}, p90 ${duration(p90_ms)}, ${slow_steps} over twice the median`;
+// The mean, since it adds up to the total. The median may be a step that a cache skipped, even one that we cannot see.
+export function leadingFigure({ steps, statistics, timing }) {
+  if (known(statistics.mean_ms)) return [duration(statistics.mean_ms), "mean step"];
+  return steps.length ? [duration(statistics.first_ms), "first step"] : [duration(timing.end_to_end_ms), "end to end"];
 }
 
-export function headline({ statistics, timing, memory }) {
-  const source = ["device", "torch", "process"].find((name) => typeof memory.peak[`${name}_bytes`] === "number");
+export function stepSpread({ median_ms, p10_ms, p90_ms, slow_steps, computed_median_ms, cached_median_ms }) {
+  if (!known(slow_steps)) return "too few steps for statistics";
+  if (known(cached_median_ms)) return `median computed step ${duration(computed_median_ms)}, cached ${duration(cached_median_ms)}`;
+  return `median ${duration(median_ms)}, p10 ${duration(p10_ms)}, p90 ${duration(p90_ms)}, ${slow_steps} over twice the median`;
+}
+
+export function headline({ run: { steps, statistics, timing, memory }, name, colour, dashed }, named) {
+  const source = ["device", "torch", "process"].find((name) => known(memory.peak?.[`${name}_bytes`]));
   const tiles = [
-    typicalStep(statistics),
-    [duration(statistics.first_ms), "first step"],
-    [number(timing.steps_per_second), "steps a second"],
+    known(statistics.mean_ms) && [duration(statistics.mean_ms), "mean step"],
+    steps.length > 0 && [duration(statistics.first_ms), "first step"],
+    steps.length > 0 && [number(timing.steps_per_second), "steps a second"],
     [duration(timing.end_to_end_ms), "end to end"],
-    [gibibytes(memory.peak[`${source}_bytes`]), `peak, ${source ?? "unknown"}`],
-  ];
-  return el("div", { class: "dyno-tiles" }, tiles.map(([value, name]) => el("span", {}, el("b", {}, value), name)));
+    source && [gibibytes(memory.peak[`${source}_bytes`]), `peak, ${source}`],
+  ].filter(Boolean);
+  return [named && el("p", {}, swatch(colour, dashed), name), el("div", { class: "dyno-tiles" }, tiles.map(([value, name]) => el("span", {}, el("b", {}, value), name)))];
 }
 
-export function whereTimeWent({ nodes, timing, steps }) {
-  const ofKind = (kind) => nodes.reduce((sum, node) => sum + (node.kind === kind ? (node.ms ?? 0) : 0), 0);
-  const [first, ...rest] = steps;
+export function whereTimeWent({ run, nodes, siblings }) {
+  const sum = (list, ms) => list.reduce((total, each) => total + (ms(each) ?? 0), 0);
+  const ofKind = (kind) => sum(nodes, (node) => (node.kind === kind ? node.ms : 0));
+  const runs = siblings.map((sibling) => sibling.run);
   const parts = [
-    ["steps", rest.reduce((sum, step) => sum + step.ms, 0)],
-    ["first step", first?.ms ?? 0],
-    ["loading", ofKind("loading") + (timing.load_ms ?? 0)],
+    ["steps", sum(run.steps.slice(1), (step) => step.ms)],
+    ["first step", run.steps[0]?.ms ?? 0],
+    ["loading", ofKind("loading") + sum(runs, (each) => each.timing.load_ms)],
     ["text encoding", ofKind("text_encoding")],
     ["VAE decode", ofKind("vae_decode")],
-    ["previews", timing.between_steps_ms ?? 0],
+    ["previews", sum(runs, (each) => each.timing.between_steps_ms)],
   ];
-  const listed = parts.reduce((sum, [, ms]) => sum + ms, 0);
+  const elsewhere = sum(runs.flatMap((each) => (each === run ? [] : each.steps)), (step) => step.ms);
+  const rest = Math.max(0, (run.timing.end_to_end_ms ?? 0) - sum(parts, ([, ms]) => ms) - elsewhere);
   const rows = nodes.map((node) => el("tr", {}, el("td", { class: "dyno-wide" }, `${node.title} #${node.id}`), el("td", {}, node.status === "ran" ? duration(node.ms) : node.status)));
   return section(
     "Where the time went",
-    stackedBar([...parts, ["other nodes", Math.max(0, (timing.end_to_end_ms ?? 0) - listed)]]),
-    rows.length > 0 && el("details", {}, el("summary", {}, "Each node"), el("table", {}, rows)),
+    stackedBar([...parts, ["other nodes", rest], [run.network ? "other networks" : "other samplers", elsewhere]]),
+    rows.length > 0 && el("details", { open: !run.steps.length && "" }, el("summary", {}, "Each node"), el("table", {}, rows)),
+  );
+}
+
+export function streaming({ memory: { streaming: facts }, timing }) {
+  if (!facts) return null;
+  const { blocks, streamed_blocks, resident_bytes, streamed_bytes, fetched_bytes, pinned, link_gib_s, wait_ms, activation_bytes, feed_forward_chunks } = facts;
+  const share = timing.sampling_ms ? `, ${number((100 * wait_ms) / timing.sampling_ms, 0, "%")} of sampling` : "";
+  const speed = known(link_gib_s) ? `, over a link of ${number(link_gib_s, 1)} GiB/s` : "";
+  return section(
+    `Weights: ${streamed_blocks} of ${blocks} blocks are streamed`,
+    stackedBar([["resident", resident_bytes], ["streamed", streamed_bytes]], [COLOURS[2], COLOURS[5]], byteSize),
+    el("p", {}, known(wait_ms) ? `The GPU waited ${duration(wait_ms)} for the link${share}.` : "The time spent waiting for the link was not measured."),
+    note(`The run fetched ${byteSize(fetched_bytes)} from ${pinned ? "pinned" : "pageable"} memory${speed}.`),
+    known(activation_bytes) && note(`Activations take ${byteSize(activation_bytes)}.`),
+    feed_forward_chunks > 1 && note(`Each feed-forward runs in ${feed_forward_chunks} chunks.`),
   );
 }
 

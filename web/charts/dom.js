@@ -17,7 +17,8 @@ export const svg = (tag, attributes = {}, ...children) =>
 // Okabe and Ito's colours, which stay apart for colour-blind readers. Grey stands in for their black.
 export const COLOURS = ["#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#0072b2", "#d55e00", "#c7b800", "#8c8c8c"];
 
-const known = (value) => typeof value === "number";
+// JSON has no NaN, so a figure that went wrong is null, as is one that was not measured.
+export const known = (value) => Number.isFinite(value);
 
 export function duration(ms) {
   if (!known(ms)) return "–";
@@ -28,7 +29,10 @@ export const number = (value, digits = 2, unit = "") => (known(value) ? value.to
 
 export const gibibytes = (bytes) => number(known(bytes) ? bytes / 2 ** 30 : null, 2, " GiB");
 
-export const swatch = (colour) => el("i", { class: "dyno-swatch", style: `background:${colour}` });
+export const byteSize = (bytes) => (known(bytes) && bytes < 2 ** 30 / 10 ? number(bytes / 2 ** 20, 1, " MiB") : gibibytes(bytes));
+
+export const swatch = (colour, dashed) =>
+  el("i", { class: "dyno-swatch", style: `background:${dashed ? `repeating-linear-gradient(90deg, ${colour} 0 4px, transparent 0 6px)` : colour}` });
 
 export const section = (title, ...children) => el("section", {}, el("h4", {}, title), children);
 
@@ -41,14 +45,16 @@ export function ticks(top) {
   return Array.from({ length: Math.ceil((top || 1) / step) + 1 }, (_, i) => Number((i * step).toPrecision(6)));
 }
 
+export const column = (title, key, show, wide) => ({ title, value: (row) => row[key], show, wide });
+
 // Columns are { title, value, show, wide }. A click on a title sorts by that column.
-export function sortableTable(columns, rows) {
+export function sortableTable(columns, rows, classOf) {
   const body = el("tbody");
   const cell = (column, row) => {
     const text = column.show ? column.show(column.value(row), row) : String(column.value(row) ?? "–");
-    return el("td", { class: column.wide && "dyno-wide", title: column.wide && text }, text);
+    return el("td", { class: column.wide && "dyno-wide", title: column.wide && text, "data-title": column.title }, text);
   };
-  const draw = (ordered) => body.replaceChildren(...ordered.map((row) => el("tr", {}, columns.map((c) => cell(c, row)))));
+  const draw = (ordered) => body.replaceChildren(...ordered.map((row) => el("tr", { class: classOf?.(row) }, columns.map((c) => cell(c, row)))));
   let sorted = null;
   const sort = (column) => {
     const sign = sorted === column ? 1 : -1;
@@ -57,7 +63,7 @@ export function sortableTable(columns, rows) {
   };
   draw(rows);
   const titles = columns.map((column) => el("th", { class: column.wide && "dyno-wide", onclick: () => sort(column) }, column.title));
-  return el("table", {}, el("thead", {}, el("tr", {}, titles)), body);
+  return el("table", { class: columns.length > 2 && "dyno-columns" }, el("thead", {}, el("tr", {}, titles)), body);
 }
 
 export function download(name, blob) {

@@ -1,64 +1,109 @@
-import { findingList, headline, stepSpread, whereTimeWent } from "./breakdown.js";
+import { findingList, headline, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
 import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
+import { asPng, asReport } from "./downloads.js";
 import { kernelView } from "./kernel_view.js";
+import { ending, notice } from "./notice.js";
+import { results } from "./result_view.js";
 import { runList } from "./run_list.js";
-import { STEP_KEY, chartAsPng, stepsChart } from "./steps_chart.js";
+import { STEP_KEY, stepsChart } from "./steps_chart.js";
 import { panel } from "./style.js";
+
+const partOf = (run) => [run.sampler_node?.id, run.network].filter(Boolean).join("/");
+const partName = (run) => [run.sampler_node && `${run.sampler_node.title} #${run.sampler_node.id}`, run.network].filter(Boolean).join(", ");
 
 // The Profiler's charts. The node and the HTML report both show this view.
 export class ProfileView {
   constructor({ onChange, onClear, fileUrl }) {
-    Object.assign(this, { onChange, onClear, fileUrl, root: panel(), state: {}, entries: [] });
-    this.show([]);
+    Object.assign(this, { onChange, onClear, fileUrl, root: panel() });
+    this.show([], {});
   }
 
-  // Entries are { key, report, place, colour }, oldest first; a report that could not be fetched has a `problem`.
-  show(entries, state = this.state) {
-    Object.assign(this, { entries, state });
+  // Entries are { key, report, place }, oldest first; a report that could not be fetched has a `problem`.
+  // `news` is of the workflow's last prompt, and a page that stands alone has none.
+  show(entries, state = this.state, news = {}) {
+    Object.assign(this, { entries, state, news });
     const items = this.items();
-    const last = entries.at(-1);
-    const unfinished = { running: "Measuring…", stopped: "The prompt stopped before it finished." }[last?.report?.status];
-    const status = last?.problem ?? unfinished ?? (items.length ? null : last ? "Nothing was sampled with this model." : "Run the workflow to see what each step costs.");
+    const report = entries.at(-1)?.report;
+    const others = (report?.results ?? []).map((result) => section(result.label, results(result, this.fileUrl)));
     const scrolled = this.root.scrollTop;
-    this.root.replaceChildren(el("div", {}, note(status), items.length > 0 && this.charts(items)));
+    this.root.replaceChildren(el("div", {}, this.status(items, others.length > 0), items.length > 0 && this.charts(items), others));
     this.root.scrollTop = scrolled;
+  }
+
+  status(items, hasResults) {
+    const { state, fresh = true } = this.news;
+    const { report, problem } = this.entries.at(-1) ?? {};
+    const current = (fresh || !state) && report?.runs.length > 0;
+    const say = (text) => notice(text, items.length > 0 && !current);
+    if (state === "running") return say(fresh ? "Measuring…" : "Running…");
+    if (state && !(fresh && (state === "success" || (state === "lost" && report?.status === "success")))) return say(ending(this.news));
+    if (problem) return say(problem);
+    if (!report) return note("Run the workflow to see what each step costs.");
+    if (report.status === "running") return say("The report was never finished. The server may have stopped, or its output folder may be full.");
+    if (report.status !== "success") return say("The prompt stopped before it finished.");
+    return !current && !hasResults && say("Nothing was sampled with this model.");
+  }
+
+  // A run keeps its pen for as long as it is listed. Beyond the last colour, lines are dashed.
+  pens(runs) {
+    const pens = (this.state.pens ??= {});
+    for (const key of Object.keys(pens)) if (!this.entries.some((entry) => key.startsWith(`${entry.key}#`))) delete pens[key];
+    const unassigned = runs.filter(({ key }) => !(key in pens));
+    for (const { key, run } of unassigned) {
+      const taken = new Set(Object.values(pens));
+      let pen = Number.isInteger(run.display?.pen) && run.display.pen > 0 ? run.display.pen : 0;
+      while (taken.has(pen)) pen++;
+      pens[key] = pen;
+    }
+    if (unassigned.length) this.onChange?.(this.state);
+    return pens;
   }
 
   items() {
     const runs = this.entries.flatMap((entry) => (entry.report?.runs ?? []).map((run, i) => ({ entry, run, key: `${entry.key}#${i}` })));
-    return runs.map(({ entry, run, key }, i) => {
+    const pens = this.pens(runs);
+    const severalParts = new Set(runs.map(({ run }) => partOf(run)).filter(Boolean)).size > 1;
+    const items = runs.map(({ entry: { report, place }, run, key }) => {
       const time = new Date(run.started_at).toLocaleTimeString([], { hour12: false });
-      const machines = entry.report.machines ?? {};
-      const where = Object.keys(machines).length > 1 ? run.machine : entry.place;
-      const name = this.state.names?.[key] || [run.label, where, time].filter(Boolean).join(" · ");
-      const environment = machines[run.machine] ?? entry.report.environment;
-      return { key, run, name, environment, colour: COLOURS[i % COLOURS.length], hidden: this.state.hidden?.[key] };
+      const machines = report.machines ?? {};
+      const where = Object.keys(machines).length > 1 ? run.machine : place;
+      const name = this.state.names?.[key] || run.display?.name || [run.label, severalParts && partName(run), where, time].filter(Boolean).join(" · ");
+      const environment = run.environment ?? machines[run.machine] ?? report.environment;
+      const pen = { pen: pens[key], colour: COLOURS[pens[key] % COLOURS.length], dashed: pens[key] >= COLOURS.length };
+      return { key, run, report, name, place, part: partOf(run), environment, ...pen, hidden: this.state.hidden?.[key] };
     });
+    for (const item of items) {
+      const { prompt_id, label } = item.run;
+      item.siblings = prompt_id ? items.filter((other) => other.run.prompt_id === prompt_id && other.run.label === label && other.report === item.report) : [item];
+      item.nodes = item.siblings.findLast(({ run }) => run.nodes.length)?.run.nodes ?? []; // only a prompt's last runs list them
+    }
+    return items;
   }
 
   charts(items) {
     const visible = items.filter((item) => !item.hidden);
+    const drawn = visible.filter(({ run }) => run.steps.length);
     const selected = items.find((item) => item.key === this.state.selected) ?? items.at(-1);
     const { run } = selected;
     const readout = note(stepSpread(run.statistics));
-    const chart = stepsChart(visible, (text) => (readout.textContent = text));
     const change = (edit) => {
       edit(this.state);
       this.onChange?.(this.state);
-      this.show(this.entries);
+      this.show(this.entries, this.state, this.news);
     };
-    const everything = { ...this.entries.findLast((entry) => entry.report).report, runs: items.map((item) => item.run) };
+    const key = el("div", { class: "dyno-key dyno-note dyno-small" }, STEP_KEY.map((text) => el("span", {}, text)));
     const buttons = [
-      jsonButton(everything),
-      el("button", { onclick: async () => download("dyno-steps.png", await chartAsPng(chart, visible)) }, "PNG"),
+      visible.length > 0 && jsonButton(asReport(visible)),
+      drawn.length > 0 && el("button", { onclick: async () => download("dyno-steps.png", await asPng(drawn, getComputedStyle(this.root))) }, "PNG"),
       this.onClear && el("button", { onclick: this.onClear }, "Clear"),
     ];
     return [
-      headline(run),
-      section("Steps", chart, el("p", { class: "dyno-note", style: "white-space:pre-wrap;font-size:10px" }, STEP_KEY), readout),
+      headline(selected, items.length > 1),
+      drawn.length > 0 && section("Steps", stepsChart(drawn, (text) => (readout.textContent = text)), key, readout),
       runList(items, selected, this.state, change),
       el("div", { class: "dyno-line" }, buttons),
-      whereTimeWent(run),
+      whereTimeWent(selected),
+      streaming(run),
       findingList(run),
       kernelView(run, this.fileUrl),
     ];

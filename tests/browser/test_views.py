@@ -1,0 +1,231 @@
+"""The charts by themselves, on reports whose figures are known. These need a browser and no server."""
+
+import json
+import random
+import statistics
+
+import host
+import pytest
+from PIL import Image, ImageColor
+from playwright.sync_api import expect
+
+from comfyui_dyno.profiling.cli import html
+from comfyui_dyno.profiling.difference import judge, judge_steps
+from comfyui_dyno.profiling.report import new_report
+from comfyui_dyno.profiling.summary_stats import step_statistics
+from support.browser import assert_readable
+from support.profiles import strict
+
+pytestmark = pytest.mark.browser
+
+MACHINE = {"device": "cpu", "device_name": "cpu", "torch": "2", "python": "3"}
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    with browser.new_page(viewport={"width": 700, "height": 900}) as page:
+        yield page
+
+
+@pytest.fixture
+def page(shared_page):
+    errors = []
+    shared_page.on("pageerror", lambda error: errors.append(error.stack))
+    yield shared_page
+    assert not errors
+
+
+def run_of(label, times, cached=(), outside_ms=100.0, **more):
+    """`times` are of the steps after the first, and `cached` counts in them."""
+    steps = [
+        {"ms": ms, "model_calls": 1, "calls_ms": [ms], "first": i < 0, "captured": False, "cached": i in cached}
+        | {"compile_ms": 0, "cache": []}
+        for i, ms in enumerate([300.0, *times] if times else [], -1)
+    ]
+    sampling = sum(step["ms"] for step in steps)
+    timing = dict.fromkeys(["load_ms", "between_steps_ms", "capture_ms", "steps_per_second", "images_per_second"])
+    return {
+        "label": label,
+        "started_at": "2026-01-01T00:00:00Z",
+        "status": "success",
+        "settings": {},
+        "steps": steps,
+        "statistics": step_statistics(steps),
+        "timing": timing | {"sampling_ms": sampling, "end_to_end_ms": sampling + outside_ms},
+        "nodes": [],
+        "memory": {"after_load": None, "peak": None},
+        "compile": None,
+        "findings": [],
+        "kernels": None,
+    } | more
+
+
+def show(page, *runs, report=None, **more):
+    page.goto("about:blank")
+    page.set_content(html.page(report or new_report(MACHINE, list(runs), "success", **more)))
+    return page.locator(".dyno")
+
+
+def verdicts_against_the_first(page):
+    page.get_by_role("button", name="pin").first.click()
+    return [run.locator(".dyno-difference").all_inner_texts() for run in page.locator(".dyno-run").all()]
+
+
+def test_the_rule_in_the_charts_is_the_commands_rule(page):
+    dice, cases = random.Random(0), []
+
+    def side(count, level, noise, steps):
+        cached = range(1, steps, 2) if dice.random() < 0.3 else ()
+        lucks = [level * dice.lognormvariate(0, noise) for _ in range(count)]
+        times = [
+            [luck * dice.lognormvariate(0, noise) / (40 if i in cached else 1) for i in range(steps)] for luck in lucks
+        ]
+        return [run_of("", each, cached) for each in times]
+
+    for _ in range(400):
+        noise, steps = dice.choice([0, 0.003, 0.03, 0.1, 0.5]), dice.choice([1, 2, 4])
+        levels = 100, dice.choice([50, 90, 99.5, 100, 103, 110, 200])
+        count = dice.choice([1, 2, 3, 4, 5, 6, 8, 11, 16, 31])
+        cases.append(
+            [
+                [{"steps": run["steps"]} for run in side(count + dice.randrange(2), level, noise, steps)]
+                for level in levels
+            ]
+        )
+    source = (host.ROOT / "web" / "charts" / "difference.js").read_text().replace("export ", "")
+    script = f"""text => {{ {source}
+      const last = (runs) => runs.map((run) => run.steps.at(-1).ms);
+      return JSON.stringify(JSON.parse(text).flatMap(([a, b]) => [judgeSteps(a, b), judge(last(a), last(b))])); }}"""
+    expected = [
+        each
+        for pair in cases
+        for each in (judge_steps(*pair), judge(*([run["steps"][-1]["ms"] for run in runs] for runs in pair)))
+    ]
+    assert {each.verdict for each in expected} == {"slower", "faster", "same", "noisy"}
+    assert json.loads(page.evaluate(script, json.dumps(cases))) == [
+        {"ratio": pytest.approx(each.ratio), "verdict": each.verdict, "text": str(each), "bySteps": each.by_steps}
+        for each in expected
+    ]
+
+
+def test_against_a_pinned_run_twice_as_slow_is_found_and_one_spike_is_not_a_difference(page):
+    busy = [100, 104, 98, 260, 101, 99, 240, 103, 97, 102, 100, 105]
+    show(page, run_of("a", busy), run_of("b", [2 * ms for ms in busy]), run_of("c", [*busy[:-1], 950]))
+    _, (doubled,), (spiked,) = verdicts_against_the_first(page)
+    assert doubled == "Steps: +100.0%, slower"
+    assert spiked == "Steps: too noisy to tell: 5 runs of each would settle it"  # its mean is 56% higher
+
+
+def test_repeats_are_compared_as_whole_runs_and_as_whole_prompts(page):
+    lucks = [0.98, 1.0, 1.02]  # steps alone would call any two of these different
+    show(
+        page,
+        *(run_of("a", [100 * luck] * 4, settings={"seed": luck}) for luck in lucks),
+        *(run_of("b", [100 * luck] * 4, outside_ms=900, settings={"seed": -luck}) for luck in lucks),
+    )
+    assert verdicts_against_the_first(page)[-1] == ["Steps: the same within 10%", "Whole prompt: +100.0%, slower"]
+
+
+def test_two_samplers_are_named_and_compared_apart(page):
+    def prompt(name, *levels):
+        runs = [
+            run_of("wan", [ms, ms + 1, ms - 1], prompt_id=name, sampler_node={"id": str(id), "title": "KSampler"})
+            for id, ms in enumerate(levels, 7)
+        ]
+        whole = sum(run["timing"]["sampling_ms"] for run in runs) + 100
+        return [run | {"timing": run["timing"] | {"end_to_end_ms": whole}} for run in runs]
+
+    panel = show(page, *prompt("p", 100, 400), *prompt("q", 100, 800))
+    names = [each.input_value().split(" · ")[1] for each in page.locator("input").all()]
+    assert names == ["KSampler #7", "KSampler #8"] * 2
+    assert verdicts_against_the_first(page) == [[], [], ["Steps: the same within 10%"], ["Steps: +100.0%, slower"]]
+    expect(panel).to_contain_text("other nodes 100.0 ms (3%)other samplers 600.0 ms (18%)")
+
+
+def test_a_workflow_without_a_sampler_has_its_nodes(page):
+    decode = {"id": "4", "type": "VAEDecode", "title": "Decode", "kind": "vae_decode", "status": "ran", "ms": 750}
+    panel = show(page, run_of("upscale", [], outside_ms=1000, nodes=[decode]))
+    assert page.locator(".dyno-tiles").inner_text().split("\n") == ["1.00 s", "end to end"]
+    expect(panel).to_contain_text("VAE decode 750.0 ms (75%)")
+    expect(page.get_by_text("Decode #4")).to_be_visible()
+    assert page.locator(".dyno-plot").count() == 0
+
+
+def test_downloads_hold_what_the_chart_shows_and_lead_with_the_mean(page, tmp_path):
+    def colours():
+        return [line.get_attribute("stroke") for line in page.locator("polyline").all()]
+
+    skipping = [5, 5, 665, 5, 5, 665]
+    show(page, run_of("hidden", [90] * 6), run_of("plain", [700] * 6), run_of("skipping", skipping))
+    hidden, *drawn = colours()
+    page.get_by_role("button", name="hide").first.click()
+    page.locator("input").nth(1).fill("renamed")
+    page.locator("input").nth(1).press("Enter")
+    names = [each.input_value() for each in page.locator("input").all()][1:]
+    page.evaluate(
+        """() => {
+          const kind = CanvasRenderingContext2D.prototype, { fillText } = kind;
+          window.written = [];
+          kind.fillText = function (text, ...place) { written.push(text); fillText.call(this, text, ...place); };
+        }"""
+    )
+    for button in ("JSON", "PNG"):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=button).click()
+        download.value.save_as(tmp_path / button)
+
+    legend = page.evaluate("written")[1:]
+    assert legend[::2] == names and legend[-1].startswith(f"mean step {statistics.fmean(skipping):.1f} ms; median 5.00")
+    assert page.locator(".dyno-tiles b").first.inner_text() == "225.0 ms"
+    picture = Image.open(tmp_path / "PNG").convert("RGB")
+    chart = {colour for _, colour in picture.crop((0, 0, picture.width, 480)).getcolors(1 << 16)}
+    assert [ImageColor.getrgb(colour) in chart for colour in (hidden, *drawn)] == [False, True, True]
+
+    show(page, report=strict((tmp_path / "JSON").read_text()))
+    assert colours() == drawn and [each.input_value() for each in page.locator("input").all()] == names
+
+
+@pytest.mark.parametrize(
+    ("wait_ms", "said"), [(250.0, "The GPU waited 250.0 ms for the link, 25% of sampling."), (None, "was not measured")]
+)
+def test_streamed_weights_are_shown_with_the_wait_for_the_link(page, wait_ms, said):
+    run = run_of("small card", [350, 350])
+    run["memory"]["streaming"] = {
+        "blocks": 40,
+        "streamed_blocks": 30,
+        "resident_bytes": 2 * GIB,
+        "streamed_bytes": 6 * GIB,
+        "fetched_bytes": 18 * GIB,
+        "pinned": True,
+        "link_gib_s": None,
+        "wait_ms": wait_ms,
+        "activation_bytes": None,
+        "feed_forward_chunks": 1,
+    }
+    text = show(page, run).inner_text()
+    for part in (
+        "30 of 40 blocks",
+        "resident 2.00 GiB (25%)",
+        "streamed 6.00 GiB (75%)",
+        "18.00 GiB from pinned",
+        said,
+    ):
+        assert part in text
+
+
+def test_a_result_with_nan_in_it_is_drawn_and_an_old_one_reads_as_it_did(page):
+    figures = ["ms", "spread_ms", "speedup", "first_run_ms", "peak_bytes", "psnr", "ssim"]
+    good = {"status": "success", "speedup_interval": [0.9, 1.1]} | dict.fromkeys(figures, 1.0)
+    nan = float("nan")
+    broken = dict.fromkeys(figures, nan) | {"speedup_interval": [nan, nan], "worst_frame": {"index": 0, "psnr": nan}}
+    rows = [
+        good | {"label": "old", "verdict": "no difference"},
+        good | broken | {"label": "broken", "verdict": "faster"},
+    ]
+    text = show(page, results=[{"label": "Dyno Tune", "comparison": {"rows": rows, "winner": "old"}}]).inner_text()
+    assert "no difference" in text and not any(word in text for word in ("NaN", "null", "undefined", "Nothing was"))
+    assert page.locator("tbody tr").last.inner_text().split("\t") == ["2. broken", "– ± –", *"–––––"]
+    assert page.locator("tr.dyno-winner td").first.inner_text() == "1. old ★ winner"
+    assert page.locator(".dyno-point").count() == 1
+    assert_readable(page.locator(".dyno"), width=220)
