@@ -1,147 +1,173 @@
-"""Talks to a ComfyUI server through its public HTTP API."""
+"""Runs prompts on a ComfyUI server through its public HTTP API."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 
+from ..prompt_marker import report_name
 from ..report import Report
+from . import answers
+from .address import Address, parse_address
+from .answers import failure as failure
+from .connection import Connection, NotFound, ServerLost, patiently
 from .errors import UserError
-from .workflow import PROFILER, Workflow
+from .workflow import Workflow
 
 Progress = Callable[[int, int], None]
 _POLL_SECONDS = 1.0
-
-
-class ServerLost(UserError):
-    pass
-
-
-def _rejection(answer: dict[str, Any]) -> str:
-    faults = [
-        f"node {node_id} ({node.get('class_type')}): {fault.get('message')}: {str(fault.get('details'))[:300]}"
-        for node_id, node in (answer.get("node_errors") or {}).items()
-        for fault in node.get("errors", ())
-    ]
-    error = answer.get("error")
-    text = faults[0] if faults else str(error.get("message") if isinstance(error, dict) else error)
-    remedy = (
-        " If that is a model, put it in the server's models folder, or choose another with --set."
-        if "not in" in text
-        else ""
-    )
-    return f"The server refused the workflow: {text.rstrip('.')}.{remedy}"
-
-
-def failure(history: dict[str, Any]) -> str | None:
-    for kind, detail in history["status"]["messages"]:
-        if kind == "execution_error":
-            return f"Node {detail['node_id']} ({detail['node_type']}) failed: {detail['exception_message'].strip()}"
-        if kind == "execution_interrupted":
-            return "The run was cancelled on the server."
-    return None
+_BRIEF_SECONDS = 3.0  # for what we can do without: the WebSocket, and cancelling on a server that may be frozen
 
 
 class Client:
-    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
-        self.url, self._session = (url if "://" in url else f"http://{url}").rstrip("/"), session
+    def __init__(self, url: str | Address, session: aiohttp.ClientSession) -> None:
+        self._http = Connection(parse_address(url) if isinstance(url, str) else url, session)
+        self.url = self._http.url
+        self.may_be_running = False  # a prompt of ours that could not be cancelled
+        self._has_socket = True
 
-    def _lost(self, fault: BaseException) -> ServerLost:
-        reason = str(getattr(fault, "strerror", None) or fault) or type(fault).__name__
-        return ServerLost(
-            f"No ComfyUI server answers at {self.url} ({reason}). Start it, or name another with --server."
-        )
+    async def node_types(self) -> dict[str, Any]:
+        return await self._http.ask("/object_info", answers.is_node_types)
 
-    async def request(self, path: str, body: Any = None, **query: str) -> Any:
+    async def gpu(self) -> str:
+        """Equal for servers whose times can be pooled."""
+        with contextlib.suppress(ServerLost):
+            match await self._http.ask_once("/system_stats", lambda _: True):
+                case {"devices": [{"name": str(name)}, *_]}:
+                    return re.sub(r"^\w+:\d+ | : \w*$", "", name)
+        return self.url
+
+    async def unload(self) -> None:
+        await self._http.tell("/free", {"unload_models": True, "free_memory": True})
+
+    async def _cancel(self, prompt_id: str, sending: asyncio.Future[Any]) -> None:
+        """This prompt alone, whether it is waiting, running or still on its way."""
+
+        async def ask() -> None:
+            await asyncio.wait([sending], timeout=_BRIEF_SECONDS / 2)
+            sending.cancel()
+            await self._http.tell("/queue", {"delete": [prompt_id]})
+            await self._http.tell("/interrupt", {"prompt_id": prompt_id})
+
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST", self.url + path, json=body, params=query
-            ) as reply:
-                text = await reply.text(errors="replace")
-        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as fault:
-            raise self._lost(fault) from None
-        try:
-            if reply.status in (200, 400):
-                return json.loads(text or "null")
-        except ValueError:
-            pass
-        raise ServerLost(
-            f"{self.url}{path} gave an answer that is not ComfyUI's (HTTP {reply.status}). Check --server."
-        )
+            await asyncio.wait_for(ask(), _BRIEF_SECONDS)
+        except (ServerLost, asyncio.TimeoutError):
+            self.may_be_running = True
 
-    async def node_types(self, workflow: Workflow) -> dict[str, Any]:
-        known = await self.request("/object_info")
-        if missing := sorted(
-            {node["class_type"] for node in workflow.values()} - known.keys() | {PROFILER} - known.keys()
-        ):
-            pack = "ComfyUI-Dyno" if all(name.startswith("Dyno") for name in missing) else "the pack that has it"
-            raise UserError(
-                f"The server at {self.url} has no node {', '.join(missing)}. Install {pack}, and restart it."
-            )
-        return known
+    async def _look_up(self, prompt_id: str) -> tuple[bool, dict[str, Any] | None]:
+        """Whether the prompt is in the queue, and its entry in the history."""
+        queue = await self._http.ask("/queue", answers.is_queue)  # first: the history is written as a prompt leaves it
+        history = await self._http.ask(f"/history/{prompt_id}", answers.is_history)
+        queued = any(item[1] == prompt_id for item in queue["queue_running"] + queue["queue_pending"])
+        return queued, history.get(prompt_id)
 
-    async def cancel(self, prompt_id: str) -> None:
-        """This prompt alone, whether it is waiting or running."""
-        with contextlib.suppress(UserError):
-            await self.request("/queue", {"delete": [prompt_id]})
-            await self.request("/interrupt", {"prompt_id": prompt_id})
+    async def _send(self, workflow: Workflow, prompt_id: str) -> None:
+        body, tried = {"prompt": workflow, "client_id": prompt_id, "prompt_id": prompt_id}, False
 
-    async def _wait(
-        self, socket: aiohttp.ClientWebSocketResponse, prompt_id: str, progress: Progress
-    ) -> dict[str, Any]:
-        while True:
+        async def once() -> dict[str, Any]:
+            nonlocal tried
             try:
-                message = await socket.receive(timeout=_POLL_SECONDS)
-                if message.type is aiohttp.WSMsgType.BINARY:
-                    continue
-                if message.type is aiohttp.WSMsgType.TEXT:
-                    event = message.json()
-                    if event["type"] == "progress":
-                        progress(event["data"]["value"], event["data"]["max"])
-                    if event["type"] != "executing" or event["data"].get("node") is not None:
-                        continue
-                else:  # the socket has closed, and HTTP will tell whether the server has too
-                    await asyncio.sleep(_POLL_SECONDS)
-            except asyncio.TimeoutError:
-                pass
-            queue = await self.request("/queue")  # before the history, which is written as a prompt leaves it
-            if history := (await self.request(f"/history/{prompt_id}")).get(prompt_id):
+                if tried and any(await self._look_up(prompt_id)):  # only its receipt was lost: it must not run twice
+                    return {}
+            except ServerLost as fault:
+                raise ServerLost(str(fault)) from None  # that was tried often enough
+            tried = True
+            return await self._http.ask_once("/prompt", answers.is_receipt, body)
+
+        answer = await patiently(once)
+        if answer.get("error") or answer.get("node_errors"):
+            raise UserError(answers.rejection(answer))
+
+    async def _listen(self, prompt_id: str, progress: Progress, ready: asyncio.Event, ended: asyncio.Event) -> None:
+        """Shows progress and shortens the wait. Polling does the rest, so a proxy need not pass WebSockets."""
+        socket = None
+        try:
+            if self._has_socket:
+                socket = await asyncio.wait_for(self._http.open_socket(clientId=prompt_id), _BRIEF_SECONDS)
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError):
+            self._has_socket = False
+        finally:
+            ready.set()
+        if socket is None:
+            return
+        try:
+            async for message in socket:
+                with contextlib.suppress(ValueError):
+                    # The server tells everyone about a prompt that was queued without a client's id.
+                    match message.json() if message.type is aiohttp.WSMsgType.TEXT else None:
+                        case {"type": "progress", "data": {"prompt_id": whose, "value": step, "max": total}}:
+                            if whose == prompt_id:
+                                progress(step, total)
+                        case {"type": "executing", "data": {"prompt_id": whose, "node": None}} if whose == prompt_id:
+                            ended.set()
+        finally:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(socket.close(), 0.5)
+
+    async def _wait(self, prompt_id: str, ended: asyncio.Event) -> dict[str, Any]:
+        missed = 0
+        while missed < 2:  # an empty history may be a proxy's slip
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(ended.wait(), _POLL_SECONDS)
+            ended.clear()
+            queued, history = await self._look_up(prompt_id)
+            if history:
                 return history
-            if all(item[1] != prompt_id for items in queue.values() for item in items):
-                raise UserError("The prompt was removed from the server's queue before it ran.")
+            missed = 0 if queued else missed + 1
+        raise UserError("The prompt was removed from the server's queue, or the server was restarted.")
 
     async def run(self, workflow: Workflow, progress: Progress = lambda *_: None) -> dict[str, Any]:
-        """Queues the workflow, and gives its entry in the history."""
-        prompt_id = str(uuid.uuid4())
+        """Queues the workflow, and gives its entry in the history, with its `prompt_id`."""
+        prompt_id, ready, ended = str(uuid.uuid4()), asyncio.Event(), asyncio.Event()
+        listening = asyncio.ensure_future(self._listen(prompt_id, progress, ready, ended))
+        sending = None
         try:
-            async with self._session.ws_connect(
-                f"{self.url}/ws", params={"clientId": prompt_id}, max_msg_size=0
-            ) as socket:
-                answer = await self.request(
-                    "/prompt", {"prompt": workflow, "client_id": prompt_id, "prompt_id": prompt_id}
-                )
-                if answer.get("error") or answer.get("node_errors"):
-                    await self.cancel(prompt_id)  # the server runs whichever outputs are valid
-                    raise UserError(_rejection(answer))
-                return await self._wait(socket, prompt_id, progress)
-        except aiohttp.ClientError as fault:
-            raise self._lost(fault) from None
-        except asyncio.CancelledError:
-            await self.cancel(prompt_id)
+            await ready.wait()
+            await asyncio.shield(sending := asyncio.ensure_future(self._send(workflow, prompt_id)))
+            return await self._wait(prompt_id, ended) | {"prompt_id": prompt_id}
+        except BaseException:  # after a refusal too: the server runs whichever outputs are valid
+            if sending is not None:
+                await self._cancel(prompt_id, sending)
             raise
+        finally:
+            listening.cancel()
+            await asyncio.gather(listening, *filter(None, [sending]), return_exceptions=True)
+
+    async def download(self, file: dict[str, str]) -> bytes:
+        return await self._http.download("/view", **_place(file))
+
+    async def report(self, file: dict[str, str]) -> Report:
+        """Of a prompt that has ended."""
+        with contextlib.suppress(NotFound):
+            report = await self._http.ask("/view", answers.is_report, **_place(file))
+            if report["status"] != "running":
+                return report
+        raise UserError(
+            f"The server at {self.url} ran the prompt but could not write its report: its output folder is full or "
+            "read-only, and its log says which. If it is neither, update ComfyUI-Dyno there."
+        )
 
     async def reports(self, history: dict[str, Any]) -> list[Report]:
-        files = [file for output in history["outputs"].values() for file in output.get("dyno_report", ())]
-        return [
-            await self.request("/view", **{key: file[key] for key in ("filename", "subfolder", "type")})
-            for file in files
-        ]
+        return [await self.report(file) for _, file in report_files(history)]
+
+    async def unsampled_report(self, history: dict[str, Any]) -> Report:
+        name = report_name(history["prompt_id"])
+        return await self.report({"filename": name, "subfolder": "dyno", "type": "output"})
+
+
+def _place(file: dict[str, str]) -> dict[str, str]:
+    return {key: str(file.get(key, "")) for key in ("filename", "subfolder", "type")}
+
+
+def report_files(history: dict[str, Any]) -> list[tuple[str, dict[str, str]]]:
+    """Each with the node that wrote it."""
+    return [(node, file) for node, output in history["outputs"].items() for file in output.get("dyno_report", ())]
 
 
 def new_session() -> aiohttp.ClientSession:

@@ -1,104 +1,132 @@
-"""Compares two reports, and decides whether a slow-down is real."""
+"""Compares two reports: each sampler's steps, the whole prompt, its peak memory and its outputs."""
 
 from __future__ import annotations
 
-import statistics
-from collections import defaultdict
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..difference import ENOUGH_RUNS, MARGIN, Difference, judge, judge_steps
 from ..fairness import differences
-from ..report import Report, Run
-from ..summary_stats import ratio_interval
+from ..report import Report
+from . import likeness
 from .errors import UserError
-from .text import duration, table
-
-Key = tuple[str, str]  # label and machine
+from .groups import Group, pair_up, prompt_groups, sampler_groups
+from .text import duration, size, table
 
 
 class Row(NamedTuple):
     name: str
-    old_ms: float
-    new_ms: float
-    ratio: float
-    low: float | None
-    high: float | None
-    changes: list[str]
-
-    def slower_than(self, limit: float) -> bool:
-        return self.ratio > 1 + limit and self.low is not None and self.low > 1
-
-    @property
-    def verdict(self) -> str:
-        if self.low is None or self.high is None:
-            return "too few steps to tell"
-        return "slower" if self.low > 1 else "faster" if self.high < 1 else "no difference"
+    difference: Difference
 
 
-def _steady_ms(run: Run) -> list[float]:
-    steady = (step for step in run["steps"] if not step.get("first") and not step.get("captured"))
-    return [max(step["ms"], 1e-9) for step in steady]  # they are compared by their logarithms
+class Likeness(NamedTuple):
+    name: str
+    psnr: float | None  # None: of another size
 
-
-def _groups(report: Report, side: str) -> dict[Key, list[Run]]:
-    groups: dict[Key, list[Run]] = defaultdict(list)
-    several = len(report.get("machines") or ()) > 1
-    for run in report["runs"]:
-        if run.get("status", "success") == "success" and _steady_ms(run):
-            groups[str(run.get("label", "")), str(run.get("machine")) if several else ""].append(run)
-    if not groups:
-        raise UserError(
-            f"The {side} report has no finished run with two steps or more, so there is nothing to compare."
+    def __str__(self) -> str:
+        return (
+            "of another size" if self.psnr is None else "identical" if self.psnr == math.inf else f"{self.psnr:.1f} dB"
         )
-    return groups
 
 
-def _samples(runs: list[Run], by_run: bool) -> list[float]:
-    """Steps of one run share its luck, so where there are repeats each run is one sample."""
-    if by_run:
-        return [statistics.fmean(_steady_ms(run)) for run in runs]
-    if any(step.get("cached") for run in runs for step in run["steps"]):
-        # Cached and computed steps differ by design, so only the computed ones show the noise.
-        every = [ms for run in runs for ms in _steady_ms(run)]
-        computed = [
-            ms for run in runs for ms in _steady_ms({"steps": [s for s in run["steps"] if not s.get("cached")]})
-        ] or every
-        return [ms * statistics.fmean(every) / statistics.fmean(computed) for ms in computed]
-    return [ms for run in runs for ms in _steady_ms(run)]
+@dataclass
+class Comparison:
+    times: list[Row] = field(default_factory=list)
+    memory: list[Row] = field(default_factory=list)
+    outputs: list[Likeness] = field(default_factory=list)
+    alone: list[str] = field(default_factory=list)
+    without_outputs: list[str] = field(default_factory=list)
+    mixes_cold_and_warm: bool = False
+    remarks: list[str] = field(default_factory=list)
+    changes: list[tuple[str, str]] = field(default_factory=list)
 
 
-def _row(key: Key, old: list[Run], new: list[Run]) -> Row:
-    before, after = (_samples(runs, by_run=min(len(old), len(new)) >= 3) for runs in (old, new))
-    changes = differences(old[-1].get("settings") or {}, new[-1].get("settings") or {})
-    name = " on ".join(filter(None, key)) or "run"
-    return Row(
-        name,
-        statistics.geometric_mean(before),
-        statistics.geometric_mean(after),
-        *ratio_interval(before, after),
-        changes,
-    )
+def _named(*parts: str) -> str:
+    return ": ".join(filter(None, parts))
 
 
-def compare(old: Report, new: Report) -> tuple[list[Row], list[str]]:
-    """A row for each label in both, and the labels in only one."""
-    before, after = _groups(old, "old"), _groups(new, "new")
-    if len(before) == len(after) == 1:  # whatever they are called
-        before = dict(zip(after, before.values(), strict=True))
-    if not before.keys() & after.keys():
-        raise UserError("The two reports have no label in common. Run the same workflow with the same --set for both.")
-    alone = [" on ".join(filter(None, key)) for key in sorted(before.keys() ^ after.keys())]
-    return [_row(key, before[key], runs) for key, runs in after.items() if key in before], alone
+def _memory(name: str, old: Group, new: Group, scope: str, margin: float) -> list[Row]:
+    rows = {}
+    for source in ("torch", "device", "process"):
+        before, after = (group.figures("memory", scope, f"{source}_bytes") for group in (old, new))
+        if before and after:
+            found = judge(before, after, margin)
+            # A peak hardly varies, so a single one is taken at its word.
+            found = found if found.error is not None else replace(found, error=0.0, count=2)
+            rows[source] = Row(_named(name, f"peak memory ({source})"), found)
+    # Beside a GPU, the process's memory is mostly files that the system may drop at any time.
+    return [row for source, row in rows.items() if source != "process"] or list(rows.values())
 
 
-def describe(old: Report, new: Report, rows: list[Row], alone: list[str]) -> str:
-    def interval(row: Row) -> str:
-        return "" if row.low is None or row.high is None else f"{row.low - 1:+.1%} to {row.high - 1:+.1%}"
+def _outputs(group: Group) -> list[dict[str, Any]]:
+    return next((run["outputs"] for runs in reversed(group.repeats) for run in runs if run.get("outputs")), [])
 
-    lines: list[Any] = [("", "old step", "new step", "change", "99% interval", "")]
-    lines += [
-        (r.name, duration(r.old_ms), duration(r.new_ms), f"{r.ratio - 1:+.1%}", interval(r), r.verdict) for r in rows
+
+def _likeness(name: str, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[Likeness]:
+    if len(old) != len(new):
+        return [Likeness(_named(name, f"{len(old)} outputs, now {len(new)}"), None)]
+    return [
+        Likeness(
+            _named(name, f"output {i} (node {b['node']})"), likeness.psnr(a, b) if a["shape"] == b["shape"] else None
+        )
+        for i, (a, b) in enumerate(zip(old, new, strict=True), 1)
     ]
-    notes = [("Environment:", change) for change in differences(old["environment"], new["environment"])]
-    notes += [(f"{row.name}:", change) for row in rows for change in row.changes]
-    notes += [("In one report only:", name) for name in alone]
-    return "\n\n".join([table(lines), table(notes) if notes else "The environment and the settings are the same."])
+
+
+def compare(old: Report, new: Report, margin: float = MARGIN, memory_margin: float = MARGIN) -> Comparison:
+    samplers = [[group for group in sampler_groups(report) if group.timed] for report in (old, new)]
+    prompts = [prompt_groups(report) for report in (old, new)]
+    for side, own_samplers, own_prompts in zip(("old", "new"), samplers, prompts, strict=True):
+        if not own_samplers and not own_prompts:
+            raise UserError(f"The {side} report has no finished run that can be timed, so there is nothing to compare.")
+    sampler_pairs, alone = pair_up(*samplers)
+    prompt_pairs, prompts_alone = pair_up(*prompts) if all(prompts) else ([], [])
+    if not sampler_pairs and not prompt_pairs:
+        raise UserError("The two reports have no label in common. Run the same workflow with the same --set for both.")
+    found = Comparison(alone=alone or prompts_alone)
+    found.changes += [("Environment:", change) for change in differences(old["environment"], new["environment"])]
+    for name, before, after in sampler_pairs:
+        found.times.append(Row(_named(name, "step"), judge_steps(before.timed, after.timed, margin)))
+        settings = (group.last.get("settings") or {} for group in (before, after))
+        found.changes += [(f"{name or 'run'}:", change) for change in differences(*settings)]
+    judged_whole = 0
+    for name, before, after in prompt_pairs:
+        name *= len(prompt_pairs) > 1
+        times = [group.figures("timing", "end_to_end_ms") for group in (before, after)]
+        if bool(before.last.get("cold")) != bool(after.last.get("cold")):
+            found.mixes_cold_and_warm = True
+        elif min(map(len, times)) >= ENOUGH_RUNS:
+            found.times.append(Row(_named(name, "whole prompt"), judge(times[0], times[1], margin)))
+            judged_whole += 1
+        found.memory += _memory(name, before, after, "prompt_peak", memory_margin)
+        if _outputs(before) and _outputs(after):
+            found.outputs += _likeness(name, _outputs(before), _outputs(after))
+        else:
+            found.without_outputs.append(name)
+    if not found.memory:
+        found.memory = [row for pair in sampler_pairs for row in _memory(*pair, "peak", memory_margin)]
+    if found.mixes_cold_and_warm:
+        found.remarks.append("Only one report was made with --cold, so the whole prompt is not judged.")
+    elif not prompt_pairs or judged_whole < len(prompt_pairs):
+        why = "there are fewer than three runs" if prompt_pairs else "a report is from an older Dyno, or from Compare"
+        found.remarks.append(f"Judged on the steps only, not on the whole prompt, where {why}. Use --runs 3 or more.")
+    if any(row.difference.by_steps for row in found.times):
+        found.remarks.append("The steps of single runs do not show how much one run differs from the next.")
+    return found
+
+
+def describe(found: Comparison) -> str:
+    def line(row: Row, show: Any) -> tuple[str, ...]:
+        seen = row.difference
+        interval = (
+            "{:+.1%} to {:+.1%}".format(*(end - 1 for end in seen.interval)) if seen.error and seen.interval else ""
+        )
+        verdict = {"slower": "more", "faster": "less"}.get(str(seen), seen) if show is size else seen
+        return row.name, show(seen.old), show(seen.new), f"{seen.ratio - 1:+.1%}", interval, str(verdict)
+
+    lines: list[tuple[str, ...]] = [("", "old", "new", "change", "97% interval", "")]
+    lines += [line(row, duration) for row in found.times] + [line(row, size) for row in found.memory]
+    notes = found.changes + [("In one report only:", name) for name in found.alone]
+    parts = [table(lines), table([(f"{output.name}:", output) for output in found.outputs]), "\n".join(found.remarks)]
+    return "\n\n".join([*filter(None, parts), table(notes) or "The environment and the settings are the same."])

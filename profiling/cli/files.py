@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import struct
+import sys
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from .errors import UserError
 
 MAX_BYTES = 256 << 20
 _PNG = b"\x89PNG\r\n\x1a\n"
+_OPTIONAL: dict[str, Any] = dict.fromkeys(("label", "machine", "prompt_id"), str) | {"nodes": list, "outputs": list}
+_OPTIONAL |= dict.fromkeys(("settings", "sampler_node", "environment"), dict)
 
 
 def _png_texts(data: bytes) -> dict[bytes, bytes]:
@@ -33,9 +37,10 @@ def _png_texts(data: bytes) -> dict[bytes, bytes]:
 
 def read_json(path: Path) -> Any:
     try:
-        if path.stat().st_size > MAX_BYTES:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
             raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no workflow or report.")
-        data = path.read_bytes()
         if data.startswith(_PNG):
             texts = _png_texts(data)
             if not (data := texts.get(b"prompt") or texts.get(b"workflow") or b""):
@@ -65,8 +70,15 @@ def read_report(path: Path) -> Report:
 
 
 def _is_run(run: Any) -> bool:
-    steps = run.get("steps") if isinstance(run, dict) else None
-    return isinstance(steps, list) and all(isinstance(step, dict) and _is_time(step.get("ms")) for step in steps)
+    if not isinstance(run, dict) or not isinstance(steps := run.get("steps"), list):
+        return False
+    if not all(isinstance(run.get(key), kind | None) for key, kind in _OPTIONAL.items()):
+        return False
+    return (
+        all(isinstance(step, dict) and _is_time(step.get("ms")) for step in steps)
+        and all(isinstance(node, dict) for node in run.get("nodes") or ())
+        and (not run.get("sampler_node") or run["sampler_node"].keys() >= {"id", "title"})
+    )
 
 
 def _is_time(ms: Any) -> bool:

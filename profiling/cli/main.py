@@ -1,19 +1,26 @@
-"""Profile ComfyUI workflows from a script. Exit codes: 0 done, 1 a gate failed, 2 bad input or a failed run."""
+"""Profile ComfyUI workflows from a script.
+
+Exit codes: 0 done, 1 a gate failed, 2 bad input or a failed run, 3 too noisy to tell (with --fail-noisy)."""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
 import io
+import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NoReturn
 
-from ..report import to_json, write_atomically
-from . import compare, html, runner, text
-from .errors import UserError
+from ..difference import MARGIN
+from ..report import Report, to_json
+from . import compare, destinations, gates, html, runner, signals, sweep_table, text
+from .address import parse_address, without_secrets
+from .destinations import Destination
+from .errors import UserError, unforeseen
 from .files import read_report
 from .local_server import PACK, LocalServer, device_flags
 from .workflow import read_workflow
@@ -22,42 +29,55 @@ DEFAULT_SERVER = "http://127.0.0.1:8188"
 DEMO = Path(__file__).with_name("demo_prompt.json")
 
 
-def _write(path: Path, content: str) -> None:
-    try:
-        write_atomically(path, content)
-    except OSError as fault:
-        raise UserError(f"{path} cannot be written: {fault.strerror}. Choose another place.") from None
+def _write(job: runner.Job, report: Report, files: dict[str, Destination], streams: bool) -> None:
+    forms: dict[str, Callable[[Report], str]] = {
+        "json": to_json,
+        "html": html.page,
+        "csv": lambda report: sweep_table.as_csv(report, job.variants),
+    }
+    for form, destination in files.items():
+        try:
+            if destination.is_stream == streams:
+                destination.write(forms[form](report))
+        except UserError as problem:
+            job.problems.append(str(problem))
 
 
-def _profile(job: runner.Job, json_file: Path | None, html_file: Path | None) -> int:
-    for path in filter(None, (json_file, html_file)):
-        if path.is_dir():  # say so now, not after an hour of runs
-            raise UserError(f"{path} is a folder. Name a file.")
-    try:
-        asyncio.run(runner.run(job))
-    except KeyboardInterrupt:
-        job.problems.append("Cancelled. Other people's prompts were left alone.")
+def _profile(job: runner.Job, files: dict[str, Destination]) -> int:
+    stops: list[None] = []
+
+    async def run_until_stopped() -> None:
+        running = asyncio.ensure_future(runner.run(job))
+        while not running.done() and not stops:
+            await asyncio.wait([running], timeout=0.1)
+        if running.cancel():
+            job.problems.append("Cancelled. Other people's prompts were left alone.")
+        with suppress(asyncio.CancelledError):
+            await running
+
+    # A second signal, which a shell or a CI job often sends, must not cut short the cancelling or the files.
+    with signals.on_stop(lambda: stops.append(None)):
+        asyncio.run(run_until_stopped())
+        if job.runs:
+            _write(job, report := job.report(), files, streams=False)
     if job.runs:
-        report = job.report()
-        print(text.summary(report))
-        if json_file:
-            _write(json_file, to_json(report))
-        if html_file:
-            _write(html_file, html.page(report))
+        _write(job, report, files, streams=True)
+        table = sweep_table.as_text(report, job.variants) if len(job.variants) > 1 else None
+        taken = any(destination.path is None for destination in files.values())
+        print(text.summary(report, table), file=sys.stderr if taken else sys.stdout)
     if job.problems:
         raise UserError("\n".join(dict.fromkeys(job.problems)))
     return 0
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    servers = [parse_address(url, arguments.header) for url in arguments.server or [DEFAULT_SERVER]]
+    workflow = read_workflow(arguments.workflow)
+    files = destinations.check({form: getattr(arguments, form) for form in ("json", "html", "csv")}, arguments.workflow)
     job = runner.Job(
-        read_workflow(arguments.workflow),
-        arguments.server or [DEFAULT_SERVER],
-        arguments.set,
-        arguments.runs,
-        arguments.kernels,
+        workflow, servers, arguments.set, arguments.runs, arguments.kernels, arguments.cold, "json" in files
     )
-    return _profile(job, arguments.json, arguments.html)
+    return _profile(job, files)
 
 
 def _demo(arguments: argparse.Namespace) -> int:
@@ -67,12 +87,13 @@ def _demo(arguments: argparse.Namespace) -> int:
             print("Starting ComfyUI...", file=sys.stderr)
             base = arguments.folder.resolve()
             url = stack.enter_context(LocalServer(base, device_flags())).url
-        _profile(runner.Job(read_workflow(DEMO), [url]), None, None)
+        address = parse_address(url, arguments.header)
+        _profile(runner.Job(read_workflow(DEMO), [address]), {})
         workflow = PACK / "example_workflows" / "Demo.json"
         if arguments.server is None:
             print(f"\nThe picture and the report are in {base / 'output'}")
         if arguments.serve or arguments.server:
-            print(f"Open {url} in a browser, drop {workflow} on the page, and press Run.", flush=True)
+            print(f"Open {address.url} in a browser, drop {workflow} on the page, and press Run.", flush=True)
         else:
             print(
                 f"To see the charts in a browser, run this command again with --serve, and drop {workflow} on the page."
@@ -86,21 +107,12 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 def _compare(arguments: argparse.Namespace) -> int:
     old, new = read_report(arguments.old), read_report(arguments.new)
-    rows, alone = compare.compare(old, new)
-    print(compare.describe(old, new, rows, alone))
-    if arguments.fail_slower is None:
-        return 0
-    if slower := [row for row in rows if row.slower_than(arguments.fail_slower)]:
-        print(
-            f"\nSlower by more than {arguments.fail_slower * 100:g}%: "
-            f"{text.printable(', '.join(row.name for row in slower))}"
-        )
-        return 1
-    if alone or any(row.low is None for row in rows) or new.get("status", "success") != "success":
-        raise UserError(
-            "The gate cannot pass: some runs are missing, unfinished or too short. Repeat them with --runs 3."
-        )
-    return 0
+    limits = gates.Limits(arguments.fail_slower, arguments.fail_memory, arguments.min_psnr, arguments.fail_noisy)
+    if limits.fail_noisy and limits.slower is limits.memory is None:
+        raise UserError("--fail-noisy needs a limit to judge by. Add --fail-slower or --fail-memory.")
+    found = compare.compare(old, new, *(MARGIN if limit is None else limit for limit in (limits.slower, limits.memory)))
+    print(compare.describe(found), flush=True)
+    return gates.exit_code(found, limits, finished=new.get("status", "success") == "success")
 
 
 def _count(value: str) -> int:
@@ -115,36 +127,69 @@ def _percentage(value: str) -> float:
     return float(value.rstrip("%")) / 100
 
 
+def _decibels(value: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (level := float(value.lower().removesuffix("db"))) <= math.inf:
+            return level
+    raise argparse.ArgumentTypeError(f"write {value} as a number of decibels, such as 35")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A word that went astray may be a password, or half of a header that was not quoted."""
+        if message.startswith("unrecognized arguments"):
+            options = re.findall(r"(?<= )--[a-z-]+(?=[ =]|$)", message)
+            message = f"unrecognized arguments: {' '.join(options) or '(not shown). Quote a value that holds spaces'}"
+        super().error(without_secrets(re.sub(r"(invalid choice): .* (\(choose)", r"\1 \2", message)))
+
+
+def _add_header(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--header", action="append", default=[], metavar='"NAME: VALUE"', help="send this with every request"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dyno", description=__doc__)
+    parser = _Parser(prog="dyno", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="sample the demo model with the Profiler")
     demo.add_argument("--server", metavar="URL", help="use this running server instead of starting one")
     demo.add_argument("--serve", action="store_true", help="keep the server running, for the browser")
     demo.add_argument("--folder", type=Path, default=Path("dyno-demo"), help="where the server keeps its files")
+    _add_header(demo)
     demo.set_defaults(command=_demo)
 
     run = commands.add_parser("run", help="profile a workflow")
-    run.add_argument("workflow", type=Path, help="saved with Export (API), or a PNG that ComfyUI wrote")
+    run.add_argument("workflow", type=Path, help="as the editor saves or exports it, or a PNG that ComfyUI wrote")
     run.add_argument(
         "--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to share a sweep"
     )
-    run.add_argument("--json", type=Path, metavar="FILE", help="write the report")
-    run.add_argument("--html", type=Path, metavar="FILE", help="write one page with the charts")
+    _add_header(run)
+    run.add_argument("--json", metavar="FILE", help="write the report; - is the standard output")
+    run.add_argument("--html", metavar="FILE", help="write one page with the charts")
+    run.add_argument("--csv", metavar="FILE", help="write a row for each variant and sampler")
     run.add_argument("--runs", type=_count, metavar="N", help="one warm-up, then N measured runs")
     run.add_argument(
         "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="repeat an input to sweep it"
     )
     run.add_argument("--kernels", action="store_true", help="capture kernels in the last run")
+    run.add_argument("--cold", action="store_true", help="unload the server's models, and run every node, each time")
     run.set_defaults(command=_run)
 
     pair = commands.add_parser("compare", help="compare two reports")
     pair.add_argument("old", type=Path)
     pair.add_argument("new", type=Path)
     pair.add_argument(
-        "--fail-slower", type=_percentage, metavar="5%", help="exit 1 for a slow-down over this and outside the noise"
+        "--fail-slower",
+        type=_percentage,
+        metavar="5%",
+        help="exit 1 if a step or the whole prompt is slower by over this",
     )
+    pair.add_argument("--fail", dest="fail_slower", type=_percentage, help=argparse.SUPPRESS)  # once its only start
+    pair.add_argument("--fail-memory", type=_percentage, metavar="5%", help="exit 1 if peak memory grew by over this")
+    pair.add_argument("--min-psnr", type=_decibels, metavar="DB", help="exit 1 if a picture or video is less alike")
+    pair.add_argument("--fail-noisy", action="store_true", help="exit 3, not 0, where it is too noisy to tell")
     pair.set_defaults(command=_compare)
     return parser
 
@@ -154,10 +199,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a label that the console cannot show is no reason to fail
     arguments = _parser().parse_args(argv)
     try:
-        return int(arguments.command(arguments))
+        with signals.on_stop(signals.interrupt):
+            return int(arguments.command(arguments))
     except UserError as problem:
-        print(f"dyno: {problem}", file=sys.stderr)
-        return 2
+        said = str(problem)
+    except KeyboardInterrupt:
+        said = "Cancelled."
+    except Exception as fault:
+        said = unforeseen(fault)
+    print("dyno:", "\n".join(map(text.printable, without_secrets(said).splitlines())), file=sys.stderr)
+    return 2
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Reports as text for a terminal."""
+"""Reports as text for a terminal. Any figure may be null: JSON has no NaN."""
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,20 @@ def printable(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
+def warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "not measured" if value is None else form.format(value)
+
+
 def duration(ms: float | None) -> str:
-    return "not measured" if ms is None else f"{ms / 1e3:.2f} s" if ms >= 1e3 else f"{ms:.1f} ms"
+    return f"{ms / 1e3:.2f} s" if ms is not None and ms >= 1e3 else _figure(ms, "{:.1f} ms")
+
+
+def size(count: float | None) -> str:
+    return _figure(count and count / 2**30, "{:.2f} GiB")
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
@@ -25,69 +38,96 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
 
 
 def _memory(reading: dict[str, Any] | None) -> str:
-    parts = [
-        f"{value / 2**30:.2f} GiB ({name.removesuffix('_bytes')})"
-        for name, value in (reading or {}).items()
-        if value is not None
-    ]
+    parts = [f"{size(count)} ({name.removesuffix('_bytes')})" for name, count in (reading or {}).items() if count]
     return ", ".join(parts) or "not measured"
 
 
-def _streaming(facts: dict[str, Any]) -> str:
-    link = f" at {facts['link_gib_s']:.1f} GiB/s" if facts.get("link_gib_s") else ""
-    return (
-        f"{facts['streamed_blocks']} of {facts['blocks']} blocks, {facts['streamed_bytes'] / 2**30:.2f} GiB, from "
-        f"{'pinned' if facts['pinned'] else 'pageable'} memory; "
-        f"{facts['fetched_bytes'] / 2**30:.2f} GiB fetched{link}; wait for copies: {duration(facts.get('wait_ms'))}"
-    )
+def _streaming(facts: dict[str, Any], sampling_ms: float | None) -> list[tuple[str, str]]:
+    wait, speed = facts.get("wait_ms"), facts.get("link_gib_s")
+    held = f"{size(facts['resident_bytes'])} resident, {size(facts['streamed_bytes'])} streamed"
+    share = f" ({wait / sampling_ms:.0%} of sampling)" if wait is not None and sampling_ms else ""
+    waited = "the wait was not measured" if wait is None else f"the GPU waited {duration(wait)}{share}"
+    fetched = f"{size(facts['fetched_bytes'])} fetched from {'pinned' if facts['pinned'] else 'pageable'} memory"
+    return [
+        ("weights", f"{held} ({facts['streamed_blocks']} of {facts['blocks']} blocks)"),
+        ("link", f"{waited}; {fetched}" + (f" at {speed:.1f} GiB/s" if speed else "")),
+    ]
 
 
-def _typical_step(statistics: dict[str, Any]) -> tuple[str, str]:
-    """Where a cache skips most steps, the median is a skipped one, and would promise a speed that no run has."""
-    if statistics["cached_median_ms"] is not None:
-        computed, cached = (duration(statistics[f"{kind}_median_ms"]) for kind in ("computed", "cached"))
-        return "mean step", f"{duration(statistics['mean_ms'])} (median computed step {computed}, cached {cached})"
-    median, p10, p90 = (duration(statistics[f"{name}_ms"]) for name in ("median", "p10", "p90"))
-    return "median step", f"{median} (p10 {p10}, p90 {p90}, {statistics['slow_steps']} over twice the median)"
+def _steps(run: Run) -> list[tuple[str, str]]:
+    """The mean leads, since it adds up to the total. Where a cache skips most steps, the median is a skipped one."""
+    statistics, cached = run["statistics"], sum(step["cached"] for step in run["steps"])
+    rows = [("steps", f"{len(run['steps'])}, {cached} cached; the first took {duration(statistics['first_ms'])}")]
+    if statistics["count"]:
+        mean, median, p10, p90, computed, skipped = (
+            duration(statistics[f"{name}_ms"])
+            for name in ("mean", "median", "p10", "p90", "computed_median", "cached_median")
+        )
+        spread = f"{median} (p10 {p10}, p90 {p90}, {statistics['slow_steps']} over twice the median)"
+        rows.append(("mean step", f"{mean}; {_figure(run['timing']['steps_per_second'], '{:.2f} steps/s')}"))
+        rows.append(("median step", f"computed {computed}, cached {skipped}" if cached else spread))
+    return rows
+
+
+def _findings(findings: Sequence[dict[str, Any]]) -> list[str]:
+    texts = (printable(f"{finding['title']}. {finding['evidence']} {finding['remedy']}") for finding in findings)
+    return [textwrap.fill(text, 110, initial_indent="  ! ", subsequent_indent="    ") for text in texts]
 
 
 def _run(run: Run, several_machines: bool) -> str:
-    statistics, timing, settings = run["statistics"], run["timing"], run["settings"]
-    cached = sum(step["cached"] for step in run["steps"])
-    rows = [("steps", f"{len(run['steps'])}, {cached} cached; the first took {duration(statistics['first_ms'])}")]
-    if statistics["count"]:
-        name, figures = _typical_step(statistics)
-        rows.append((name, f"{figures}; {timing['steps_per_second']:.2f} steps/s"))
+    timing, settings, memory = run["timing"], run["settings"], run["memory"]
+    rows = _steps(run) if run["steps"] else []
     rate = f"; {timing['images_per_second']:.3g} images/s" if timing["images_per_second"] else ""
-    rows += [("end to end", duration(timing["end_to_end_ms"]) + rate), ("peak memory", _memory(run["memory"]["peak"]))]
-    if streaming := run["memory"].get("streaming"):
-        rows.append(("streaming", _streaming(streaming)))
-    slowest = sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]
-    rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
+    rows.append(("end to end", duration(timing["end_to_end_ms"]) + ", cold" * bool(run.get("cold")) + rate))
+    rows.append(("peak memory", _memory(memory.get("prompt_peak") or memory["peak"])))
+    if streaming := memory.get("streaming"):
+        rows += _streaming(streaming, timing["sampling_ms"])
+    if slowest := sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]:
+        rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
+    if cached := sum(node["status"] == "cached" for node in run["nodes"]):
+        rows.append(("not timed", f"{cached} of {len(run['nodes'])} nodes came from ComfyUI's cache; --cold runs all"))
     if kernels := run["kernels"]:
-        spent = sorted(kernels.get("categories", {}).items(), key=lambda item: -item[1])
-        categories = ", ".join(f"{category} {duration(ms)}" for category, ms in spent if ms)
+        spent = sorted(((ms, name) for name, ms in kernels.get("categories", {}).items() if ms), reverse=True)
+        categories = ", ".join(f"{name} {duration(ms)}" for ms, name in spent)
         rows.append(("kernels", " ".join(filter(None, (categories, kernels["reason"])))))
-    heading = f"{run['label'] or 'Run'}: {settings.get('model')}, {settings.get('sampler')}"
-    heading += (f", on {run['machine']}" if several_machines else "") + (
-        "" if run["status"] == "success" else f" ({run['status']})"
-    )
-    notes = [
-        textwrap.fill(
-            printable(f"{f['title']}. {f['evidence']} {f['remedy']}"),
-            110,
-            initial_indent="  ! ",
-            subsequent_indent="    ",
-        )
-        for f in run["findings"]
-    ]
-    return "\n".join([printable(heading), table(rows, "  "), *notes])
+    what = f"{settings.get('model')}, {settings.get('sampler')}" if settings else "no sampler"
+    if node := run.get("sampler_node"):
+        what += f", in {node['title']} {node['id']}"
+    heading = f"{run['label'] or 'Run'}: {what}" + f", on {run.get('machine')}" * several_machines
+    heading += f" ({run['status']})" * (run["status"] != "success")
+    return "\n".join([printable(heading), table(rows, "  "), *_findings(run["findings"])])
 
 
-def summary(report: Report) -> str:
+def _result(result: dict[str, Any]) -> str:
+    if bench := result.get("layer_bench"):
+        layers = [(layer["name"], duration(layer["total"].get("p50"))) for layer in bench["layers"]]
+        return "\n".join([printable(f"{result['label']}: block {bench['block']}"), table(layers, "  ")])
+    rows = [("", "sampling", "speed-up", "PSNR", "")]
+    for row in result["comparison"]["rows"]:
+        psnr = "identical" if row.get("identical") else _figure(row["psnr"], "{:.1f} dB")
+        said = " ".join(filter(None, (row.get("verdict_text") or row.get("verdict"), row.get("problem"))))
+        rows.append((row["label"], duration(row["ms"]), _figure(row["speedup"], "{:.2f}x"), psnr, said))
+    conclusion = printable(result["comparison"].get("conclusion") or "")
+    return "\n".join([printable(f"{result['label']}: {conclusion}").rstrip(), table(rows, "  ")])
+
+
+def _sweep_findings(runs: list[Run]) -> list[str]:
+    """Each once, with the variants that have it."""
+    found: dict[str, tuple[dict[str, Any], dict[str, None]]] = {}
+    for run in runs:
+        for finding in run["findings"]:
+            found.setdefault(finding["id"], (finding, {}))[1][run.get("variant") or run["label"]] = None
+    return _findings([first | {"evidence": f"In {'; '.join(labels)}."} for first, labels in found.values()])
+
+
+def summary(report: Report, sweep_table: str | None = None) -> str:
     machines = report.get("machines") or {"": report["environment"]}
     lines = [
         printable(f"{e['device_name']} ({e['device']}), torch {e['torch']}  {url}").rstrip()
         for url, e in machines.items()
     ]
-    return "\n\n".join(["\n".join(lines), *(_run(run, len(machines) > 1) for run in report["runs"])])
+    if sweep_table:
+        runs = [sweep_table, "\n".join(_sweep_findings(report["runs"]))]
+    else:
+        runs = [_run(run, len(machines) > 1) for run in report["runs"]]
+    return "\n\n".join(filter(None, ["\n".join(lines), *runs, *map(_result, report.get("results") or ())]))

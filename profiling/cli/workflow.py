@@ -1,95 +1,59 @@
-"""API-format workflows: reading one, changing its inputs, and giving it Profilers."""
+"""Workflows: reading one, and making it a prompt that is measured."""
 
 from __future__ import annotations
 
 import copy
-import itertools
-import json
-from collections.abc import Iterator, Sequence
+import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..prompt_marker import MARKER
+from .editor_graph import to_prompt
 from .errors import UserError
 from .files import read_json
 
 PROFILER = "DynoProfiler"
-Workflow = dict[str, dict[str, Any]]
+Workflow = dict[str, Any]
 
 
-class Setting(NamedTuple):
-    node: str
-    input: str
-    value: Any
-
-    def __str__(self) -> str:
-        return f"{self.node}.{self.input}={self.value}"
+def _is_editors(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("nodes"), list)
 
 
 def read_workflow(path: Path) -> Workflow:
+    """One that the editor saved stays as it is, until `as_prompt` has a server's node types to read it by."""
     content = read_json(path)
     if isinstance(content, dict) and isinstance(content.get("prompt"), dict) and "class_type" not in content["prompt"]:
         content = content["prompt"]
-    if isinstance(content, dict) and isinstance(content.get("nodes"), list):
-        raise UserError(f"{path} was saved for ComfyUI's editor. Open it there, and choose File > Export (API).")
+    if _is_editors(content):
+        if not content["nodes"]:
+            raise UserError(f"{path} has no nodes. Save the workflow again.")
+        return content
     nodes = content.values() if isinstance(content, dict) else ()
     if not nodes or not all(isinstance(n, dict) and isinstance(n.get("inputs", {}), dict) for n in nodes):
-        raise UserError(f"{path} is not a ComfyUI workflow. Save one with File > Export (API).")
+        raise UserError(f"{path} is not a ComfyUI workflow. Save one with File > Export or Export (API).")
     for node_id, node in content.items():
         if not isinstance(node.get("class_type"), str):
             raise UserError(
                 f"Node {node_id} of {path} has no type: its pack was missing when it was exported. "
                 "Install it, and export again."
             )
-        node.setdefault("inputs", {})
-        node.pop("is_changed", None)  # left by an earlier run, it would have the server skip nodes
+        # Left by an earlier run, these would have the server skip nodes, or run them again.
+        node.setdefault("inputs", {}).pop(MARKER, None)
+        node.pop("is_changed", None)
     return content
 
 
-def _title(node: dict[str, Any]) -> str | None:
+def as_prompt(workflow: Workflow, node_types: dict[str, Any], url: str) -> Workflow:
+    prompt = to_prompt(workflow, node_types) if _is_editors(workflow) else workflow
+    if missing := sorted(({node["class_type"] for node in prompt.values()} | {PROFILER}) - node_types.keys()):
+        pack = "ComfyUI-Dyno" if all(name.startswith("Dyno") for name in missing) else "the pack that has it"
+        raise UserError(f"The server at {url} has no node {', '.join(missing)}. Install {pack}, and restart it.")
+    return prompt
+
+
+def title_of(node: dict[str, Any]) -> str | None:
     return node["_meta"].get("title") if isinstance(node.get("_meta"), dict) else None
-
-
-def _declared(node: dict[str, Any], node_types: dict[str, Any]) -> dict[str, Any]:
-    inputs = node_types.get(node["class_type"], {}).get("input", {})
-    return inputs.get("required", {}) | inputs.get("optional", {})
-
-
-def parse_setting(text: str, workflow: Workflow, node_types: dict[str, Any]) -> Setting:
-    """NODE is an id, a title or a type. Titles and inputs can both hold dots, so every split is tried."""
-    target, equals, value = text.partition("=")
-    splits = [(target[:at], target[at + 1 :]) for at, character in enumerate(target) if character == "."]
-    if not equals or not splits:
-        raise UserError(f"--set {text} is not NODE.INPUT=VALUE. For example: --set KSampler.steps=8")
-    for name, input in splits:
-        ids = [name] if name in workflow else [i for i, n in workflow.items() if name in (_title(n), n["class_type"])]
-        if len(ids) > 1:
-            raise UserError(f"--set {text}: nodes {', '.join(ids)} are all called {name}. Use one of those ids.")
-        if ids:
-            declared = _declared(workflow[ids[0]], node_types)
-            if input not in (known := declared.keys() | workflow[ids[0]]["inputs"].keys()):
-                raise UserError(f"--set {text}: {name} has no input {input}. It has {', '.join(sorted(known))}.")
-            return Setting(ids[0], input, value if declared.get(input, [None])[0] == "STRING" else _typed(value))
-    nodes = ", ".join(f"{node_id} ({node['class_type']})" for node_id, node in workflow.items())
-    raise UserError(f"--set {text}: the workflow has no node {splits[0][0]}. It has {nodes}.")
-
-
-def _typed(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text
-
-
-def sweep(workflow: Workflow, settings: Sequence[Setting]) -> Iterator[tuple[str, Workflow]]:
-    """A variant for each combination of the inputs that were given several values, named after those."""
-    choices: dict[tuple[str, str], list[Setting]] = {}
-    for setting in settings:
-        choices.setdefault(setting[:2], []).append(setting)
-    for combination in itertools.product(*choices.values()):
-        variant = copy.deepcopy(workflow)
-        for setting in combination:
-            variant[setting.node]["inputs"][setting.input] = setting.value
-        yield ", ".join(str(setting) for setting in combination if len(choices[setting[:2]]) > 1), variant
 
 
 def _source(node: dict[str, Any], workflow: Workflow) -> str | None:
@@ -113,10 +77,41 @@ def with_profilers(workflow: Workflow, node_types: dict[str, Any], kernels: bool
         gives = node_types.get(node["class_type"], {}).get("output", [])
         samples = "GUIDER" in gives or ("LATENT" in gives and "MODEL" not in gives and "CONDITIONING" not in gives)
         if samples and _source(node, workflow) and not _is_profiled(node, workflow):
-            inputs = {"model": node["inputs"]["model"], "label": f"{_title(node) or node['class_type']} {node_id}"}
+            inputs = {"model": node["inputs"]["model"], "label": f"{title_of(node) or node['class_type']} {node_id}"}
             workflow[f"dyno_{node_id}"] = {"class_type": PROFILER, "inputs": inputs}
             node["inputs"]["model"] = [f"dyno_{node_id}", 0]
     for node in workflow.values():
         if kernels and node["class_type"] == PROFILER:
             node["inputs"]["kernels"] = True
     return workflow
+
+
+def _sources(node: dict[str, Any], workflow: Workflow) -> set[str]:
+    links = (value for value in node["inputs"].values() if isinstance(value, list) and value)
+    return {link[0] for link in links if isinstance(link[0], str) and link[0] in workflow}
+
+
+def _loading(workflow: Workflow, node_types: dict[str, Any]) -> set[str]:
+    """The nodes that give a model, and all that they depend on."""
+
+    def gives_model(node: dict[str, Any]) -> bool:
+        gives = map(str, node_types.get(node["class_type"], {}).get("output", ()))
+        return any("MODEL" in kind or kind in ("CLIP", "VAE", "CLIP_VISION", "CONTROL_NET") for kind in gives)
+
+    found = {i for i, node in workflow.items() if gives_model(node) or node["class_type"].endswith("Loader")}
+    while more := {source for i in found for source in _sources(workflow[i], workflow)} - found:
+        found |= more
+    return found
+
+
+def marked(workflow: Workflow, node_types: dict[str, Any], cold: bool = False) -> Workflow:
+    """Marks what must run again, where the server's cache would leave nothing to measure.
+
+    That is a Profiler and what follows it, as after a change of seed. Without one it is all but the loaders."""
+    used = {source for node in workflow.values() for source in _sources(node, workflow)}
+    profilers = {node_id for node_id in used if workflow[node_id]["class_type"] == PROFILER}
+    again = (
+        workflow.keys() if cold else profilers or workflow.keys() - _loading(workflow, node_types) or workflow.keys()
+    )
+    mark = {MARKER: uuid.uuid4().hex}
+    return {i: node | {"inputs": node["inputs"] | mark} if i in again else node for i, node in workflow.items()}

@@ -6,12 +6,15 @@ import json
 from importlib.resources import files
 
 import pytest
+from check_templates import export, what_runs
 from playwright.sync_api import expect
 
+from comfyui_dyno.profiling.cli.editor_graph import to_prompt
 from comfyui_dyno.profiling.cli.workflow import read_workflow, with_profilers
 from support.browser import EXAMPLES, Editor, example
 from support.command import dyno, saved
 from support.profiles import strict
+from support.released import stored as released_file
 from support.server import node
 
 pytestmark = pytest.mark.browser
@@ -32,6 +35,11 @@ def editor(browser, server):
         yield editor
 
 
+@pytest.fixture(scope="module")
+def known(server):
+    return server.get("/object_info")
+
+
 def test_the_examples_are_in_the_template_browser(server):
     assert sorted(server.get("/api/workflow_templates")["ComfyUI-Dyno"]) == sorted(
         p.stem for p in EXAMPLES.glob("*.json")
@@ -39,7 +47,7 @@ def test_the_examples_are_in_the_template_browser(server):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
-def test_an_example_opens_whole_with_no_overlap(editor, server, name):
+def test_an_example_opens_whole_with_no_overlap(editor, known, name):
     editor.open(example(name))
     editor.settle()
     boxes = editor.js(
@@ -47,12 +55,20 @@ def test_an_example_opens_whole_with_no_overlap(editor, server, name):
     )
     for a, b in itertools.combinations(boxes, 2):
         assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)
-    known, exported = server.get("/object_info"), editor.exported()
+    exported = editor.exported()
     for stored in (stored for stored in example(name)["nodes"] if stored["type"] != "Note"):
         inputs = exported[str(stored["id"])]["inputs"]
         assert known[stored["type"]]["input"].get("required", {}).keys() <= {name.split(".")[0] for name in inputs}
         values = [value for value in inputs.values() if not isinstance(value, list)]
-        assert values == [value for value in stored.get("widgets_values", []) if value != "fixed"]  # U2
+        assert values == [value for value in stored.get("widgets_values", []) if value != "fixed"]
+
+
+def test_a_released_workflow_with_every_node_opens_with_each_value_and_link_in_its_place(editor):
+    editor.open(released_file("workflow.json"))
+    now = editor.exported()
+    for id, then in released_file("workflow-exported.json").items():
+        assert now[id]["class_type"] == then["class_type"]
+        assert {name: now[id]["inputs"].get(name) for name in then["inputs"]} == then["inputs"], then["class_type"]
 
 
 @pytest.mark.parametrize(
@@ -83,14 +99,38 @@ def test_result_views_with_the_demo_model_swapped_in(editor, name, type, values,
     editor.page.wait_for_function("[...document.querySelectorAll('.dyno img')].every(image => image.naturalWidth)")
 
 
-def exported_template(editor, name):
-    editor.open(json.loads((files("comfyui_workflow_templates_json") / "templates" / f"{name}.json").read_bytes()))
-    return editor.exported()
+def template(name):
+    return json.loads((files("comfyui_workflow_templates_json") / "templates" / f"{name}.json").read_bytes())
+
+
+def with_modes(workflow, **modes):
+    """Gives every node of a type, in any subgraph, that mode."""
+    workflow = json.loads(json.dumps(workflow))
+    for graph in (workflow, *workflow.get("definitions", {}).get("subgraphs", ())):
+        for each in graph["nodes"]:
+            each["mode"] = modes.get(each["type"], each["mode"])
+    return workflow
+
+
+def test_bypassed_and_muted_nodes_and_dynamic_prompts_are_read_as_the_frontend_reads_them(editor, known):
+    z_image, wan = map(template, ("image_z_image_turbo", "wan2.1_fun_inp"))
+    written = with_modes(wan)
+    for each in written["nodes"]:
+        if each["type"] == "CLIPTextEncode":
+            each["widgets_values"] = ["a {red|{dark|pale} blue} \\{cat\\} /* or dog */ | sits // no\nstill {open|x"]
+    workflows = [with_modes(z_image, ModelSamplingAuraFlow=4, ConditioningZeroOut=2), written]
+    theirs = [what_runs(export(editor.page, workflow), known) for workflow in workflows]
+    assert [what_runs(to_prompt(workflow, known), known) for workflow in workflows] == theirs
+    assert not any(what_runs(to_prompt(unchanged, known), known) in theirs for unchanged in (z_image, wan))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_each_sampler_of_an_official_template_gets_one_profiler(editor, server, tmp_path, name):
-    before, known = read_workflow(saved(tmp_path / "w", exported_template(editor, name))), server.get("/object_info")
+def test_a_template_is_read_as_the_frontend_exports_it_and_each_sampler_gets_one_profiler(
+    editor, known, tmp_path, name
+):
+    """scripts/check_templates.py does the first for every template."""
+    before = read_workflow(saved(tmp_path / "w", export(editor.page, template(name))))
+    assert what_runs(to_prompt(template(name), known), known) == what_runs(before, known)
     after = with_profilers(before, known)
     samplers = [each for each in after.values() if each["class_type"] in SAMPLERS]
     guiders = [after[each["inputs"]["guider"][0]] if "guider" in each["inputs"] else each for each in samplers]
@@ -135,8 +175,8 @@ def with_demo_model(workflow, known):
 @pytest.mark.parametrize(
     ("name", "runs"), [("image_z_image_turbo", 1), ("image_flux2_klein_text_to_image", 1), ("video_wan2_2_14B_t2v", 2)]
 )
-def test_a_template_runs_headless_with_the_demo_model(editor, server, tmp_path, name, runs):
-    workflow = saved(tmp_path / "w", with_demo_model(exported_template(editor, name), server.get("/object_info")))
+def test_a_template_runs_headless_with_the_demo_model(server, known, tmp_path, name, runs):
+    workflow = saved(tmp_path / "w", with_demo_model(to_prompt(template(name), known), known))
     dyno("run", workflow, "--server", server.url, "--json", tmp_path / "r")
     report = strict((tmp_path / "r").read_text())
     assert [run["status"] for run in report["runs"] if run["steps"]] == ["success"] * runs

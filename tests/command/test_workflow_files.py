@@ -5,7 +5,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.cli.workflow import parse_setting, read_workflow, sweep, with_profilers
+from comfyui_dyno.profiling.cli.settings import parse_setting, sweep
+from comfyui_dyno.profiling.cli.workflow import marked, read_workflow, with_profilers
 from support.server import demo_prompt, node
 
 PROMPT = demo_prompt(label="café 猫")
@@ -37,7 +38,7 @@ def test_each_kind_of_text_in_a_png(tmp_path, text, zipped):
     ("content", "said"),
     [
         (b"", "is empty"),
-        (b'{"nodes": [], "links": []}', r"Export \(API\)"),
+        (b'{"nodes": [], "links": []}', "has no nodes"),
         (b"[1, 2]", "not a ComfyUI workflow"),
         (b'{"1": {"inputs": {}}}', "has no type"),
         (b"<html>", "not valid JSON"),
@@ -89,3 +90,49 @@ def test_a_sweep_is_every_combination_and_text_stays_text():
 def test_a_bad_setting(text, said):
     with pytest.raises(UserError, match=said):
         parse_setting(text, demo_prompt(), {})
+
+
+INPUTS = {
+    "lossy": ["BOOLEAN", {"label_on": "enabled", "label_off": "disabled"}],
+    "steps": ["INT", {}],
+    "cfg": ["FLOAT"],
+    "size": [["512", "true", 8]],
+    "mode": ["COMFY_DYNAMICCOMBO_V3", {"options": [{"key": "a", "inputs": {"required": {"fast": ["BOOLEAN", {}]}}}]}],
+    "api_key": ["STRING", {}],
+}
+
+
+def setting(text):
+    return parse_setting(f"m.{text}", {"m": node("Any")}, {"Any": {"input": {"required": INPUTS}}})
+
+
+def test_a_value_takes_its_inputs_type():
+    expected = {f"lossy={word}": False for word in ("off", "OFF", "false", "False", "no", "0", "disabled")}
+    expected |= {"lossy=on": True, "mode.fast=off": False, "steps=08": 8, "steps=1e1": 10, "cfg=.5": 0.5}
+    expected |= {"steps=18446744073709551615": 2**64 - 1, "size=512": "512", "size=true": "true", "size=8": 8}
+    expected |= {'steps=["4", 0]': ["4", 0]}
+    assert {text: repr(setting(text).value) for text in expected} == {k: repr(v) for k, v in expected.items()}
+
+
+@pytest.mark.parametrize("text", ["lossy=of", "lossy=", "lossy=2", "steps=8.7", "steps=true", "cfg=1,5", "cfg=NaN"])
+def test_a_value_that_the_server_would_misread_is_refused(text):
+    with pytest.raises(UserError, match="the value must be"):
+        setting(text)
+
+
+def test_a_swept_secret_is_not_in_the_label():
+    variants = dict(sweep({"m": node("Any")}, [setting("api_key=first"), setting("api_key=second")]))
+    assert {name: v["m"]["inputs"]["api_key"] for name, v in variants.items()} == {
+        "m.api_key=#1": "first",
+        "m.api_key=#2": "second",
+    }
+
+
+def test_what_is_run_again():
+    def again(workflow, cold=False):
+        types = {"Load": {"output": ["UPSCALE_MODEL"]}}
+        return {i for i, marks in marked(workflow, types, cold).items() if marks["inputs"] != workflow[i]["inputs"]}
+
+    upscaling = {"name": node("Text"), "load": node("Load", name=["name", 0]), "up": node("Up", model=["load", 0])}
+    assert again(upscaling) == {"up"} and again(upscaling, cold=True) == upscaling.keys()
+    assert again(demo_prompt()) == {"2"}

@@ -4,6 +4,7 @@ import itertools
 import time
 from dataclasses import replace
 
+import comfy.ldm.flux.layers
 import comfy.sd
 import comfy_kitchen
 import pytest
@@ -130,7 +131,8 @@ def test_streamed_blocks_are_reported_and_left_to_their_own_findings(offloaded):
     run["timing"]["load_ms"] = 1e6
     assert not {"streamed_weights", "loading_dominates"} & findings({"findings": diagnose(run, [])}).keys()
     printed = text.summary(new_report(environment.describe(model.load_device), [run], "success"))
-    assert "3 of 4 blocks, 3.00 GiB, from pinned memory; 9.00 GiB fetched at 12.5 GiB/s; wait for copies: 40" in printed
+    assert "1.00 GiB resident, 3.00 GiB streamed (3 of 4 blocks)" in printed and "the GPU waited 40.0 ms" in printed
+    assert "9.00 GiB fetched from pinned memory at 12.5 GiB/s" in printed
 
 
 @pytest.mark.parametrize("distance", [float("nan"), float("inf"), 0.0])
@@ -167,34 +169,50 @@ def test_dyno_attention_on_auto_is_not_recommended_to_a_model_that_has_it(backen
     assert ("slow_attention" in findings({"findings": diagnose(run, [])})) == (backend != "auto")
 
 
-def test_a_graph_break_is_named_in_every_run(generated):
-    def broken(default, *args, **kwargs):
-        torch._dynamo.graph_break()
-        return default(*args, **kwargs)
+@pytest.fixture
+def before_attention(monkeypatch):
+    """Plants an action in the blocks' own code. Blocks with another node's hook or patch would not be compiled."""
 
+    def plant(action):
+        def attention(*args, **kwargs):
+            action()
+            return own(*args, **kwargs)
+
+        own = comfy.ldm.flux.layers.attention
+        monkeypatch.setattr(comfy.ldm.flux.layers, "attention", attention)
+
+    return plant
+
+
+def test_a_graph_break_is_named_in_every_run(generated, before_attention):
     generated(0)
     assert "graph_breaks" not in found(lever(DynoCompile, dense_model()))
-    model = lever(DynoCompile, with_attention(dense_model(), broken))
+    before_attention(lambda: torch._dynamo.graph_break())
+    model = lever(DynoCompile, dense_model())
     profile(FLUX2, model, steps=1)
     assert "graph_break" in found(model)["graph_breaks"]["evidence"]
 
 
-def slow_unless_compiled():
-    model = dense_model()
-    for block in model.model.diffusion_model.single_blocks:
-        block.register_forward_pre_hook(lambda *_: None if torch.compiler.is_compiling() else time.sleep(0.1))
+@pytest.fixture
+def slow_unless_compiled(before_attention):
+    def model():
+        before_attention(lambda: None if torch.compiler.is_compiling() else time.sleep(0.1))
+        return dense_model()
+
     return model
 
 
 @pytest.mark.parametrize("slower", [False, True])
-def test_a_compile_that_will_not_repay_itself(generated, slower):
+def test_a_compile_that_will_not_repay_itself(generated, slow_unless_compiled, slower):
     generated(0.1 * slower)
     model = dense_model() if slower else slow_unless_compiled()
     assert ("compile_wont_repay" in found(lever(DynoCompile, model, cuda_graphs=False))) == slower
 
 
 @pytest.mark.parametrize("quiet_calls", range(1, 6))
-def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_it(generated, monkeypatch, quiet_calls):
+def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_it(
+    generated, slow_unless_compiled, monkeypatch, quiet_calls
+):
     def clock(_):
         """Read before and after each call. Once the other program has started, a call takes a second longer."""
         return now_ms(model.load_device) + 1e3 * max(0, next(readings) - 2 * quiet_calls + 1)
@@ -211,7 +229,7 @@ def test_another_program_that_starts_while_a_compile_is_timed_does_not_condemn_i
     assert "compile_wont_repay" not in found(model)
 
 
-def test_timings_that_another_program_slowed_throughout_are_not_reported(generated, monkeypatch):
+def test_timings_that_another_program_slowed_throughout_are_not_reported(generated, slow_unless_compiled, monkeypatch):
     generated(0)
     readings = itertools.count()
     monkeypatch.setattr(speedup, "now_ms", lambda _: 1e3 * next(readings))  # every call takes a second

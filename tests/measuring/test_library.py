@@ -37,7 +37,7 @@ def test_a_diffusers_pipeline_gives_the_same_report_and_the_same_picture(pipelin
     assert all(step["ms"] >= 100 for step in run["steps"][1:])
     assert run["kernels"]["categories"]["matmul"] > 0 < run["kernels"]["categories"]["attention"]
     assert "forward" not in vars(pipeline.unet) and "step" not in vars(pipeline.scheduler)
-    assert "no difference" in dyno("compare", tmp_path / "r.json", tmp_path / "r.json")
+    assert "+0.0%" in dyno("compare", tmp_path / "r.json", tmp_path / "r.json")
 
 
 @pytest.mark.download

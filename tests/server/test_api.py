@@ -44,9 +44,10 @@ def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required
     }
     assert {name: list(ours[name]["input"].get("required", {})) for name in fixed} == fixed
     for name, info in ours.items():
+        page = server.raw(f"/extensions/ComfyUI-Dyno/docs/{name}.md").decode()
+        assert page.startswith("# ")
         for input, (_, options) in (info["input"].get("required", {}) | info["input"].get("optional", {})).items():
             assert options.get("tooltip"), (name, input)
-        assert server.raw(f"/extensions/ComfyUI-Dyno/docs/{name}.md").startswith(b"# ")
 
 
 def test_the_main_job(server):
@@ -108,7 +109,9 @@ def test_two_samplers_give_two_runs_in_order(server):
     prompt = demo_prompt(2)
     prompt["6"] = node("KSampler", **prompt["3"]["inputs"] | {"latent_image": ["3", 0], "steps": 3, "denoise": 0.5})
     prompt["4"]["inputs"]["samples"] = ["6", 0]
-    assert [len(run["steps"]) for run in server.report(server.run(prompt))["runs"]] == [2, 3]
+    history = server.run(prompt)
+    runs = [(run["prompt_id"], run["sampler_node"]["id"], len(run["steps"])) for run in server.report(history)["runs"]]
+    assert runs == [(history["prompt"][1], "3", 2), (history["prompt"][1], "6", 3)]
 
 
 def test_many_samplers_do_not_each_repeat_every_node(server):
@@ -223,5 +226,6 @@ def test_compile_under_dynamic_vram_keeps_a_lora_on_either_side(server, tmp_path
     plain, patched, before, after = (torch.tensor(list(server.pixels(history))).float() for history in histories)
     assert torch.equal(before, after) and (before - patched).norm() < 0.1 * (plain - patched).norm()
     runs = [server.report(history)["runs"][0] for history in histories]
-    assert [run["settings"]["memory_mode"] for run in runs] == ["dynamic", "dynamic", "resident", "resident"]
+    compiled = "dynamic" if compile["class_type"] == "DynoCompile" else "resident"
+    assert [run["settings"]["memory_mode"] for run in runs] == ["dynamic", "dynamic", compiled, compiled]
     assert not runs[2]["compile"]["graph_breaks"]

@@ -6,6 +6,8 @@ import sys
 
 import host
 
+from comfyui_dyno.profiling.cli.main import main
+
 _START = f"import sys; sys.path[0] = {str(host.ROOT / 'scripts')!r}; import host; host.import_pack(); "
 # A shell's background jobs, and so their children, ignore Ctrl-C.
 _START += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
@@ -37,3 +39,11 @@ def dyno(*arguments, code=0):
 def saved(path, content):
     path.write_text(json.dumps(content), encoding="utf-8")
     return path
+
+
+def in_process(capsys, *arguments, code=0):
+    """Far quicker than a process of its own. Gives what it printed, and its warnings and messages."""
+    returned = main([*map(str, arguments)])
+    out, errors = capsys.readouterr()
+    assert returned == code, out + errors
+    return out, errors

@@ -27,6 +27,14 @@ class Wait:
         time.sleep(seconds)
         return (value,)
 
+class WaitOrStop(Wait):
+    def run(self, value, seconds):
+        import comfy.model_management
+        for _ in range(round(20 * seconds)):
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            time.sleep(0.05)
+        return (value,)
+
 class Fail(Wait):
     def run(self, value, seconds):
         raise ValueError("planted fault")
@@ -37,7 +45,7 @@ class SlowSteps(Wait):
         model.add_wrapper("diffusion_model", lambda call, *a, **k: (time.sleep(seconds), call(*a, **k))[1])
         return (model,)
 
-NODE_CLASS_MAPPINGS = {"Wait": Wait, "Fail": Fail, "SlowSteps": SlowSteps}
+NODE_CLASS_MAPPINGS = {"Wait": Wait, "WaitOrStop": WaitOrStop, "Fail": Fail, "SlowSteps": SlowSteps}
 
 for name, gives, more in (
     ("SlowLoader", "MODEL", "file"), ("SlowEncode", "CONDITIONING", "clip"), ("SlowDecode", "IMAGE", "vae")
@@ -58,6 +66,15 @@ def demo_prompt(steps=3, **profiler):
     prompt["2"]["inputs"] |= profiler
     prompt["3"]["inputs"]["steps"] = steps
     return prompt
+
+
+def unsampled_prompt(seconds=0):
+    """1 makes a picture, 2 waits and 3 previews it."""
+    return {
+        "1": node("EmptyImage", width=32, height=32, batch_size=1, color=0x406080),
+        "2": node("Wait", value=["1", 0], seconds=seconds),
+        "3": node("PreviewImage", images=["2", 0]),
+    }
 
 
 def with_model(prompt, *chain):
