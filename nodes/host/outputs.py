@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +24,19 @@ ORIGIN = [io.Hidden.unique_id, io.Hidden.extra_pnginfo]  # what `report_ui` need
 
 def folder() -> Path:
     return Path(folder_paths.get_output_directory(), SUBFOLDER)
+
+
+def require_room() -> None:
+    """Before a measurement, whose result would be lost at its end."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder(), buffering=0) as probe:
+            probe.write(b"\n")  # a full disk still lets an empty file be made
+    except OSError as fault:
+        raise OSError(
+            f"Dyno cannot write in {folder()}: {fault.strerror}. "
+            "Make room in ComfyUI's output folder, or make it writable."
+        ) from None
 
 
 def new_path(label: str, suffix: str) -> Path:

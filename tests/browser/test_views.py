@@ -143,6 +143,15 @@ def test_two_samplers_are_named_and_compared_apart(page):
     expect(panel).to_contain_text("other nodes 100.0 ms (3%)other samplers 600.0 ms (18%)")
 
 
+def test_a_pipelines_second_network_has_its_own_line_and_mean(page):
+    run = run_of("wan", [100, 100, 400, 400])
+    for i, step in enumerate(run["steps"]):
+        step["network"] = "transformer" if i < 3 else "transformer_2"
+    run["networks"] = [{"name": "transformer_2", "steps": 2, "median_ms": 400, "mean_ms": 400}]
+    expect(show(page, run)).to_contain_text("transformer_2: 2 steps, mean 400.0 ms")
+    assert [len(line.get_attribute("points").split()) for line in page.locator("polyline").all()] == [2, 2]
+
+
 def test_a_workflow_without_a_sampler_has_its_nodes(page):
     decode = {"id": "4", "type": "VAEDecode", "title": "Decode", "kind": "vae_decode", "status": "ran", "ms": 750}
     panel = show(page, run_of("upscale", [], outside_ms=1000, nodes=[decode]))
@@ -223,7 +232,7 @@ def test_a_result_with_nan_in_it_is_drawn_and_an_old_one_reads_as_it_did(page):
         good | {"label": "old", "verdict": "no difference"},
         good | broken | {"label": "broken", "verdict": "faster"},
     ]
-    text = show(page, results=[{"label": "Dyno Tune", "comparison": {"rows": rows, "winner": "old"}}]).inner_text()
+    text = show(page, results=[{"node": "3", "comparison": {"rows": rows, "winner": "old"}}]).inner_text()
     assert "no difference" in text and not any(word in text for word in ("NaN", "null", "undefined", "Nothing was"))
     assert page.locator("tbody tr").last.inner_text().split("\t") == ["2. broken", "– ± –", *"–––––"]
     assert page.locator("tr.dyno-winner td").first.inner_text() == "1. old ★ winner"

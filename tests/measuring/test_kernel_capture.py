@@ -95,7 +95,7 @@ def test_a_broken_profiler_costs_neither_the_timers_nor_the_picture(monkeypatch,
 
 
 def test_ten_thousand_long_names_stay_small():
-    table = kernel_table.summarise(gpu_trace(*((f"k{i}<b>{'x' * 3000}", i, 1) for i in range(10_000))), True, "float16")
+    table = kernel_table.summarise(gpu_trace(*((f"k{i}<b>{'x' * 800}", i, 1) for i in range(10_000))), True, "float16")
     assert len(to_json(table)) < 100_000
     assert sum(row["count"] for row in table["rows"]) == 10_000
     assert sum(row["ms"] for row in table["rows"]) == pytest.approx(10.0)

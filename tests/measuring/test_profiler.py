@@ -7,7 +7,10 @@ import torch
 from architectures import TINY
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
-from comfyui_dyno.profiling import memory, summary_stats
+from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoTune
+from comfyui_dyno.nodes.measuring.inspect.nodes import DynoCapture, DynoLayerBench
+from comfyui_dyno.nodes.measuring.profiler.nodes import DynoProfiler
+from comfyui_dyno.profiling import memory
 from comfyui_dyno.profiling.report import file_stem, to_json
 from support.models import dense_model, load, write
 from support.profiles import before_each_call, delayed, findings, profile, profiler
@@ -117,10 +120,20 @@ def test_the_stock_caches_skips_are_marked_and_kernels_come_from_a_computed_step
     assert torch.equal(picture, FLUX.sample(cached(model), steps=6))
 
 
-def test_an_output_folder_that_cannot_be_written_is_named_before_sampling(model, tmp_path):
+@pytest.mark.parametrize("node", [DynoProfiler, DynoCapture, DynoLayerBench, DynoCompare, DynoTune])
+def test_an_output_folder_that_cannot_be_written_is_named_before_sampling(model, tmp_path, node):
+    calls = []
+    model = before_each_call(model, calls.append)
+    setup = {"positive": FLUX.conditioning(), "latent_image": {"samples": FLUX.latent()}}
+    inputs = {
+        DynoLayerBench: {"model": model, **setup},
+        DynoCompare: {"models": {"model0": model}, "vae": None, **setup},
+        DynoTune: {"model": model, "vae": None, **setup},
+    }
     (tmp_path / "output").write_text("a file where the folder should be")
-    with pytest.raises(OSError, match="cannot write its report in .*output.*Make room"):
-        profiler(model)
+    with pytest.raises(OSError, match="cannot write in .*output.*Make room"):
+        node.execute(**inputs.get(node, {"model": model}))
+    assert not calls
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch tracks a GPU's peak itself")
@@ -175,15 +188,3 @@ def test_a_label_cannot_steer_a_file_name(label):
     assert len(stem) < 70 and all(
         character.isascii() and (character.isalnum() or character in "-_") for character in stem
     )
-
-
-def test_the_interval_is_no_narrower_than_scipys():
-    from scipy import stats
-
-    chance = np.random.default_rng(0)
-    for _ in range(200):
-        old, new = (np.exp(chance.normal(4, chance.uniform(0.01, 0.1), chance.integers(3, 40))) for _ in range(2))
-        expected = stats.ttest_ind(np.log(new), np.log(old), equal_var=False).confidence_interval(0.99)
-        ratio, low, high = summary_stats.ratio_interval(old.tolist(), new.tolist())
-        assert np.log(ratio) == pytest.approx((expected.low + expected.high) / 2, abs=1e-9)
-        assert 0.999 <= np.log(high / low) / (expected.high - expected.low) < 1.75

@@ -24,16 +24,21 @@ export function stepSpread({ median_ms, p10_ms, p90_ms, slow_steps, computed_med
 }
 
 export function headline({ run: { steps, statistics, timing, memory }, name, colour, dashed }, named) {
-  const source = ["device", "torch", "process"].find((name) => known(memory.peak?.[`${name}_bytes`]));
+  const peak = memory.prompt_peak ?? memory.peak;
+  const source = ["device", "torch", "process"].find((name) => known(peak?.[`${name}_bytes`]));
+  const [whole, sampling] = [peak, memory.peak].map((each) => each?.[`${source}_bytes`]);
   const tiles = [
     known(statistics.mean_ms) && [duration(statistics.mean_ms), "mean step"],
     steps.length > 0 && [duration(statistics.first_ms), "first step"],
     steps.length > 0 && [number(timing.steps_per_second), "steps a second"],
     [duration(timing.end_to_end_ms), "end to end"],
-    source && [gibibytes(memory.peak[`${source}_bytes`]), `peak, ${source}`],
+    source && [gibibytes(whole), `peak, ${source}`],
+    steps.length > 0 && known(sampling) && whole > 1.02 * sampling && [gibibytes(sampling), "peak while sampling"],
   ].filter(Boolean);
   return [named && el("p", {}, swatch(colour, dashed), name), el("div", { class: "dyno-tiles" }, tiles.map(([value, name]) => el("span", {}, el("b", {}, value), name)))];
 }
+
+export const networks = (run) => (run.networks ?? []).map((each) => el("p", {}, el("b", {}, each.name), `: ${each.steps} steps, mean ${duration(each.mean_ms)}`));
 
 export function whereTimeWent({ run, nodes, siblings }) {
   const sum = (list, ms) => list.reduce((total, each) => total + (ms(each) ?? 0), 0);
@@ -52,7 +57,7 @@ export function whereTimeWent({ run, nodes, siblings }) {
   const rows = nodes.map((node) => el("tr", {}, el("td", { class: "dyno-wide" }, `${node.title} #${node.id}`), el("td", {}, node.status === "ran" ? duration(node.ms) : node.status)));
   return section(
     "Where the time went",
-    stackedBar([...parts, ["other nodes", rest], [run.network ? "other networks" : "other samplers", elsewhere]]),
+    stackedBar([...parts, ["other nodes", rest], ["other samplers", elsewhere]]),
     rows.length > 0 && el("details", { open: !run.steps.length && "" }, el("summary", {}, "Each node"), el("table", {}, rows)),
   );
 }

@@ -25,7 +25,7 @@ const isWhole = ({ run }) => run.status === "success";
 const sameSampler = (a, b) => a.part === b.part && a.place === b.place;
 
 const isRepeat = (a, b) =>
-  a.run.label === b.run.label && a.run.variant === b.run.variant && sameSampler(a, b) && changes(a, b).every((change) => change.startsWith("seed:"));
+  ["label", "variant", "cold"].every((key) => a.run[key] === b.run[key]) && sameSampler(a, b) && changes(a, b).every((change) => change.startsWith("seed:"));
 
 // Where a prompt has two samplers, each is held against its like in the pinned prompt.
 function counterpart(pinned, item) {

@@ -1,4 +1,4 @@
-import { findingList, headline, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
+import { findingList, headline, networks, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
 import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { asPng, asReport } from "./downloads.js";
 import { kernelView } from "./kernel_view.js";
@@ -8,8 +8,8 @@ import { runList } from "./run_list.js";
 import { STEP_KEY, stepsChart } from "./steps_chart.js";
 import { panel } from "./style.js";
 
-const partOf = (run) => [run.sampler_node?.id, run.network].filter(Boolean).join("/");
-const partName = (run) => [run.sampler_node && `${run.sampler_node.title} #${run.sampler_node.id}`, run.network].filter(Boolean).join(", ");
+const partOf = (run) => run.sampler_node?.id;
+const partName = (run) => run.sampler_node && `${run.sampler_node.title} #${run.sampler_node.id}`;
 
 // The Profiler's charts. The node and the HTML report both show this view.
 export class ProfileView {
@@ -24,7 +24,7 @@ export class ProfileView {
     Object.assign(this, { entries, state, news });
     const items = this.items();
     const report = entries.at(-1)?.report;
-    const others = (report?.results ?? []).map((result) => section(result.label, results(result, this.fileUrl)));
+    const others = (report?.results ?? []).map((result) => section([`Node ${result.node}`, result.variant].filter(Boolean).join(" · "), results(result, this.fileUrl)));
     const scrolled = this.root.scrollTop;
     this.root.replaceChildren(el("div", {}, this.status(items, others.length > 0), items.length > 0 && this.charts(items), others));
     this.root.scrollTop = scrolled;
@@ -39,7 +39,7 @@ export class ProfileView {
     if (state && !(fresh && (state === "success" || (state === "lost" && report?.status === "success")))) return say(ending(this.news));
     if (problem) return say(problem);
     if (!report) return note("Run the workflow to see what each step costs.");
-    if (report.status === "running") return say("The report was never finished. The server may have stopped, or its output folder may be full.");
+    if (report.status === "running") return say("The server could not finish the report. Its output folder may be full or read-only.");
     if (report.status !== "success") return say("The prompt stopped before it finished.");
     return !current && !hasResults && say("Nothing was sampled with this model.");
   }
@@ -67,7 +67,7 @@ export class ProfileView {
       const time = new Date(run.started_at).toLocaleTimeString([], { hour12: false });
       const machines = report.machines ?? {};
       const where = Object.keys(machines).length > 1 ? run.machine : place;
-      const name = this.state.names?.[key] || run.display?.name || [run.label, severalParts && partName(run), where, time].filter(Boolean).join(" · ");
+      const name = this.state.names?.[key] || run.display?.name || [run.label, run.cold && "cold", severalParts && partName(run), where, time].filter(Boolean).join(" · ");
       const environment = run.environment ?? machines[run.machine] ?? report.environment;
       const pen = { pen: pens[key], colour: COLOURS[pens[key] % COLOURS.length], dashed: pens[key] >= COLOURS.length };
       return { key, run, report, name, place, part: partOf(run), environment, ...pen, hidden: this.state.hidden?.[key] };
@@ -100,6 +100,7 @@ export class ProfileView {
     return [
       headline(selected, items.length > 1),
       drawn.length > 0 && section("Steps", stepsChart(drawn, (text) => (readout.textContent = text)), key, readout),
+      networks(run),
       runList(items, selected, this.state, change),
       el("div", { class: "dyno-line" }, buttons),
       whereTimeWent(selected),

@@ -33,7 +33,7 @@ function layerBench({ block, step, layers }) {
 
 // Of a report, or of one of the results that `dyno run` has gathered.
 export const results = (source, fileUrl) => [
-  (source.comparison || source.rows) && comparison(source.comparison ?? source, fileUrl),
+  source.comparison && comparison(source.comparison, fileUrl),
   source.layer_bench && layerBench(source.layer_bench),
 ];
 

@@ -17,7 +17,7 @@ function describe(name, step, index) {
   const flags = ["first", "captured", "cached"].filter((flag) => step[flag]);
   const distances = (step.cache ?? []).filter((d) => typeof d.distance === "number").map((d) => `distance ${d.distance.toPrecision(3)}`);
   const compiling = step.compile_ms > 0 ? [`${duration(step.compile_ms)} compiling`] : [];
-  return [`${name}, step ${index + 1}: ${duration(step.ms)}`, `${number(step.model_calls, 0)} model calls`, ...flags, ...compiling, ...distances].join(", ");
+  return [`${name}, step ${index + 1}: ${duration(step.ms)}`, `${number(step.model_calls, 0)} model calls`, step.network, ...flags, ...compiling, ...distances].filter(Boolean).join(", ");
 }
 
 export function stepsChart(items, onHover) {
@@ -30,13 +30,15 @@ export function stepsChart(items, onHover) {
   const numbers = Array.from({ length: longest }, (_, i) => i).filter((i) => i === 0 || (i + 1) % Math.ceil(longest / 6) === 0);
 
   const lines = items.map(({ run, name, colour, dashed }) => {
-    const points = run.steps.flatMap((step, i) => (isSteady(step) ? `${x(i)},${axis.y(step.ms)}` : []));
+    const paint = { stroke: colour, "stroke-width": 1.6, "stroke-dasharray": dashed && "4 3" };
+    const pointsOf = (network) => run.steps.flatMap((step, i) => (isSteady(step) && step.network === network ? `${x(i)},${axis.y(step.ms)}` : []));
+    const stretches = [...new Set(run.steps.map((step) => step.network))].map((network) => line(pointsOf(network), paint));
     const marks = run.steps.map((step, i) => {
       const text = describe(name, step, i);
       const shapes = at(x(i), axis.y(step.ms), mark(step, step.ms > axis.top, colour, longest > 60 ? 1 : 2.2), svg("circle", { r: 7, fill: "transparent" }));
       return svg("g", { class: "dyno-step", onpointerenter: () => onHover(text) }, svg("title", {}, text), shapes);
     });
-    return svg("g", { class: "dyno-series" }, line(points, { stroke: colour, "stroke-width": 1.6, "stroke-dasharray": dashed && "4 3" }), marks);
+    return svg("g", { class: "dyno-series" }, stretches, marks);
   });
   return plot("Time of each step", axis.parts, numbers.map((i) => underAxis(x(i), String(i + 1))), underAxis(across(0.5), "step", 1), lines);
 }

@@ -87,6 +87,7 @@ class DynoCompare(AlwaysMeasures):
         fewer_steps: float = 0.5,
         **sampling: Any,
     ) -> io.NodeOutput:
+        outputs.require_room()
         setup = Setup(**sampling)
         # By socket, since a muted or bypassed loader leaves a gap among the models but none among the labels.
         names = {f"model{i}": label.strip() for i, label in enumerate(labels.split(","))}
@@ -150,6 +151,7 @@ class DynoTune(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, vae: Any, **inputs: Any) -> io.NodeOutput:
+        outputs.require_room()
         limits = Limits(**{name: inputs.pop(name) for name in Limits.__annotations__ if name in inputs})
         tuner = Tuner(model, Setup(**inputs), vae, limits)
         winner, trials = tuner.run(), list(tuner.trials.values())

@@ -45,6 +45,7 @@ class DynoLayerBench(AlwaysMeasures):
 
     @classmethod
     def execute(cls, model: Any, block: str = "0", step: int = 1, repeats: int = 30, **setup: Any) -> io.NodeOutput:
+        outputs.require_room()
         block = find_block(model.get_model_object("diffusion_model"), block)
         benches = [LayerBench(name, *seen) for name, seen in layer_inputs(model, Setup(**setup), block, step).items()]
         progress = comfy.utils.ProgressBar(2 * len(benches))
@@ -78,6 +79,7 @@ class DynoCapture(AlwaysMeasures):
 
     @classmethod
     def execute(cls, model: Any, label: str = "capture", call: int = 1) -> io.NodeOutput:
+        outputs.require_room()
         model, path = model.clone(), outputs.new_path(label, call_file.SUFFIX)
         capture_call(model, path, call)
         return io.NodeOutput(
@@ -111,7 +113,13 @@ class DynoReplay(AlwaysMeasures):
         )
 
     @classmethod
+    def validate_inputs(cls, capture: str | None = None) -> bool | str:
+        return outputs.check_saved(capture)
+
+    @classmethod
     def execute(cls, model: Any, capture: str, repeats: int = 5) -> io.NodeOutput:
         result = replay(model, outputs.find_saved(capture), repeats)
         status = f"{result['ms']:.1f} ms a call; {result['relative_error']:.2%} from the captured answer."
-        return io.NodeOutput(text := to_json(result), ui={"dyno_status": [status], "text": [text]})
+        return io.NodeOutput(
+            text := to_json(result), ui={"dyno_status": [status, *outputs.namesakes(capture)], "text": [text]}
+        )

@@ -8,7 +8,7 @@ from comfy_execution.utils import get_executing_context
 
 from ....profiling.finding import Finding
 from ....profiling.findings import diagnose
-from ....profiling.report import Report, Run, new_report, to_json, without_repeated_nodes, write_atomically
+from ....profiling.report import Report, Run, new_report, without_repeated_nodes
 from ...host import outputs
 from ...host.facts import describe_environment
 from .node_clock import NodeClock
@@ -18,6 +18,7 @@ from .sampling_probe import watch_sampling
 
 class Recording:
     def __init__(self, patcher: Any, label: str, kernels: bool) -> None:
+        outputs.require_room()
         self.path = outputs.new_path(label, ".json")
         self._environment = describe_environment(patcher.load_device)
         self._runs: list[tuple[Run, list[Finding]]] = []
@@ -27,13 +28,7 @@ class Recording:
         watch_sampling(
             patcher, label, kernels, lambda: self.path.with_suffix(f".trace{len(self._runs)}.json"), self._add
         )
-        try:
-            write_atomically(self.path, to_json(self.report()))
-        except OSError as fault:
-            raise OSError(
-                f"The Profiler cannot write its report in {self.path.parent}: {fault.strerror}. "
-                "Make room in ComfyUI's output folder, or make it writable."
-            ) from None
+        self._save()
 
     def _add(self, run: Run, noted: list[Finding]) -> None:
         self._runs.append((run, noted))
