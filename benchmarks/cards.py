@@ -91,7 +91,7 @@ def _prompt(chain: Chain, name: str) -> dict[str, Any]:
 def prompts(chains: dict[str, Chain]) -> Measure:
     def measure(contender: Contender, name: str) -> dict[str, Any]:
         times, runs = [], []
-        for _ in range({"dyno": 6, "stock": 4}.get(name, 2)):
+        for _ in range({"dyno": 6, "stock": 4, "peer": 2}.get(name, 3)):
             history, reports = contender.run(_prompt(chains[name], name))
             stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
             times.append(stamps["execution_success"] - stamps["execution_start"])
@@ -117,8 +117,6 @@ def cards(rig: Rig, model: str, sizes: Sequence[int], only: Sequence[str], other
     chains = {name: chain for name, chain in chains.items() if not only or name in only}
     for name in chains:
         rig.start(name, [], other if name == "other" else None)
-    if "dyno" in chains:
-        rig.start("whole", [])
     write_models(rig.models, rig.architecture, ["gguf", *([format] if "stock" in chains else [])])
     if whole_prompt := model == "z_image" and rig.architecture.settings.get("dim") == 3840:
         write_encoder_and_vae(rig.models)
@@ -127,9 +125,9 @@ def cards(rig: Rig, model: str, sizes: Sequence[int], only: Sequence[str], other
     rig.wait()
     measure, card = (prompts if whole_prompt else steps)(chains), Card()
 
-    def row(server: str, name: str, gib: int) -> None:
-        if figures := rig.try_with(server, lambda contender: measure(contender, name)):
-            contender = rig.contenders[server]
+    def row(name: str, gib: int) -> None:
+        if figures := rig.try_with(name, lambda contender: measure(contender, name)):
+            contender = rig.contenders[name]
             rig.say(f"{gib or 'whole'}, {name}", **figures, host_gib=contender.own_bytes() / GIB, card=gib)
             if name in ("dyno", "other") and gib == sizes[0] and model == "qwen_image":
                 capture(name)
@@ -141,12 +139,9 @@ def cards(rig: Rig, model: str, sizes: Sequence[int], only: Sequence[str], other
             rig.say(f"capture, {name}", **spent, idle_ms=outcome.run["kernels"].get("idle_ms"))
             (results / f"{model}-{name}.report").write_text(json.dumps(rig.contenders[name].report))
 
-    if "dyno" in chains:
-        row("whole", "dyno", WHOLE)
-        rig.stop("whole")
     for name in chains:
-        wanted = {"dyno": sizes, "other": [sizes[0], WHOLE]}.get(name, [*sizes, WHOLE])
+        wanted = {"uncompiled": sizes[:1], "peer": sizes, "other": [sizes[0], WHOLE]}.get(name, [*sizes, WHOLE])
         for was, gib in itertools.pairwise([0, *wanted]):
             card.be(gib, was if gib else 0)
-            row(name, name, gib)
+            row(name, gib)
         rig.stop(name)

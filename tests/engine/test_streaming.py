@@ -119,6 +119,22 @@ def test_the_pager_can_take_memory_at_any_time(monkeypatch, link):
 
 
 @on_the_cpu
+@pytest.mark.parametrize("steps", [2, 3])
+def test_what_the_pager_took_from_a_low_guess_is_not_allowed_for_twice(monkeypatch, steps):
+    model = dense()
+    size, card = model.model_size(), pager.small_card(monkeypatch, model, 0.9)
+    activations = size // 5
+    monkeypatch.setattr(streaming, "REPLAN_BYTES", 0)
+    monkeypatch.setattr(streaming, "used_and_held", lambda device: (0, activations))
+    card.vbar.capacity = card.room - activations
+    DEEP.sample(model, steps=steps)
+    second = streamed(profile(DEEP, model, steps=1)[1])
+    told = dense()  # of the activations beforehand
+    pager.small_card(monkeypatch, told, 0.9).room -= activations
+    assert second["streamed_blocks"] == streamed(profile(DEEP, told, steps=1)[1])["streamed_blocks"]
+
+
+@on_the_cpu
 def test_a_block_whose_pages_were_a_slot_is_filled_again(monkeypatch, link):
     expected, model = DEEP.sample(dense(), steps=1), dense()
     card = pager.small_card(monkeypatch, model, 1.0)

@@ -100,7 +100,7 @@ def small_card(monkeypatch, model, share):
             return self.vbar.memory[span[0] - Vbar.base_addr :][: span[1]]
 
         def room(self):
-            return card.room
+            return card.room - streaming.run_of(model.model).streamer.allocated_bytes
 
     def load(patchers, **_):
         for patcher in [patcher for patcher in patchers if patcher.model is model.model]:

@@ -20,6 +20,7 @@ from ...host.allocator import give_back_memory, used_and_held
 from ...host.dynamic_vram import Pager, pager_of
 from ...host.faults import is_out_of_memory
 from ...host.journal import journal_of
+from ...host.preparing import prepare_once
 from ...host.transfers import Link
 from ...host.wrappers import options_of, uncompiled, wrap_model_calls
 from . import feed_forward
@@ -72,6 +73,8 @@ class Run:
         else:
             self.room = self.pager.room() + streamer.allocated_bytes
             plan = make_plan(streamer.sizes, self._room_for_blocks(activations) >> self.squeeze, slots)
+        if activations != self.planned_for:  # what the pager took from a wrong guess says nothing of this plan
+            streamer.reclaimed_bytes = 0
         self.planned_for = activations
         streamer.follow(plan, slots, self.reordered)
         self.reordered = False
@@ -180,7 +183,7 @@ class Run:
         streamer.release()
         if needs is None or self.room is None or not (self.is_streaming or self.retries or self.chunks > 1):
             return
-        if needs.activations is not None:
+        if needs.activations is not None and abs(needs.activations - (self.planned_for or 0)) <= REPLAN_BYTES:
             # The pager counts the allocator's idle memory as taken, so it can ask for up to twice the activations.
             needs.reclaimed = min(needs.activations, needs.reclaimed + streamer.reclaimed_bytes)
         streamed, size = sum(bundle.size for bundle in streamer.streamed), self.patcher.model_size()
@@ -242,3 +245,4 @@ def add_streaming(patcher: Any) -> None:
     if not patcher.get_wrappers(WrappersMP.SAMPLER_SAMPLE, KEY):
         patcher.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _sample)
         patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+        prepare_once(patcher)
