@@ -152,6 +152,7 @@ def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | P
         settings |= {"sampler": type(pipeline.scheduler).__name__, "batch": session.batch}
         trace_file = None if path is None else Path(path).with_suffix(".trace.json")
         run = session.recorder.result(status, settings, dtype=session.network.dtype, trace_file=trace_file)
+        elapsed -= run["timing"]["capture_slowdown_ms"] or 0.0
         run |= {"nodes": list(session.nodes.values()), "prompt_id": str(uuid.uuid4())}
         if len(session.networks) > 1:
             _show_apart(run, session.called)

@@ -38,6 +38,9 @@ class Peak:
         reading = read(self.device)
         if self.device.type == "cuda":
             reading["torch_bytes"] = torch.cuda.max_memory_allocated(self.device)
+        self.include(reading)
+
+    def include(self, reading: Reading) -> None:
         with self._lock:
             for source, value in reading.items():
                 self.highest[source] = None if value is None else max(value, self.highest[source] or 0)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from . import memory
 from .compile_watch import CompileWatch, compile_ms
 from .kernel_capture.capture import Capture
 from .report import Run
-from .summary_stats import step_statistics
+from .summary_stats import steady, step_statistics
 from .timers import Mark, Stopwatch, now_ms
 
 Span = tuple[Mark, Mark]
@@ -174,8 +175,21 @@ class Recorder:
             "sampling_ms": self._loop_ms,
             "between_steps_ms": sum(self._watch.between(*span) for span in self._previews) if steps else None,
             "capture_ms": self.capture_ms if self.capture else None,
+            "capture_slowdown_ms": _slowdown(steps),
         }
         return run | {"memory": {"after_load": self._loaded, "peak": peak}, "compile": compiles, "kernels": kernels}
+
+
+def _slowdown(steps: list[dict[str, Any]]) -> float | None:
+    """How much longer the captured step took than the last timed ones, which ran the same network."""
+    captured = next((step for step in steps if step["captured"] and not step["first"] and not step["cached"]), None)
+    usual = [step["ms"] for step in steady(steps) if not step["cached"]][-3:]
+    return max(0.0, captured["ms"] - captured["compile_ms"] - median(usual)) if captured and usual else None
+
+
+def cost_of_capture(run: Run) -> float:
+    """What a prompt would not have spent without it."""
+    return (run["timing"]["capture_ms"] or 0.0) + (run["timing"]["capture_slowdown_ms"] or 0.0)
 
 
 def _qualify(kernels: dict[str, Any], steps: list[dict[str, Any]]) -> None:

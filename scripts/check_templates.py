@@ -33,6 +33,8 @@ from comfyui_dyno.profiling.cli.local_server import LocalServer  # noqa: E402
 from comfyui_dyno.profiling.cli.node_inputs import declared_inputs  # noqa: E402
 
 TEMPLATES = Path(comfyui_workflow_templates_json.__file__).with_name("templates")
+CHROMIUM_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # the page reaches its server alone
+CHROMIUM_FLAGS += ["--disable-gpu", "--disable-software-rasterizer"]  # an emulated GPU is slower than none
 _PAGE_LIFE = 60  # templates. The frontend slows down as they pile up
 _UNREAD = re.compile(r"(SaveGLB|Preview3D)\.image|CustomCombo\.option\d+|ImageCompare\.compare_view")
 _EXPORT = """async (text) => {
@@ -106,11 +108,10 @@ def _export_all(folder: Path) -> None:
     ):
         (folder / "object_info").write_bytes(urllib.request.urlopen(f"{server.url}/object_info").read())
         urllib.request.urlopen(f"{server.url}/api/settings", b'{"Comfy.TutorialCompleted": true}')
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
         for start in range(0, len(missing), _PAGE_LIFE):
             page = browser.new_page(viewport={"width": 400, "height": 300})
             page.set_default_timeout(120_000)
-            page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
             page.goto(server.url)
             page.wait_for_function(
                 "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner"

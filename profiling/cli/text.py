@@ -42,10 +42,10 @@ def _memory(reading: dict[str, Any] | None) -> str:
     return ", ".join(parts) or "not measured"
 
 
-def _streaming(facts: dict[str, Any], sampling_ms: float | None) -> list[tuple[str, str]]:
+def _streaming(facts: dict[str, Any], sampling_ms: float) -> list[tuple[str, str]]:
     wait, speed = facts.get("wait_ms"), facts.get("link_gib_s")
     held = f"{size(facts['resident_bytes'])} resident, {size(facts['streamed_bytes'])} streamed"
-    share = f" ({wait / sampling_ms:.0%} of sampling)" if wait is not None and sampling_ms else ""
+    share = f" ({wait / sampling_ms:.0%} of sampling)" if wait is not None and sampling_ms > 0 else ""
     waited = "the wait was not measured" if wait is None else f"the GPU waited {duration(wait)}{share}"
     fetched = f"{size(facts['fetched_bytes'])} fetched from {'pinned' if facts['pinned'] else 'pageable'} memory"
     return [
@@ -81,7 +81,7 @@ def _run(run: Run, several_machines: bool) -> str:
     rows.append(("end to end", duration(timing["end_to_end_ms"]) + ", cold" * bool(run.get("cold")) + rate))
     rows.append(("peak memory", _memory(memory.get("prompt_peak") or memory["peak"])))
     if streaming := memory.get("streaming"):
-        rows += _streaming(streaming, timing["sampling_ms"])
+        rows += _streaming(streaming, (timing["sampling_ms"] or 0) - (timing.get("capture_slowdown_ms") or 0))
     if slowest := sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]:
         rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
     if cached := sum(node["status"] == "cached" for node in run["nodes"]):
@@ -89,6 +89,8 @@ def _run(run: Run, several_machines: bool) -> str:
     if kernels := run["kernels"]:
         spent = sorted(((ms, name) for name, ms in kernels.get("categories", {}).items() if ms), reverse=True)
         categories = ", ".join(f"{name} {duration(ms)}" for ms, name in spent)
+        if beside := kernels.get("prefetch_ms"):
+            categories += f"; copies beside them {duration(beside)}"
         rows.append(("kernels", " ".join(filter(None, (categories, kernels["reason"])))))
     what = f"{settings.get('model')}, {settings.get('sampler')}" if settings else "no sampler"
     if node := run.get("sampler_node"):

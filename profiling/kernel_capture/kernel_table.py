@@ -134,6 +134,15 @@ def _attention(work: Sorted) -> list[dict[str, Any]]:
     return [{"q": q, "k": k, "calls": len(calls), "ms": sum(times)} for (q, k), (calls, times) in found.items()][:20]
 
 
+def _without_prefetches(work: Sorted) -> tuple[Sorted, list[Work]]:
+    """A copy on another stream than the kernels' is for a later block, and runs beside them in a timed step.
+    In the captured one it may not, since Python is too slow there to keep the GPU busy."""
+    streams: Counter[int | None] = Counter(piece.stream for piece, category in work if category != "transfer")
+    main = max(streams, key=streams.__getitem__, default=None)
+    beside = [piece for piece, category in work if category == "transfer" and piece.stream != main]
+    return [(piece, category) for piece, category in work if category != "transfer" or piece.stream == main], beside
+
+
 def summarise(trace: dict[str, Any], on_gpu: bool, dense: str, patched: bool = False) -> dict[str, Any]:
     """`dense` names the model's type, for products that do not show theirs."""
     pieces, lost = traces.device_work(trace) if on_gpu else (traces.operator_work(trace), 0)
@@ -143,10 +152,12 @@ def summarise(trace: dict[str, Any], on_gpu: bool, dense: str, patched: bool = F
         return unavailable(f"The profiler came back empty: {cause}. Close other profilers, or reinstall torch.")
     work: Sorted = [(piece, category_of(piece)) for piece in pieces]
     work = _mark_merged_loras(work) if patched else work
+    rows = _rows(work)
+    work, prefetches = _without_prefetches(work)
     categories = {
         name: sum(piece.duration for piece, category in work if category == name) / 1e3 for name in CATEGORIES
     }
-    busy = _covered(pieces) if on_gpu else sum(categories.values())
+    busy = _covered(piece for piece, _ in work) if on_gpu else sum(categories.values())
     if on_gpu:  # a copy that runs beside a kernel costs nothing
         categories["transfer"] = busy - _covered(piece for piece, category in work if category != "transfer")
     return {
@@ -155,8 +166,9 @@ def summarise(trace: dict[str, Any], on_gpu: bool, dense: str, patched: bool = F
         if lost
         else None,
         "unit": "kernel" if on_gpu else "operator",
-        "rows": _rows(work),
+        "rows": rows,
         "categories": categories,
+        "prefetch_ms": _covered(prefetches),
         "busy_ms": busy,
         "idle_ms": max(0.0, (window[1] - window[0]) / 1e3 - busy),
         "by_block": _by_label(work, "block"),

@@ -21,6 +21,7 @@ class Work:
     start: float  # microseconds, as in the trace
     duration: float
     stack: tuple[Event, ...]  # outermost first
+    stream: int | None = None
 
     def label(self, name: str) -> tuple[Event, list[str]] | None:
         """The innermost annotation of ours with this name, and its details."""
@@ -69,7 +70,8 @@ def device_work(trace: dict[str, Any]) -> tuple[list[Work], int]:
     work, seen = [], set()
     for event in _spans(trace, *_ON_DEVICE):
         seen.add(correlation := event.get("args", {}).get("correlation"))
-        work.append(Work(event["name"], event["ts"], event["dur"], launches.get(correlation, (None, ()))[1]))
+        stack = launches.get(correlation, (None, ()))[1]
+        work.append(Work(event["name"], event["ts"], event["dur"], stack, event.get("args", {}).get("stream")))
     return work, sum("LaunchKernel" in event["name"] for key, (event, _) in launches.items() if key not in seen)
 
 

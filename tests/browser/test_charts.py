@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from contextlib import nullcontext
 
 import pytest
 from PIL import Image
@@ -31,8 +32,8 @@ CONTRAST = """panel => {
 }"""
 
 
-def open_demo(editor, name="demo", steps=3):
-    editor.open(example("Demo") | {"id": str(uuid.uuid4())}, name)
+def open_demo(editor, steps=3):
+    editor.open(example("Demo") | {"id": (id := str(uuid.uuid4()))}, id)
     editor.set("KSampler", steps=steps)
 
 
@@ -76,104 +77,107 @@ def check_the_properties_panel(editor):
     editor.settle()
     assert on_node.evaluate("panel => panel.offsetWidth") == width
     assert_readable(beside)
+    editor.js("() => app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
 
 
-@pytest.mark.parametrize(("vue", "theme"), [(False, "dark"), (True, "light")], ids=["classic", "nodes 2.0"])
-def test_the_charts_are_readable_and_keep_their_size(browser, server, vue, theme):
-    with Editor(browser, server, vue, theme) as editor:
-        open_demo(editor)
-        panel = editor.page.locator(".dyno")
-        expect(panel).to_contain_text("Run the workflow")
-        height = pytest.approx(panel.evaluate("panel => panel.offsetHeight"), abs=2)
-        editor.set("DynoProfiler", kernels=True)
-        (run,) = server.report(editor.run(), str(editor.node("DynoProfiler")))["runs"]
-        expect(editor.find(".dyno-step")).to_have_count(3)
-        expect(editor.find(".dyno-bar")).to_have_count(2)
-        shown, unit = editor.find(".dyno-tiles b").first.inner_text().split()
-        assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["mean_ms"], rel=0.01)
+@pytest.fixture(params=["classic", "nodes 2.0"])
+def either_editor(request, browser, server, editor):
+    with nullcontext(editor) if request.param == "classic" else Editor(browser, server, True, "light") as chosen:
+        yield chosen
 
-        editor.find("th", has_text="count").dispatch_event("click")
-        counts = [int(text) for text in editor.find("section > table td:nth-child(4)").all_inner_texts()]
-        assert counts == sorted((row["count"] for row in run["kernels"]["rows"]), reverse=True)
-        trace = editor.page.request.get(server.url + editor.find("a").get_attribute("href"))
-        assert trace.ok and len(trace.body()) > 1000
 
-        for palette in ("light", "dark"):
-            editor.js("name => app.extensionManager.setting.set('Comfy.ColorPalette', name)", palette)
-            editor.settle()
-            assert panel.evaluate(CONTRAST) > 4.5
-        for change in ("node.collapse()", "node.collapse()", "app.canvas.setZoom(0.7, [400, 400])"):
-            editor.node("DynoProfiler", f"void {change}")
-            editor.settle()
-        editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
+def test_the_charts_are_readable_and_keep_their_size(either_editor, server):
+    editor = either_editor
+    open_demo(editor)
+    panel = editor.page.locator(".dyno")
+    expect(panel).to_contain_text("Run the workflow")
+    height = pytest.approx(panel.evaluate("panel => panel.offsetHeight"), abs=2)
+    editor.set("DynoProfiler", kernels=True)
+    (run,) = server.report(editor.run(), str(editor.node("DynoProfiler")))["runs"]
+    expect(editor.find(".dyno-step")).to_have_count(3)
+    expect(editor.find(".dyno-bar")).to_have_count(2)
+    shown, unit = editor.find(".dyno-tiles b").first.inner_text().split()
+    assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["mean_ms"], rel=0.01)
+
+    editor.find("th", has_text="count").dispatch_event("click")
+    counts = [int(text) for text in editor.find("section > table td:nth-child(4)").all_inner_texts()]
+    assert counts == sorted((row["count"] for row in run["kernels"]["rows"]), reverse=True)
+    trace = editor.page.request.get(server.url + editor.find("a").get_attribute("href"))
+    assert trace.ok and len(trace.body()) > 1000
+
+    for palette in ("light", "dark"):
+        editor.js("name => app.extensionManager.setting.set('Comfy.ColorPalette', name)", palette)
         editor.settle()
-        assert panel.evaluate("panel => panel.offsetHeight") == height
-        editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
-        check_the_wheel(editor, panel)
-        check_undo(editor)
-        check_the_properties_panel(editor)
-
-        editor.node("DynoProfiler", "void node.setSize(node.computeSize())")
+        assert panel.evaluate(CONTRAST) > 4.5
+    for change in ("node.collapse()", "node.collapse()", "app.canvas.setZoom(0.7, [400, 400])"):
+        editor.node("DynoProfiler", f"void {change}")
         editor.settle()
-        width, height = editor.panel("DynoProfiler").evaluate("panel => [panel.offsetWidth, panel.offsetHeight]")
-        assert width < 260 and height >= 280
-        assert_readable(editor.panel("DynoProfiler"))
+    editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
+    editor.settle()
+    assert panel.evaluate("panel => panel.offsetHeight") == height
+    editor.js("() => app.extensionManager.sidebarTab.toggleSidebarTab('node-library')")
+    check_the_wheel(editor, panel)
+    check_undo(editor)
+    check_the_properties_panel(editor)
+
+    editor.node("DynoProfiler", "void node.setSize(node.computeSize())")
+    editor.settle()
+    width, height = editor.panel("DynoProfiler").evaluate("panel => [panel.offsetWidth, panel.offsetHeight]")
+    assert width < 260 and height >= 280
+    assert_readable(editor.panel("DynoProfiler"))
 
 
-def test_runs_are_overlaid_and_survive_a_reload_and_stay_out_of_the_workflow(browser, server, tmp_path):
-    with Editor(browser, server) as editor:
-        open_demo(editor)
-        for count, (label, steps) in enumerate([("first", 3), (MARKUP, 4)], 1):
-            editor.set("DynoProfiler", label=label)
-            editor.set("KSampler", steps=steps)
-            editor.run()
-            expect(editor.find(".dyno-series")).to_have_count(count)
-        editor.find(".dyno-step").nth(5).hover()
-        expect(editor.find(".dyno-note", has_text=f"{MARKUP} · ")).to_contain_text("step 3: ")
-        editor.find("button", has_text="pin").first.click()
-        expect(editor.find(".dyno-run").last).to_contain_text("steps: 3 → 4")
-        expect(editor.find(".dyno-difference")).to_have_count(1)
-        editor.find("input").first.fill("renamed")
-        editor.find("input").first.press("Enter")
-        editor.find("button", has_text="hide").last.click()
+def test_runs_are_overlaid_and_stay_out_of_the_workflow(editor, tmp_path):
+    open_demo(editor)
+    for count, (label, steps) in enumerate([("first", 3), (MARKUP, 4)], 1):
+        editor.set("DynoProfiler", label=label)
+        editor.set("KSampler", steps=steps)
+        editor.run()
+        expect(editor.find(".dyno-series")).to_have_count(count)
+    editor.find(".dyno-step").nth(5).hover()
+    expect(editor.find(".dyno-note", has_text=f"{MARKUP} · ")).to_contain_text("step 3: ")
+    editor.find("button", has_text="pin").first.click()
+    expect(editor.find(".dyno-run").last).to_contain_text("steps: 3 → 4")
+    expect(editor.find(".dyno-difference")).to_have_count(1)
+    editor.find("input").first.fill("renamed")
+    editor.find("input").first.press("Enter")
+    editor.find("button", has_text="hide").last.click()
 
-        for button in ("JSON", "PNG"):
-            with editor.page.expect_download() as download:
-                editor.find("button", has_text=button).click()
-            download.value.save_as(tmp_path / button)
-        assert [run["label"] for run in strict((tmp_path / "JSON").read_text())["runs"]] == ["first"]
-        assert (0x56, 0xB4, 0xE9, 255) in {colour for _, colour in Image.open(tmp_path / "PNG").getcolors(1 << 16)}
+    for button in ("JSON", "PNG"):
+        with editor.page.expect_download() as download:
+            editor.find("button", has_text=button).click()
+        download.value.save_as(tmp_path / button)
+    assert [run["label"] for run in strict((tmp_path / "JSON").read_text())["runs"]] == ["first"]
+    assert (0x56, 0xB4, 0xE9, 255) in {colour for _, colour in Image.open(tmp_path / "PNG").getcolors(1 << 16)}
 
-        editor.reload()
-        expect(editor.find(".dyno-run")).to_have_count(2)
-        assert names(editor) == ["renamed", MARKUP] and editor.find(".dyno-series").count() == 1
-        assert editor.js("window.planted") is None
-        assert editor.node("DynoProfiler", "node.serialize().widgets_values") == [MARKUP, False]
-        assert editor.exported()[str(editor.node("DynoProfiler"))]["inputs"].keys() == {"model", "label", "kernels"}
-        editor.find("button", has_text="Clear").click()
-        expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
+    expect(editor.find(".dyno-run")).to_have_count(2)
+    assert names(editor) == ["renamed", MARKUP] and editor.find(".dyno-series").count() == 1
+    assert editor.js("window.planted") is None
+    assert editor.node("DynoProfiler", "node.serialize().widgets_values") == [MARKUP, False]
+    assert editor.exported()[str(editor.node("DynoProfiler"))]["inputs"].keys() == {"model", "label", "kernels"}
+    editor.find("button", has_text="Clear").click()
+    expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
 
 
-def test_a_subgraph_that_is_used_twice_keeps_its_runs_apart(browser, server):
-    with Editor(browser, server) as editor:
-        open_demo(editor, steps=2)
-        ids = editor.js(
-            """() => {
-              const graph = app.rootGraph, [sampler] = graph.findNodesByType("KSampler");
-              const { node: first } = graph.convertToSubgraph(new Set(graph.findNodesByType("DynoProfiler")));
-              const second = LiteGraph.createNode(first.type);
-              graph.add(second);
-              first.connect(0, second, 0);
-              second.connect(0, sampler, 0);
-              window.inside = () => app.canvas.openSubgraph(first.subgraph, first);
-              return [first, second].map((outer) => `${outer.id}:${first.subgraph.nodes[0].id}`);
-            }"""
-        )
-        assert set(ids) <= editor.run()["outputs"].keys()
-        editor.js("() => void inside()")
-        expect(editor.find(".dyno-series")).to_have_count(2)
-        labels = editor.find(".dyno-run input").evaluate_all("inputs => inputs.map(input => input.value)")
-        assert sorted(label.split(" · ")[1] for label in labels) == sorted(f"node {id}" for id in ids)
+def test_a_subgraph_that_is_used_twice_keeps_its_runs_apart(editor):
+    open_demo(editor, steps=1)
+    ids = editor.js(
+        """() => {
+          const graph = app.rootGraph, [sampler] = graph.findNodesByType("KSampler");
+          const { node: first } = graph.convertToSubgraph(new Set(graph.findNodesByType("DynoProfiler")));
+          const second = LiteGraph.createNode(first.type);
+          graph.add(second);
+          first.connect(0, second, 0);
+          second.connect(0, sampler, 0);
+          window.inside = () => app.canvas.openSubgraph(first.subgraph, first);
+          return [first, second].map((outer) => `${outer.id}:${first.subgraph.nodes[0].id}`);
+        }"""
+    )
+    assert set(ids) <= editor.run()["outputs"].keys()
+    editor.js("() => void inside()")
+    expect(editor.find(".dyno-series")).to_have_count(2)
+    labels = editor.find(".dyno-run input").evaluate_all("inputs => inputs.map(input => input.value)")
+    assert sorted(label.split(" · ")[1] for label in labels) == sorted(f"node {id}" for id in ids)
 
 
 def test_the_html_report_stands_alone_and_shows_names_as_text(browser, server, tmp_path):

@@ -1,4 +1,4 @@
-"""Whose charts and status boxes a workflow shows, and what they say of its last run. The tests share one page."""
+"""Whose charts and status boxes a workflow shows, and what they say of its last run."""
 
 import json
 import uuid
@@ -6,7 +6,7 @@ import uuid
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import Editor, assert_readable, example
+from support.browser import assert_readable, example
 from support.server import demo_prompt, node, with_model
 
 pytestmark = pytest.mark.browser
@@ -18,11 +18,9 @@ PRESET = {
 }
 
 
-@pytest.fixture(scope="module")
-def editor(browser, server):
+@pytest.fixture(scope="module", autouse=True)
+def preset(server):
     (server.base / "input" / "MINE.PRESET (1).JSON").write_text(json.dumps(PRESET))
-    with Editor(browser, server) as editor:
-        yield editor
 
 
 def open_demo(editor, name):
@@ -76,8 +74,14 @@ def test_history_follows_save_as_and_stays_out_of_a_copy_of_the_template(editor,
     expect_runs(editor, 1)
 
 
-def test_runs_that_end_while_the_page_is_closed_are_there_afterwards(editor, server):
+def test_a_page_that_was_closed_has_its_runs_with_their_marks_and_those_that_ended_meanwhile(editor, server):
     open_demo(editor, "overnight")
+    for count in (1, 2):
+        editor.run()
+        expect_runs(editor, count)
+    editor.find("input").first.fill("renamed")
+    editor.find("input").first.press("Enter")
+    editor.find("button", has_text="hide").last.click()
     release = blocked(server)
     forgotten, withdrawn, last = (editor.queue() for _ in range(3))
     with editor.closed():
@@ -85,7 +89,8 @@ def test_runs_that_end_while_the_page_is_closed_are_there_afterwards(editor, ser
         release()
         server.history(last)
         server.get("/history", {"delete": [forgotten]})  # as a restart does
-    expect_runs(editor, 2)
+    expect_runs(editor, 4)
+    assert editor.find("input").first.input_value() == "renamed" and editor.find(".dyno-series").count() == 3
 
 
 def test_an_earlier_result_never_passes_for_that_of_a_run_that_went_wrong(editor, server):

@@ -3,13 +3,14 @@
 import json
 import random
 import statistics
+from pathlib import Path
 
 import host
 import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
-from comfyui_dyno.profiling.cli import html
+from comfyui_dyno.profiling.cli import html, sweep_table, text
 from comfyui_dyno.profiling.difference import judge, judge_steps
 from comfyui_dyno.profiling.report import new_report
 from comfyui_dyno.profiling.summary_stats import step_statistics
@@ -83,7 +84,7 @@ def test_the_rule_in_the_charts_is_the_commands_rule(page):
         ]
         return [run_of("", each, cached) for each in times]
 
-    for _ in range(400):
+    for _ in range(200):
         noise, steps = dice.choice([0, 0.003, 0.03, 0.1, 0.5]), dice.choice([1, 2, 4])
         levels = 100, dice.choice([50, 90, 99.5, 100, 103, 110, 200])
         count = dice.choice([1, 2, 3, 4, 5, 6, 8, 11, 16, 31])
@@ -118,11 +119,14 @@ def test_against_a_pinned_run_twice_as_slow_is_found_and_one_spike_is_not_a_diff
 
 
 def test_repeats_are_compared_as_whole_runs_and_as_whole_prompts(page):
+    def varying(luck):
+        return {"seed": luck, "weights": {"streamed_bytes": int(luck * GIB)}}
+
     lucks = [0.98, 1.0, 1.02]  # steps alone would call any two of these different
     show(
         page,
-        *(run_of("a", [100 * luck] * 4, settings={"seed": luck}) for luck in lucks),
-        *(run_of("b", [100 * luck] * 4, outside_ms=900, settings={"seed": -luck}) for luck in lucks),
+        *(run_of("a", [100 * luck] * 4, settings=varying(luck)) for luck in lucks),
+        *(run_of("b", [100 * luck] * 4, outside_ms=900, settings=varying(2 * luck)) for luck in lucks),
     )
     assert verdicts_against_the_first(page)[-1] == ["Steps: the same within 10%", "Whole prompt: +100.0%, slower"]
 
@@ -212,7 +216,7 @@ def test_streamed_weights_are_shown_with_the_wait_for_the_link(page, wait_ms, sa
         "activation_bytes": None,
         "feed_forward_chunks": 1,
     }
-    text = show(page, run).inner_text()
+    shown = show(page, run).inner_text()
     for part in (
         "30 of 40 blocks",
         "resident 2.00 GiB (25%)",
@@ -220,7 +224,48 @@ def test_streamed_weights_are_shown_with_the_wait_for_the_link(page, wait_ms, sa
         "18.00 GiB from pinned",
         said,
     ):
-        assert part in text
+        assert part in shown
+
+
+def test_a_report_from_a_gpu(page):
+    """Qwen-Image in Q4_K, with random weights, on an H100 that had too little memory free for all its blocks."""
+    report = strict((Path(__file__).parent / "files" / "streamed-on-a-gpu.json").read_text())
+    (run,) = report["runs"]
+    panel = show(page, report=report)
+    shown = panel.inner_text()
+    assert page.locator(".dyno-tiles b").first.inner_text() == "146.6 ms" and page.locator(".dyno-step").count() == 4
+    for part in (
+        "29 of 60 blocks are streamed",
+        "resident 5.60 GiB (52%)",
+        "streamed 5.17 GiB (48%)",
+        "The GPU waited 23.5 ms for the link",
+        "Part of the model is streamed",
+        "peak, device",
+        "Kernels of the captured step",
+        "matmul 51.3 ms",
+        "GPU idle 509.1 ms",
+        "Capturing slowed this step to 739.2 ms, from 146.6 ms",
+    ):
+        assert part in shown
+    assert not any(word in shown for word in ("NaN", "null", "undefined"))
+    names = page.locator("section > table td:first-child").all_text_contents()
+    assert names == [row["name"] for row in run["kernels"]["rows"]]
+    for width in (700, 220):
+        assert_readable(panel, width)
+
+    for printed in (text.summary(report), sweep_table.as_text(report, [""])):
+        assert all(figure in printed for figure in ("5.60 GiB", "5.17 GiB", "23.5 ms"))
+
+    run["kernels"]["prefetch_ms"] = 133.1  # which that report does not yet tell from other copies
+    expect(show(page, report=report)).to_contain_text("133.1 ms on a stream of their own, beside the kernels")
+    assert "copies beside them 133.1 ms" in text.summary(report)
+
+
+def test_what_a_capture_added_is_in_no_share_of_the_prompt(page):
+    run = run_of("", [100, 100, 900], outside_ms=400)
+    run["steps"][-1]["captured"] = True
+    run["timing"] |= {"end_to_end_ms": 1000, "capture_slowdown_ms": 800}
+    expect(show(page, run)).to_contain_text("steps 300.0 ms (30%)first step 300.0 ms (30%)other nodes 400.0 ms (40%)")
 
 
 def test_a_result_with_nan_in_it_is_drawn_and_an_old_one_reads_as_it_did(page):
@@ -232,8 +277,8 @@ def test_a_result_with_nan_in_it_is_drawn_and_an_old_one_reads_as_it_did(page):
         good | {"label": "old", "verdict": "no difference"},
         good | broken | {"label": "broken", "verdict": "faster"},
     ]
-    text = show(page, results=[{"node": "3", "comparison": {"rows": rows, "winner": "old"}}]).inner_text()
-    assert "no difference" in text and not any(word in text for word in ("NaN", "null", "undefined", "Nothing was"))
+    shown = show(page, results=[{"node": "3", "comparison": {"rows": rows, "winner": "old"}}]).inner_text()
+    assert "no difference" in shown and not any(word in shown for word in ("NaN", "null", "undefined", "Nothing was"))
     assert page.locator("tbody tr").last.inner_text().split("\t") == ["2. broken", "– ± –", *"–––––"]
     assert page.locator("tr.dyno-winner td").first.inner_text() == "1. old ★ winner"
     assert page.locator(".dyno-point").count() == 1

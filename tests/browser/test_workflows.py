@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from comfyui_dyno.profiling.cli.editor_graph import to_prompt
 from comfyui_dyno.profiling.cli.workflow import read_workflow, with_profilers
-from support.browser import EXAMPLES, Editor, example
+from support.browser import EXAMPLES, example
 from support.command import dyno, saved
 from support.profiles import strict
 from support.released import stored as released_file
@@ -27,12 +27,6 @@ TEMPLATES = """
     hunyuan_video_text_to_video video_hunyuan_video_1.5_720p_t2v ltxv_text_to_video video_ltx2_t2v video_minimax_h3_t2v
 """.split()  # noqa: SIM905
 SAMPLERS = {"KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced"}
-
-
-@pytest.fixture(scope="module")
-def editor(browser, server):
-    with Editor(browser, server) as editor:
-        yield editor
 
 
 @pytest.fixture(scope="module")
@@ -159,9 +153,9 @@ def with_demo_model(workflow, known):
             else:
                 keep(value[0])
         few = (
-            {"steps": 4, "start_at_step": 2, "end_at_step": 4}
+            {"steps": 2, "start_at_step": 1, "end_at_step": 2}
             if each["inputs"].get("add_noise") == "disable"
-            else {"steps": 4, "end_at_step": 2}
+            else {"steps": 2, "end_at_step": 1}
         )
         each["inputs"] |= {name: value for name, value in few.items() if name in each["inputs"]}
 

@@ -72,6 +72,16 @@ def test_a_known_trace_adds_up():
     assert table["products"] == [{"precision": "bfloat16", "operations": 1e9, "ms": 2.0, "tops": 0.5}]
 
 
+def test_a_prefetch_on_another_stream_is_charged_to_no_block_and_does_not_add_to_the_step():
+    block, copy = "dyno|block|layers.0", "Memcpy HtoD (Pinned -> Device)"
+    events = gpu_trace(("gemm", 100, 2000, block), (copy, 2100, 500, block), (copy, 2000, 6000, block))
+    for event in events["traceEvents"]:
+        event["args"]["stream"] = 21 if event["dur"] == 6000 else 7
+    table = kernel_table.summarise(events, True, "float16")
+    assert (table["categories"]["transfer"], table["prefetch_ms"], table["busy_ms"]) == (0.5, 6.0, 2.5)
+    assert table["by_block"] == [{"name": "layers.0", "ms": 2.5}] and table["rows"][0]["ms"] == 6.5
+
+
 def test_missing_events_are_said_and_never_count_as_zero():
     kernels = [("gemm", 100 * i, 50) for i in range(3)]
     assert kernel_table.summarise(gpu_trace(*kernels, lost=1), True, "float16")["status"] == "partial"

@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import comfy.model_management
 import numpy as np
@@ -9,6 +10,7 @@ from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
 from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoTune
 from comfyui_dyno.nodes.measuring.inspect.nodes import DynoCapture, DynoLayerBench
+from comfyui_dyno.nodes.measuring.profiler.node_clock import NodeClock
 from comfyui_dyno.nodes.measuring.profiler.nodes import DynoProfiler
 from comfyui_dyno.profiling import memory
 from comfyui_dyno.profiling.report import file_stem, to_json
@@ -146,6 +148,27 @@ def test_memory_that_is_freed_again_counts_in_the_peak():
             time.sleep(0.01)
         del held
     assert peak.result()["process_bytes"] - before >= 190 << 20
+
+
+def test_the_prompts_time_leaves_out_a_capture_and_its_peak_covers_the_samplers(model, monkeypatch):
+    graph = SimpleNamespace(get_node=lambda _: {"class_type": "KSampler"})
+    monkeypatch.setattr(NodeClock, "current", clock := NodeClock("p", graph, start := time.perf_counter() * 1e3))
+    clock.while_running.close()  # as on a GPU, where it reads memory only between nodes
+    held = []
+    model = before_each_call(
+        delayed(model, lambda call: 1500 * (call == 3)),
+        lambda call: held.append(torch.ones(25 << 20, device=model.load_device)) if call == 1 else held.clear(),
+    )
+    profiled, runs = profiler(model, kernels=True)
+    FLUX.sample(profiled, steps=4)
+    (finish,) = clock.on_end
+    finish()
+    outside, (run,) = time.perf_counter() * 1e3 - start, runs()
+    timing, peaks = run["timing"], run["memory"]
+    usual = (run["steps"][1]["ms"] + run["steps"][2]["ms"]) / 2
+    assert timing["capture_slowdown_ms"] == pytest.approx(run["steps"][3]["ms"] - usual, rel=1e-4)
+    assert timing["end_to_end_ms"] <= outside - timing["capture_ms"] - 1500 + usual
+    assert all(peaks["prompt_peak"][source] >= count for source, count in peaks["peak"].items() if count)
 
 
 def test_two_profilers(model):

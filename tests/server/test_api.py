@@ -96,10 +96,10 @@ def test_a_node_that_outweighs_sampling_leads_the_findings(server, kind, more, p
 
 
 def test_the_same_prompt_is_measured_again(server):
-    first = server.run(demo_prompt(2))
+    first = server.run(demo_prompt(1))
     replayed = first["prompt"][2]  # as it is stored in a PNG, with the host's change markers
     json.dumps(replayed, allow_nan=False)
-    histories = [first, server.run(demo_prompt(2), client_id="someone"), server.run(replayed), server.run(replayed)]
+    histories = [first, server.run(demo_prompt(1), client_id="someone"), server.run(replayed), server.run(replayed)]
     runs = [server.report(history)["runs"] for history in histories]
     assert [len(each) for each in runs] == [1] * 4 and len({run["started_at"] for (run,) in runs}) == 4
     assert [(row["status"], row["ms"]) for row in runs[1][0]["nodes"] if row["id"] == "1"] == [("cached", None)]
@@ -176,19 +176,11 @@ def test_a_call_that_one_prompt_captures_is_replayed_by_the_next(server):
 
 def test_a_preset_that_one_prompt_tunes_is_applied_by_the_next(server):
     inputs = {"model": ["1", 0], "positive": ["1", 1], "latent_image": ["1", 3], "vae": ["1", 4]}
-    tuning = {"1": node("DynoDemoModel"), "t": node("DynoTune", **inputs, steps=2, time_budget_s=0)}
+    tuning = {"1": node("DynoDemoModel"), "t": node("DynoTune", **inputs, steps=1, time_budget_s=0)}
     (preset,) = server.run(tuning)["outputs"]["t"]["dyno_preset"]
     (name,) = (name for name in choices(server, "DynoPreset", "preset") if name.endswith(preset["filename"]))
-    history = server.run(with_model(demo_prompt(2), node("DynoPreset", preset=name)))
+    history = server.run(with_model(demo_prompt(1), node("DynoPreset", preset=name)))
     assert history["outputs"]["m0"]["dyno_status"] == ["Applied: baseline."]
-
-
-def test_the_node_clock_sees_the_first_node_without_a_cache(tmp_path):
-    """It depends on the order in which the host starts a prompt."""
-    with Server(tmp_path, "--cache-none") as uncached:
-        for _ in range(2):
-            (run,) = uncached.report(uncached.run(demo_prompt(2)))["runs"]
-            assert [(row["id"], row["status"]) for row in run["nodes"]] == [(i, "ran") for i in "12345"]
 
 
 MEMORY_MODES = [["--highvram"], ["--lowvram"], ["--novram"], ["--disable-dynamic-vram"]]

@@ -25,12 +25,12 @@ def is_running(server):
 def test_a_sweep_of_a_workflow_with_no_profiler_and_its_gate(server, tmp_path):
     workflow = saved(tmp_path / "w.json", without_profiler(with_model(demo_prompt(), node("SlowSteps", seconds=0))))
     before = len(server.get("/history"))
-    sweep = ["--set", "KSampler.steps=2", "--set", "3.steps=3", "--runs", 2, "--json", tmp_path / "r.json"]
+    sweep = ["--set", "KSampler.steps=1", "--set", "3.steps=2", "--runs", 2, "--json", tmp_path / "r.json"]
     table = dyno("run", workflow, "--server", server.url, *sweep).split("\n\n")[1].splitlines()
-    assert [line.split()[2:5] for line in table[1:]] == [["3.steps=2", "2", "2"], ["3.steps=3", "2", "3"]]
+    assert [line.split()[2:5] for line in table[1:]] == [["3.steps=1", "2", "1"], ["3.steps=2", "2", "2"]]
     runs = strict((tmp_path / "r.json").read_text())["runs"]
     assert [(run["label"], len(run["steps"])) for run in runs] == [
-        (f"KSampler 3, 3.steps={n}", n) for n in (2, 2, 3, 3)
+        (f"KSampler 3, 3.steps={n}", n) for n in (1, 1, 2, 2)
     ]
     assert len(server.get("/history")) - before == 6  # with the warm-ups
 
@@ -87,19 +87,33 @@ def test_ctrl_c_cancels_only_our_prompt(server, tmp_path, ours):
     assert server.history(later)["status"]["status_str"] == "success"
 
 
-def test_two_servers_share_runs_and_a_sweep_and_finished_runs_outlive_one(server, tmp_path, capsys):
-    workflow = saved(tmp_path / "w", with_model(demo_prompt(2), node("SlowSteps", seconds=0.5)))
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    """The last test stops it."""
+    with Server(tmp_path_factory.mktemp("second"), "--cache-none") as running:
+        yield running
+
+
+def test_the_node_clock_sees_the_first_node_without_a_cache(second):
+    """It depends on the order in which the host starts a prompt."""
+    for _ in range(2):
+        (run,) = second.report(second.run(demo_prompt(1)))["runs"]
+        assert [(row["id"], row["status"]) for row in run["nodes"]] == [(i, "ran") for i in "12345"]
+
+
+def test_two_servers_share_the_runs_of_one_variant(server, second, tmp_path, capsys):
+    both, waits = ["--server", server.url, "--server", second.url], saved(tmp_path / "w", unsampled_prompt(0.3))
+    shared = strict(in_process(capsys, "run", waits, *both, "--runs", 6, "--json", "-")[0])["runs"]
+    assert len(shared) == 6 and {run["machine"] for run in shared} == {server.url, second.url}
+
+
+def test_two_servers_share_a_sweep_and_finished_runs_outlive_one(server, second, tmp_path):
+    workflow = saved(tmp_path / "w", with_model(demo_prompt(1), node("SlowSteps", seconds=0.5)))
     seeds = [word for seed in range(8) for word in ("--set", f"3.seed={seed}")]
-    with Server(tmp_path / "second") as second:
-        second.run(demo_prompt(1))
-        both, waits = ["--server", server.url, "--server", second.url], saved(tmp_path / "u", unsampled_prompt(0.3))
-        shared = strict(in_process(capsys, "run", waits, *both, "--runs", 6, "--json", "-")[0])["runs"]
-        assert len(shared) == 6 and {run["machine"] for run in shared} == {server.url, second.url}
-        second.get("/history", {"clear": True})
-        process = start(
-            "run", workflow, "--server", server.url, "--server", second.url, *seeds, "--json", tmp_path / "r"
-        )
-        second.until(lambda: second.get("/history") and is_running(second))
+    second.get("/history", {"clear": True})
+    process = start("run", workflow, "--server", server.url, "--server", second.url, *seeds, "--json", tmp_path / "r")
+    second.until(lambda: second.get("/history") and is_running(second))
+    second.stop()
     assert f"answers at {second.url}" in finish(process, code=2)
     report = strict((tmp_path / "r").read_text())
     assert sorted(run["settings"]["seed"] for run in report["runs"]) == list(range(8))

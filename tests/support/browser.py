@@ -5,6 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 import host
+from check_templates import CHROMIUM_FLAGS
 from playwright.sync_api import expect, sync_playwright
 
 EXAMPLES = host.ROOT / "example_workflows"
@@ -19,7 +20,9 @@ expect.set_options(timeout=90_000)
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=next(filter(None, map(shutil.which, BROWSERS)), None))
+        browser = playwright.chromium.launch(
+            executable_path=next(filter(None, map(shutil.which, BROWSERS)), None), args=CHROMIUM_FLAGS
+        )
         yield browser
         browser.close()
 
@@ -53,16 +56,16 @@ def assert_readable(panel, width=None):
 class Editor:
     def __init__(self, browser, server, vue=False, theme="dark"):
         self.server, self.errors = server, []
-        server.get("/api/settings", SETTINGS | {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme})
-        self.page = browser.new_page(viewport={"width": 1600, "height": 1000})
+        self.settings = SETTINGS | {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme}
+        self.page = browser.new_page(viewport={"width": 1600, "height": 1000}, reduced_motion="reduce")
         self.page.set_default_timeout(90_000)
-        self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         self.page.on("pageerror", lambda error: "ComfyUI-Dyno" in error.stack and self.errors.append(error.stack))
         self.js = self.page.evaluate
-        self.page.goto(server.url)
-        self.until_ready()
+        self._load()
 
-    def until_ready(self):
+    def _load(self):
+        self.server.get("/api/settings", self.settings)
+        self.page.goto(self.server.url)
         self.page.wait_for_function(
             "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner"
         )
@@ -157,12 +160,7 @@ class Editor:
         self.page.wait_for_timeout(1500)  # the frontend saves its draft after a pause
         self.page.goto("about:blank")
         yield
-        self.page.goto(self.server.url)
-        self.until_ready()
-
-    def reload(self):
-        with self.closed():
-            pass
+        self._load()
 
     def __enter__(self):
         return self

@@ -43,16 +43,17 @@ export const networks = (run) => (run.networks ?? []).map((each) => el("p", {}, 
 export function whereTimeWent({ run, nodes, siblings }) {
   const sum = (list, ms) => list.reduce((total, each) => total + (ms(each) ?? 0), 0);
   const ofKind = (kind) => sum(nodes, (node) => (node.kind === kind ? node.ms : 0));
+  const stepsOf = ({ steps, timing }) => sum(steps, (step) => step.ms) - (timing.capture_slowdown_ms ?? 0);
   const runs = siblings.map((sibling) => sibling.run);
   const parts = [
-    ["steps", sum(run.steps.slice(1), (step) => step.ms)],
+    ["steps", stepsOf(run) - (run.steps[0]?.ms ?? 0)],
     ["first step", run.steps[0]?.ms ?? 0],
     ["loading", ofKind("loading") + sum(runs, (each) => each.timing.load_ms)],
     ["text encoding", ofKind("text_encoding")],
     ["VAE decode", ofKind("vae_decode")],
     ["previews", sum(runs, (each) => each.timing.between_steps_ms)],
   ];
-  const elsewhere = sum(runs.flatMap((each) => (each === run ? [] : each.steps)), (step) => step.ms);
+  const elsewhere = sum(runs, (each) => (each === run ? 0 : stepsOf(each)));
   const rest = Math.max(0, (run.timing.end_to_end_ms ?? 0) - sum(parts, ([, ms]) => ms) - elsewhere);
   const rows = nodes.map((node) => el("tr", {}, el("td", { class: "dyno-wide" }, `${node.title} #${node.id}`), el("td", {}, node.status === "ran" ? duration(node.ms) : node.status)));
   return section(
@@ -65,7 +66,7 @@ export function whereTimeWent({ run, nodes, siblings }) {
 export function streaming({ memory: { streaming: facts }, timing }) {
   if (!facts) return null;
   const { blocks, streamed_blocks, resident_bytes, streamed_bytes, fetched_bytes, pinned, link_gib_s, wait_ms, activation_bytes, feed_forward_chunks } = facts;
-  const share = timing.sampling_ms ? `, ${number((100 * wait_ms) / timing.sampling_ms, 0, "%")} of sampling` : "";
+  const share = timing.sampling_ms ? `, ${number((100 * wait_ms) / (timing.sampling_ms - (timing.capture_slowdown_ms ?? 0)), 0, "%")} of sampling` : "";
   const speed = known(link_gib_s) ? `, over a link of ${number(link_gib_s, 1)} GiB/s` : "";
   return section(
     `Weights: ${streamed_blocks} of ${blocks} blocks are streamed`,
@@ -80,8 +81,9 @@ export function streaming({ memory: { streaming: facts }, timing }) {
 export function findingList({ findings, compile }) {
   const cost = ({ cost_ms, cost_percent }) => (cost_ms === null ? "" : ` · ${duration(cost_ms)}, ${number(cost_percent, 0, "%")} of the run`);
   const repays = compile?.images_to_repay ? ` It repays itself after ${compile.images_to_repay} pictures.` : "";
+  const took = compile?.ms ? `It took ${duration(compile.ms)} in this run` : "It took no time in this run";
   return [
-    compile && note(`Compiling took ${duration(compile.ms)} in this run: ${compile.graphs} graphs, ${compile.graph_breaks.length} breaks, ${compile.recompiles.length} recompiles.${repays}`),
+    compile && section("Compiling", note(`${took}: ${compile.graphs} graphs, ${compile.graph_breaks.length} breaks, ${compile.recompiles.length} recompiles.${repays}`)),
     findings.length > 0 && section("Findings", findings.map((f) => el("div", { class: "dyno-finding" }, el("b", {}, f.title), cost(f), note(f.evidence), el("p", {}, f.remedy)))),
   ];
 }

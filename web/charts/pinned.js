@@ -21,11 +21,14 @@ function changes(baseline, item) {
     .map((key) => `${key}: ${before.get(key) ?? "none"} → ${after.get(key) ?? "none"}`);
 }
 
+// How much of a model is streamed follows the memory that was free at the time.
+const VARYING = /^(seed:|weights\.streamed_bytes: [1-9]\d* → [1-9])/;
+
 const isWhole = ({ run }) => run.status === "success";
 const sameSampler = (a, b) => a.part === b.part && a.place === b.place;
 
 const isRepeat = (a, b) =>
-  ["label", "variant", "cold"].every((key) => a.run[key] === b.run[key]) && sameSampler(a, b) && changes(a, b).every((change) => change.startsWith("seed:"));
+  ["label", "variant", "cold"].every((key) => a.run[key] === b.run[key]) && sameSampler(a, b) && changes(a, b).every((change) => VARYING.test(change));
 
 // Where a prompt has two samplers, each is held against its like in the pinned prompt.
 function counterpart(pinned, item) {

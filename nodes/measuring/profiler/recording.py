@@ -8,6 +8,7 @@ from comfy_execution.utils import get_executing_context
 
 from ....profiling.finding import Finding
 from ....profiling.findings import diagnose
+from ....profiling.recorder import cost_of_capture
 from ....profiling.report import Report, Run, new_report, without_repeated_nodes
 from ...host import outputs
 from ...host.facts import describe_environment
@@ -34,7 +35,8 @@ class Recording:
         self._runs.append((run, noted))
         if self._clock:
             self._clock.sampled = True
-            self._clock.leave_out(run["timing"]["capture_ms"] or 0)
+            self._clock.leave_out(cost_of_capture(run))
+            self._clock.peak.include(run["memory"]["peak"])  # the clock reads a GPU only between nodes
             run["prompt_id"] = self._clock.prompt_id
             if (context := get_executing_context()) is not None:
                 run["sampler_node"] = {"id": context.node_id, "title": self._clock.title(context.node_id)}
