@@ -22,12 +22,13 @@ host.enter(["--cpu"])
 
 import comfy.model_detection  # noqa: E402
 import comfy.model_management  # noqa: E402
+import comfy.supported_models  # noqa: E402
 import folder_paths  # noqa: E402
 import templates  # noqa: E402
 import torch  # noqa: E402
 from architectures import Architecture  # noqa: E402
 from comfy.quant_ops import QuantizedTensor  # noqa: E402
-from full_size import RECOGNISABLE, header  # noqa: E402
+from full_size import RECOGNISABLE, header, metadata  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from torch import Tensor  # noqa: E402
 from zoo import ZOO  # noqa: E402
@@ -78,6 +79,8 @@ def try_tiny_file(node: Any, architecture: Architecture, format: str, folder: Pa
     stored, dense = encode(dict(architecture.weights()), format)
     prefix = "model.diffusion_model." if node is DynoLoadCheckpoint else ""
     tensors = {prefix + name: tensor.contiguous() for name, tensor in stored.items()} | architecture.beside()
+    if node is DynoLoadCheckpoint and architecture.kind == "ACEStep15":  # ComfyUI must see which encoder it holds
+        tensors["text_encoders.qwen3_2b.transformer.model.norm.weight"] = torch.ones(2048, dtype=torch.bfloat16)
     save_file(tensors, folder / "tiny.safetensors")
     with mock.patch.object(comfy.model_detection, "model_config_from_unet", lambda *_, **__: architecture.config()):
         model = node.execute("tiny.safetensors", "exact").result[0]
@@ -91,8 +94,9 @@ def try_tiny_file(node: Any, architecture: Architecture, format: str, folder: Pa
 
 
 def try_header(network: str) -> None:
-    found = read_network(Checkpoint([], "safetensors", tensors=header(network)), Options())
-    kind = type(comfy.model_detection.model_config_from_unet(found.tensors | found.beside, "")).__name__
+    found = read_network(Checkpoint([], "safetensors", metadata(network), header(network)), Options())
+    config = comfy.model_detection.model_config_from_unet(found.tensors | found.beside, "", metadata=found.metadata)
+    kind = type(config).__name__
     if kind != RECOGNISABLE[network].kind or found.findings:
         raise ValueError(f"read as {kind}, with the findings {found.findings}")
 
@@ -102,12 +106,12 @@ def fault_of(trial: Any, *arguments: Any) -> str:
     try:
         trial(*arguments)
     except Exception as fault:  # each is a result
-        logging.debug("", exc_info=True)
         return f"{type(fault).__name__}: {str(fault)[:300]}"
     return ""
 
 
 def main() -> int:
+    logging.disable(logging.WARNING)  # that each tiny checkpoint has no VAE
     folder = Path(tempfile.mkdtemp())
     for kind in ("checkpoints", "diffusion_models"):
         folder_paths.add_model_folder_path(kind, str(folder))
@@ -136,6 +140,8 @@ def main() -> int:
     print(f"Dyno's loaders stand in for the stock ones in {served} of those: {served / len(runnable):.1%}.")
     for reason, count in faults.most_common():
         print(f"  {count} do not: {reason}")
+    untried = {kind.__name__ for kind in comfy.supported_models.models} - {a.kind for a in RECOGNISABLE.values()}
+    others |= dict.fromkeys(sorted(untried), "scripts/full_size.py has no header for it")
     print(f"{list(others.values()).count('')} of {len(others)} full-size headers are read.")
     for network, reason in others.items():
         if reason:

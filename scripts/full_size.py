@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +52,7 @@ def _projection() -> dict[str, Tensor]:
 _SD, _CONVOLUTIONS = [1, 1, 1, 0], {"use_linear_in_transformer": False}
 _TEMPORAL = {key: value for key, value in ZOO["svd"].settings.items() if ZOO["sdxl"].settings.get(key) != value}
 _TEMPORAL = {key: value for key, value in _TEMPORAL.items() if "depth" not in key and "adm" not in key}
+_MOCHI = {"hidden_size_x": 3072, "hidden_size_y": 1536, "mlp_ratio_x": 4.0, "mlp_ratio_y": 4.0}
 _LUMINA = {"dim": 2304, "n_heads": 24, "n_kv_heads": 8}
 _Z_IMAGE = {"dim": 3840, "n_heads": 30, "n_kv_heads": 30}
 
@@ -73,7 +75,6 @@ RECOGNISABLE = {network: _as(network) for network in ZOO} | {
     "ltxv": _new("LTXV", image_model="ltxv"),
     "ltx2": _new("LTXAV", image_model="ltxav"),
     "ltx23": _new("LTXAV", image_model="ltxav"),
-    "wan_causal": _as("wan_causal", "WAN21_T2V"),  # only a file's metadata makes it causal
     "sam3": _new("SAM31", image_model="SAM31"),
     "rt_detr": _new("RT_DETR_v4", image_model="RT_DETR_v4"),
 } | {
@@ -88,8 +89,9 @@ RECOGNISABLE = {network: _as(network) for network in ZOO} | {
         _unet("SD15_instructpix2pix", 768, _SD, in_channels=8, **_CONVOLUTIONS),
         _unet("SDXL_instructpix2pix", 2048, [0, 2, 10], 2816, in_channels=8),
         _new("AuraFlow"), _new("PixArtAlpha"), _new("PixArtSigma", micro_condition=False), _new("HunyuanDiT"),
-        _new("HunyuanDiT1", size_cond=True, use_style_cond=True),
-        _new("GenmoMochi", depth=1, use_t5=True, hidden_size_x=3072, num_heads=24),
+        _new("HunyuanDiT1", size_cond=True, use_style_cond=True, hidden_size=1408),
+        _new("GenmoMochi", depth=1, use_t5=True, num_heads=24, qk_norm=True, **_MOCHI),
+        _as("wan", "WAN21_FlowRVS"),
         _as("hunyuan_video", "HunyuanVideoI2V", in_channels=33),
         _as("hunyuan_video", "HunyuanVideoSkyreelsI2V", in_channels=32),
         _as("hunyuan_video", "HunyuanImage21", patch_size=[1, 1], axes_dim=[64, 64], vec_in_dim=None),
@@ -104,6 +106,12 @@ RECOGNISABLE = {network: _as(network) for network in ZOO} | {
 }  # fmt: skip
 
 
+def metadata(network: str) -> dict[str, str]:
+    """Two kinds of Wan differ from the plain one only in what their files say."""
+    said = {"wan_causal": {"causal_ar": True}, "WAN21_FlowRVS": {"model_type": "flow_rvs"}}
+    return {"config": json.dumps({"transformer": said[network]})} if network in said else {}
+
+
 def _header(architecture: Architecture) -> dict[str, Tensor]:
     """With the names of the published files. Vectors are real, since detection reads a few of them."""
     shapes = architecture.shapes()
@@ -116,7 +124,7 @@ def _header(architecture: Architecture) -> dict[str, Tensor]:
 
 def header(network: str) -> dict[str, Tensor]:
     architecture = RECOGNISABLE[network]
-    config = comfy.model_detection.model_config_from_unet(_header(architecture), "")
+    config = comfy.model_detection.model_config_from_unet(_header(architecture), "", metadata=metadata(network))
     if type(config).__name__ != architecture.kind:
         raise LookupError(f"The host itself takes the header of {network} for {type(config).__name__}.")
     return _header(replace(architecture, settings=config.unet_config))

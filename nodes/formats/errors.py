@@ -19,6 +19,11 @@ class ModelFileError(ValueError):
     """A `BadFile` with the file's name in front."""
 
 
+def in_one_line(fault: Exception) -> str:
+    """The start of another library's message, to go into one of ours."""
+    return " ".join(str(fault).split())[:300].rstrip(".")
+
+
 @contextmanager
 def naming(path: Path, partner: Path | None = None) -> Iterator[None]:
     beside = f'with "{partner.name}" ' if partner else ""

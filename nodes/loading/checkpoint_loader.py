@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_detection
+import comfy.model_management
 import comfy.sd
 import folder_paths
 import torch
@@ -16,7 +17,7 @@ from ..engine.binding import Options
 from ..formats import bitsandbytes, markers
 from ..formats.containers.checkpoint import Checkpoint
 from ..formats.containers.sniff import open_checkpoint
-from ..formats.errors import naming
+from ..formats.errors import ModelFileError, in_one_line, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
 from .model_loader import finish, read_network
@@ -46,14 +47,22 @@ def load_checkpoint(
     tensors |= {prefix + name: tensor for name, tensor in network.tensors.items()}
     model_options = network.model_options
     network.tensors.clear()  # the host lets go of each tensor that it has copied
-    model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
-        tensors,
-        embedding_directory=folder_paths.get_folder_paths("embeddings"),
-        output_model=with_model,
-        model_options=model_options,
-        metadata=network.metadata,
-        disable_dynamic=disable_dynamic,
-    )
+    try:
+        model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+            tensors,
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            output_model=with_model,
+            model_options=model_options,
+            metadata=network.metadata,
+            disable_dynamic=disable_dynamic,
+        )
+    except (RuntimeError, LookupError, ValueError, NameError) as fault:
+        if isinstance(fault, comfy.model_management.OOM_EXCEPTION):
+            raise
+        raise ModelFileError(
+            f'"{path.name}" has a text encoder or a VAE that ComfyUI cannot build: {in_one_line(fault)}. '
+            "Download it again, or open only its diffusion model, with Dyno Load Model."
+        ) from fault
     if model is not None:
         finish(model, path, options, network.findings)
     for index, part in ((1, clip), (2, vae)):

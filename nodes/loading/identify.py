@@ -16,7 +16,7 @@ from ..engine.layer import Linear, Operations
 from ..engine.storage import is_packed, packed, store
 from ..formats import native
 from ..formats.containers.checkpoint import MAX_BLOCKS, absurd
-from ..formats.errors import BadFile
+from ..formats.errors import BadFile, in_one_line
 from . import completeness
 
 _LORA = re.compile(r"\.(lora_(up|down|A|B)(\.\w+)?\.weight|lora\.(up|down)\.weight|lokr_w[12]|hada_w1_a|diff(_b)?)$")
@@ -96,7 +96,10 @@ def _empty_network(config: Any, tensors: dict[str, Tensor]) -> torch.nn.Module:
 
 def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
     """Reshape or unpack tensors in place so that they fit, and refuse a file that would load only in part."""
-    network = _empty_network(config, tensors)
+    try:
+        network = _empty_network(config, tensors)
+    except (AssertionError, LookupError, ValueError, TypeError, ArithmeticError, RuntimeError) as fault:
+        raise BadFile(f"is damaged: ComfyUI can build no network of its sizes ({in_one_line(fault)})") from fault
     linear = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, Linear)}
     shapes = completeness.parameter_shapes(network)
     stored_as = {id(tensor): name for name, tensor in tensors.items()}

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from ..engine import binding, stock_nodes
-from ..engine.layer import Operations
+from ..engine.layer import Linear, Operations
 from ..formats import bitsandbytes, gguf_blocks, llama_cpp, mmproj, sd_cpp
 from ..formats.containers.checkpoint import Checkpoint
 from ..formats.containers.shards import first_shard
 from ..formats.containers.sniff import open_checkpoint
-from ..formats.errors import BadFile, ModelFileError, naming
+from ..formats.errors import BadFile, ModelFileError, in_one_line, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
 from . import completeness, identify
@@ -85,6 +85,10 @@ def _refuse_strangers(encoders: list[_File]) -> None:
                 raise BadFile("is not a text encoder that this ComfyUI knows", remedy)
 
 
+def _names(encoders: list[_File]) -> str:
+    return " with ".join(f'"{file.path.name}"' for file in encoders)
+
+
 def _build(encoders: list[_File], kind: str, options: dict[str, Any], disable_dynamic: bool) -> Any:
     embeddings, clip_type = folder_paths.get_folder_paths("embeddings"), comfy.sd.CLIPType[kind.upper()]
     states = [file.tensors for file in encoders]
@@ -93,17 +97,17 @@ def _build(encoders: list[_File], kind: str, options: dict[str, Any], disable_dy
     except (RuntimeError, TypeError, ValueError) as fault:
         if isinstance(fault, comfy.model_management.OOM_EXCEPTION):
             raise
-        names, cause = " with ".join(f'"{file.path.name}"' for file in encoders), " ".join(str(fault).split())[:300]
+        cause = in_one_line(fault)
         remedy = "Check `type`, the encoder's size, and that the file holds its tokenizer."
         if "MistralConverter" in cause:  # transformers changed its arguments, and the stock loader fails alike
             remedy = "This ComfyUI cannot build Mistral's tokenizer with the installed transformers. Update ComfyUI."
-        raise ModelFileError(f"{names} does not load as {kind}: {cause.rstrip('.')}. {remedy}") from fault
+        raise ModelFileError(f"{_names(encoders)} does not load as {kind}: {cause}. {remedy}") from fault
     for file, tensors in zip(encoders, states, strict=True):  # the host has renamed some
         file.tensors = tensors
     return clip
 
 
-def _complete(clip: Any, encoders: list[_File]) -> None:
+def _complete(clip: Any, encoders: list[_File], kind: str) -> None:
     """Holds each of the host's networks against the file that it took its weights from."""
     networks = [m.transformer for m in clip.cond_stage_model.modules() if isinstance(m, comfy.sd1_clip.SDClipModel)]
     for network in networks:
@@ -112,6 +116,11 @@ def _complete(clip: Any, encoders: list[_File]) -> None:
         if fits[file := max(fits, key=fits.__getitem__)]:
             with naming(file.path, file.tower):
                 completeness.complete_encoder(network, file.tensors, file.tower is not None)
+        elif all(layer.weight is None for layer in network.modules() if isinstance(layer, Linear)):
+            raise ModelFileError(
+                f"{_names(encoders)} does not load as {kind}: ComfyUI built a {type(network).__name__}, and no file "
+                "has its weights. Check `type`, and choose each encoder that the model needs."
+            )
     clip.patcher.size = 0  # so that it is counted again
 
 
@@ -131,7 +140,7 @@ def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, 
     options: dict[str, Any] = dict.fromkeys(("load_device", "offload_device") if on_cpu else (), torch.device("cpu"))
     clip = _build(encoders, kind, options | ({"custom_operations": Operations} if own_layers else {}), disable_dynamic)
     if own_layers:
-        _complete(clip, encoders)
+        _complete(clip, encoders, kind)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu))
     stock_nodes.attach(clip.patcher, paths[0].name, binding.Options("exact"), [])
     return clip

@@ -8,9 +8,11 @@ import folder_paths
 import pytest
 import torch
 from architectures import TINY, is_block_matrix
+from comfy.patcher_extension import WrappersMP
 from zoo import ZOO
 
 from comfyui_dyno.nodes.engine.binding import engine_of
+from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading.loader_nodes import DynoLoadCheckpoint
 from comfyui_dyno.profiling.quality import relative_error
@@ -74,9 +76,16 @@ def test_a_bare_diffusion_model_gives_no_clip_and_a_vae_that_says_so(tmp_path, o
     tensors, markers, dense = encoders.native(weights_of("flux"), "int8_rotated")
     model, clip, vae = open_ours(encoders.save(tmp_path / "bare.safetensors", encoders.with_markers(tensors, markers)))
     assert_stands_for(model, dense, "flux")
-    assert clip is None
+    assert clip is None and model.get_wrappers(WrappersMP.SAMPLER_SAMPLE, streaming.KEY)
     with pytest.raises(RuntimeError, match="VAE is invalid"):
         vae.throw_exception_if_invalid()
+
+
+def test_a_checkpoint_whose_vae_does_not_fit_is_named(tmp_path, open_ours):
+    vae = comfy.taesd.taesd.TAESD(latent_channels=16).state_dict() | {"taesd_decoder.3.conv.0.weight": torch.ones(1)}
+    path = encoders.save(tmp_path / "all.safetensors", prefixed(NETWORK, weights_of("flux")) | prefixed("vae.", vae))
+    with pytest.raises(ModelFileError, match='"all.safetensors" has a text encoder or a VAE .* size mismatch'):
+        open_ours(path)
 
 
 def test_a_truncated_checkpoint_is_named(tmp_path, open_ours):

@@ -142,6 +142,16 @@ def test_endless_blocks_are_refused_before_any_is_built(tmp_path):
     assert "10,000 blocks in single_blocks, and Dyno reads up to 128" in refusal(path)
 
 
+def test_a_unet_with_endless_blocks_in_many_lists_is_refused(tmp_path):
+    stubs = {f"output_blocks.{i}.1.transformer_blocks.{j}.x": torch.ones(1) for i in (3, 4) for j in range(100)}
+    assert "200 blocks in its lists of transformer blocks" in refusal(encoders.save(tmp_path / "m.safetensors", stubs))
+
+
+def test_sizes_that_make_no_network_are_refused(tmp_path):
+    weights = weights_of("flux2") | {"img_in.weight": torch.ones(200, 128), "txt_in.weight": torch.ones(200, 256)}
+    assert "can build no network of its sizes" in refusal(encoders.save(tmp_path / "m.safetensors", weights))
+
+
 def test_a_depth_that_only_the_metadata_claims_is_refused(tmp_path):
     tensors = {"adaln_single.emb.timestep_embedder.linear_1.bias": torch.ones(4)}
     tensors["transformer_blocks.0.attn2.to_k.weight"] = torch.ones(64, 64)

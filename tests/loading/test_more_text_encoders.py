@@ -217,3 +217,10 @@ def test_a_packed_t5_beside_a_clip_l_without_its_projection(tmp_path, flux_encod
     results = [clip.encode_from_tokens(clip.tokenize(PROMPT), return_pooled=True) for clip in (ours, theirs)]
     for result, expected in zip(*results, strict=True):
         assert relative_error(result, expected) < 5e-3
+
+
+def test_a_type_that_needs_an_encoder_which_no_file_holds_is_refused(tmp_path, flux_encoders):
+    names = llama_cpp.llama_cpp_names(t5 := flux_encoders[0], gguf.MODEL_ARCH.T5ENCODER, 2)
+    encoders.write_gguf(path := tmp_path / "t5.gguf", {names[name]: t5[name] for name in t5}, q8, "t5encoder")
+    with pytest.raises(ModelFileError, match='"t5.gguf" does not load as flux: ComfyUI built a CLIPTextModel'):
+        load_text_encoder((path, path), "flux")

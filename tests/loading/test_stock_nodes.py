@@ -1,11 +1,13 @@
 """Every stock node that takes a MODEL or a CLIP, on a packed one and on the dense weights that it stands for."""
 
 import functools
+import os
 import traceback
 from dataclasses import replace
 from types import SimpleNamespace
 
 import comfy.cldm.cldm
+import comfy.ldm.sam3.sam
 import comfy.model_detection
 import comfy.model_patcher
 import comfy.samplers
@@ -15,6 +17,7 @@ import pytest
 import torch
 from architectures import TINY
 from comfy_extras import nodes_model_patch as patches
+from full_size import RECOGNISABLE
 from safetensors.torch import load_file
 from zoo import ZOO
 
@@ -25,18 +28,30 @@ from support import encoders, tiny_clip
 from support.models import load, lora
 from support.stock_nodes import call, inputs_of, noise, side_model, stock_nodes, vae
 
-# Each needs a second model, or a network, that the host builds at true size only.
-NOT_TRIED = {"RTDETR_detect", "SAM3_Detect", "SAM3_VideoTrack", "SDPoseKeypointExtractor", "SUPIRApply"}
+
+def one_vit_block(sam3):
+    for vit in (module for module in sam3.modules() if isinstance(module, comfy.ldm.sam3.sam.ViTDet)):
+        del vit.blocks[1:]
+
+
+# Their networks have layers of a fixed, large size, and take minutes. DYNO_LARGE_NODES=1 tries them too.
+LARGE = {"RTDETR_detect", "SAM3_Detect", "SAM3_VideoTrack", "SDPoseKeypointExtractor"}
 SMALL_FLUX = {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 1}
 NETWORKS = ZOO | {
     "flux": replace(ZOO["flux_kontext"], settings=TINY["flux"].settings | SMALL_FLUX),
     "sdxl": ZOO["sd15"],
-}
+    "sdpose": ZOO["lotus"].changed(
+        ((1, 4, 8, 6),), (), heatmap_head=True, context_dim=1024, model_channels=640, channel_mult=[1],
+        num_res_blocks=[1], transformer_depth=[1], transformer_depth_output=[0, 1], transformer_depth_middle=1,
+    ),
+    "rt_detr": replace(RECOGNISABLE["rt_detr"], latents=((1, 3),)),
+    "sam3": replace(RECOGNISABLE["sam3"], latents=((1, 3),), context=(1, 4, 1024), shrink=one_vit_block),
+}  # fmt: skip
 ON_NETWORK = {
     "sdxl": "FreeU FreeU_V2 TomePatchModel HyperTile SelfAttentionGuidance PerturbedAttentionGuidance "
     "PatchModelAddDownscale UNetSelfAttentionMultiply UNetCrossAttentionMultiply ModelSamplingDiscrete "
     "ModelSamplingStableCascade ModelSamplingContinuousEDM ModelSamplingContinuousV SDTurboScheduler "
-    "HypernetworkLoader DiffControlNetLoader",
+    "HypernetworkLoader DiffControlNetLoader SUPIRApply",
     "flux2": "FluxKVCache",
     "svd": "UNetTemporalAttentionMultiply",
     "chroma_radiance": "ChromaRadianceOptions",
@@ -49,6 +64,9 @@ ON_NETWORK = {
     "minimax_h3": "MiniMaxH3SigmaShift",
     "seedvr2": "SeedVR2Conditioning",
     "triposplat": "TripoSplatSamplingPreview",
+    "sdpose": "SDPoseKeypointExtractor",
+    "rt_detr": "RTDETR_detect",
+    "sam3": "SAM3_Detect SAM3_VideoTrack",
 }
 NETWORK_OF = {node: network for network, names in ON_NETWORK.items() for node in names.split()}
 PICTURE = noise(1, 64, 64, 3).sigmoid()
@@ -236,6 +254,25 @@ class Side:
         small = {"dim": 64, "ffn_dim": 64, "num_heads": 1, "num_layers": 2, "mid_channels": 16}
         return {"model_patch": side_model(comfy.ldm.wan.uni3c.WanUni3CControlnet, **sizes, **small)}
 
+    def SUPIRApply(self, model, clip):
+        """SUPIR's own layers fit only a true-size SDXL. These stand-ins join the same tensors."""
+
+        def project(control, *joined, control_scale):
+            return torch.cat(joined[::-1], 1) * (1 + control_scale * control.mean())
+
+        patch = side_model(lambda **_: torch.nn.Module())
+        patch.model.control_model, patch.model.project_modules = lambda hint, *_: [hint] * 20, [project] * 20
+        return {"model_patch": patch, "restore_cfg": 0.0}
+
+    def SAM3_Detect(self, model, clip):
+        return {"conditioning": self.architecture.conditioning(), "threshold": 0.0, "refine_iterations": 0}
+
+    def SAM3_VideoTrack(self, model, clip):
+        return {"initial_mask": (PICTURE[..., 0] > 0.5).float()}
+
+    def RTDETR_detect(self, model, clip):
+        return {"threshold": 0.0, "max_detections": 5}
+
     def USOStyleReference(self, model, clip):
         sizes = {"siglip_token_nums": 4, "style_token_nums": 2, "siglip_token_dims": 8, "hidden_size": 128}
         states = SimpleNamespace(all_hidden_states=noise(1, 21, 4, 8), penultimate_hidden_states=noise(1, 4, 8))
@@ -341,8 +378,14 @@ def test_every_stock_node_gives_the_dense_result(tmp_path, monkeypatch):
         for name, kind in stock_nodes().items()
         if any(type_ in ("MODEL", "CLIP") for type_, _, _ in inputs_of(kind).values())
     }
-    assert len(takers) >= 152 and takers > NOT_TRIED
-    assert faults_of(sorted(takers - NOT_TRIED), tmp_path, monkeypatch) == {}
+    assert len(takers) >= 152 and takers > LARGE
+    assert faults_of(sorted(takers - LARGE), tmp_path, monkeypatch) == {}
+
+
+@pytest.mark.skipif(not os.environ.get("DYNO_LARGE_NODES"), reason="takes minutes")
+@pytest.mark.parametrize("name", sorted(LARGE))
+def test_the_nodes_whose_networks_are_large(tmp_path, monkeypatch, name):
+    assert faults_of([name], tmp_path, monkeypatch) == {}
 
 
 def test_the_nodes_that_read_weights_when_half_of_the_model_is_offloaded(tmp_path, monkeypatch, offloaded):

@@ -19,7 +19,7 @@ from ..errors import BadFile
 # Well above any real model, and low enough that no header takes long to refuse. The largest whole checkpoints
 # have under 10,000 tensors and about 10 MB of header.
 MAX_HEADER_BYTES = 100 << 20
-MAX_HEADER_VALUES = 2_000_000
+MAX_HEADER_VALUES = 1_000_000
 MAX_TENSORS = 30_000
 MAX_BLOCKS = 128  # in one list; the deepest networks have 60 to 80
 MAX_NAME_LENGTH, MAX_NAME_PARTS = 512, 24
@@ -94,13 +94,15 @@ def numbered_lists(names: Iterable[str]) -> dict[str, set[int]]:
     """For each list of modules, such as `single_blocks`, the numbers that occur in it."""
     lists = defaultdict(set)
     for name in names:
-        for match in re.finditer(r"\.([0-9]{1,9})(?=\.)", name):
+        for match in re.finditer(r"\.([0-9]{1,9})(?=\.)", name[:MAX_NAME_LENGTH]):
             lists[name[: match.start()]].add(int(match[1]))
     return lists
 
 
 def refuse_endless_lists(names: Iterable[str]) -> None:
     """ComfyUI would build every block that a header names, before anything could be checked against them."""
-    for name, numbers in numbered_lists(names).items():
-        if len(numbers) > MAX_BLOCKS and not name.endswith("experts"):
-            raise absurd(f"{len(numbers):,} blocks in {name[:200]}, and Dyno reads up to {MAX_BLOCKS}")
+    sizes = {name: len(numbers) for name, numbers in numbered_lists(names).items() if not name.endswith("experts")}
+    in_a_unet = sum(size for name, size in sizes.items() if name.endswith(".transformer_blocks"))
+    for name, size in (sizes | {"its lists of transformer blocks": in_a_unet}).items():
+        if size > MAX_BLOCKS:
+            raise absurd(f"{size:,} blocks in {name[:200]}, and Dyno reads up to {MAX_BLOCKS}")

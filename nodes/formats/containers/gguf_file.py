@@ -23,6 +23,7 @@ from .checkpoint import (
     absurd,
     element_count,
     in_file_order,
+    refuse_endless_lists,
     view,
 )
 from .unfinished import refuse_unfinished
@@ -137,6 +138,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
         name = header.text()
         shape = header.numbers("Q", header.count("I", MAX_DIMENSIONS, "dimensions"))[::-1]
         entries.append((name, shape, *header.numbers("I", 1), *header.numbers("Q", 1)))
+    refuse_endless_lists(name for name, *_ in entries)
     alignment = checkpoint.metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0:
         raise absurd(f"an alignment of {str(alignment)[:40]}")

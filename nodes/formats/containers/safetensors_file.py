@@ -18,10 +18,12 @@ from .checkpoint import (
     absurd,
     element_count,
     in_file_order,
+    refuse_endless_lists,
     view,
 )
 from .unfinished import refuse_unfinished
 
+_MAX_CONTAINERS = 250_000  # arrays and objects, which are the slowest values to parse. A tensor needs three.
 _TORCH_NAMES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "BOOL": "bool",
@@ -34,8 +36,9 @@ DTYPES = {name: getattr(torch, attribute) for name, attribute in _TORCH_NAMES.it
 def parse_json(text: Any, what: str) -> dict[str, Any]:
     if isinstance(text, str):
         text = text.encode(errors="replace")
-    if isinstance(text, bytes) and (values := sum(map(text.count, b",[{"))) > MAX_HEADER_VALUES:
-        raise absurd(f"the absurd number of {values:,} values in {what}")
+    for marks, limit in ((b",", MAX_HEADER_VALUES), (b"[{", _MAX_CONTAINERS)) if isinstance(text, bytes) else ():
+        if (values := sum(map(text.count, marks))) > limit:
+            raise absurd(f"the absurd number of {values:,} values in {what}")
     try:
         value = json.loads(text)
     except (ValueError, TypeError, RecursionError):
@@ -55,6 +58,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
     metadata = header.pop("__metadata__", None)
     if len(header) > MAX_TENSORS:
         raise absurd(f"{len(header):,} tensors")
+    refuse_endless_lists(header)
 
     checkpoint = Checkpoint([memory], "safetensors", metadata if isinstance(metadata, dict) else {})
     spans = []

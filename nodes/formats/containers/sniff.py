@@ -49,7 +49,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             with naming(shard):
                 opened[shard] = checkpoint if shard == path else _open_file(shard)
         checkpoint = shards.merged(opened)
+        refuse_endless_lists(checkpoint.tensors)
     if checkpoint.container == "gguf":
         gguf_file.restore_shapes(checkpoint)
-    refuse_endless_lists(checkpoint.tensors)
     return checkpoint
