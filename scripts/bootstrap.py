@@ -6,11 +6,13 @@ import hashlib
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tarfile
 import tempfile
 import venv
+from contextlib import closing
 from pathlib import Path
 
 from host import ROOT, comfyui_dir
@@ -30,7 +32,9 @@ def say(text: str) -> None:
 
 
 def pip(*arguments: str | Path) -> None:
-    if subprocess.run([PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet", *arguments], cwd=ROOT).returncode:
+    lazily = ["--no-compile"] if arguments[0] == "install" else []  # most of the 17,000 modules are never imported
+    command = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet", *arguments, *lazily]
+    if subprocess.run(command, cwd=ROOT).returncode:
         sys.exit("pip failed, for the reason above. Put that right and run this command again: it goes on from here.")
 
 
@@ -102,7 +106,16 @@ def make_environment() -> None:
 
 
 def set_up(for_tests: bool) -> None:
+    """Two commands that are started together take turns. SQLite's lock works on every system, and ends with its
+    process."""
     check_python()
+    (ROOT / ".dev").mkdir(exist_ok=True)
+    with closing(sqlite3.connect(ROOT / ".dev" / "set-up.lock", timeout=24 * 3600)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")
+        _install(for_tests)
+
+
+def _install(for_tests: bool) -> None:
     make_environment()
     lines = (_get_comfyui() / "requirements.txt").read_text().splitlines()
     # The templates are hundreds of megabytes of pictures.

@@ -391,8 +391,9 @@ def _length_embedders(*names: str, features: str = "learned") -> Callable[[], di
     return weights
 
 
-def _one_lyric_layer(network: Any) -> None:
-    del network.lyric_encoder.encoders[1:]
+def _no_lyric_layers(network: Any) -> None:
+    """They have their true width, and one would outweigh the tiny network's own blocks."""
+    del network.lyric_encoder.encoders[:]
 
 
 def _sound_and_shapes() -> dict[str, Architecture]:
@@ -419,7 +420,7 @@ def _sound_and_shapes() -> dict[str, Architecture]:
         "stable_audio3": replace(
             stable_audio3, latents=((1, 256, 16),), beside=_length_embedders("seconds_total", features="expo")
         ),
-        "ace_step": replace(ace, shrink=_one_lyric_layer),
+        "ace_step": replace(ace, shrink=_no_lyric_layers),
         "ace_step15": _new(
             "ACE-Step 1.5", "ACEStep15", (1, 64, 20), TEXT, lambda draw: {"conditioning_lyrics": draw(1, 6, 256)},
             audio_model="ace1.5", hidden_size=256, text_hidden_dim=256, num_dit_layers=3, num_lyric_layers=1,

@@ -28,9 +28,9 @@ import folder_paths  # noqa: E402
 pytest.register_assert_rewrite("support")
 
 if not GPU and importlib.util.find_spec("triton"):
-    from support.interpreter import round_as_a_gpu_does
+    from support import interpreter
 
-    round_as_a_gpu_does()
+    interpreter.adjust()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,6 +15,8 @@ from support import encoders, svdquant
 
 pytestmark = pytest.mark.download
 
+ROWS = 256  # of each matrix: the outliers are in its columns, and the outside encoders are slow
+
 
 @pytest.fixture(scope="module")
 def layers():
@@ -23,7 +25,9 @@ def layers():
     model, seen = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False), []
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(lambda layer, inputs: seen.append((layer.weight.detach(), inputs[0][0])))
+            module.register_forward_pre_hook(
+                lambda layer, inputs: seen.append((layer.weight.detach()[:ROWS], inputs[0][0]))
+            )
     picture = np.array(Image.open(comfyui_dir() / "input" / "example.png").convert("RGB").resize((224, 224)))
     with torch.inference_mode():
         model(torch.from_numpy(picture).permute(2, 0, 1)[None] / 127.5 - 1)

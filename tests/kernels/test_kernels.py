@@ -23,6 +23,7 @@ scaled_mm_triton = pytest.importorskip("comfyui_dyno.nodes.kernels.scaled_mm_tri
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter rounds to bfloat16 wrongly
 CODECS = [*BLOCK_TYPES, *dequantise.BYTE_TYPES, *dequantise.NIBBLE_VALUES]
+BOTH_LARGE = pytest.param(130, 2304, marks=pytest.mark.gpu)
 EIGHT_BIT = [torch.int8, pytest.param(quantise.FP8, marks=pytest.mark.gpu)]  # the interpreter is slow
 
 
@@ -176,7 +177,7 @@ def test_a_loras_first_product_against_float64(rows, depth, rank, monkeypatch):
         assert relative_error(triton_backend().low_rank_mm(x, down), x.double() @ down.double().T) < 3e-3
 
 
-@pytest.mark.parametrize(("rows", "cols"), [(16, 64), (37, 208), (130, 2304)])
+@pytest.mark.parametrize(("rows", "cols"), [(16, 64), (37, 208), (130, 272), (5, 2304), BOTH_LARGE])
 def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
     x = (torch.randn(rows, cols, device=DEVICE) * torch.rand(rows, 1, device=DEVICE) ** 4).to(HALF)
     x[0, :16] = 0
