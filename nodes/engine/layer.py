@@ -111,17 +111,17 @@ class PackedLinear(Linear):
             self.scale = None
         if (path, adapter) != (self.path, self.adapter):
             self._forget_operands()
-        self.path, self.adapter, self.host_has_patches = path, adapter, False
-        self.uncompiled_path = path._replace(uncompiled=True)
+        # This runs for every layer in every prompt, and Module.__setattr__ would be most of its time.
+        own = vars(self)
+        own.update(path=path, uncompiled_path=path._replace(uncompiled=True), adapter=adapter, host_has_patches=False)
         self.decline_host_patches()
         plan = self.weight.params.plan
         plain = not (plan.rotation or self.weight_function or (adapter and adapter.patches))
-        self.quantise_in_graph = plain and path.precision == "fp8"
+        own["quantise_in_graph"] = plain and path.precision == "fp8"
 
     def decline_host_patches(self) -> None:
         kept = [function for function in self.weight_function if not getattr(function, "is_lowvram_patch", False)]
-        self.weight_function: list[Any] = kept
-        self.weight_lowvram_function = None
+        vars(self).update(weight_function=kept, weight_lowvram_function=None)
 
     @property
     def merges_each_step(self) -> bool:

@@ -17,6 +17,7 @@ from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading.loader_nodes import DynoLoadCheckpoint
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders, tiny_clip
+from support.llama_cpp import random_like
 from support.models import assert_stands_for, load, weights_of
 
 FLUX, NETWORK, T5 = TINY["flux"], "model.diffusion_model.", "text_encoders.t5xxl.transformer."
@@ -33,8 +34,8 @@ def open_ours(tmp_path, monkeypatch):
 
 
 def all_in_one():
-    vae = tiny_clip.random_like(comfy.taesd.taesd.TAESD(latent_channels=16).state_dict())
-    t5 = tiny_clip.random_like(comfy.text_encoders.sd3_clip.T5XXLModel().transformer.state_dict())
+    vae = random_like(comfy.taesd.taesd.TAESD(latent_channels=16))
+    t5 = random_like(comfy.text_encoders.sd3_clip.T5XXLModel().transformer)
     return prefixed(NETWORK, weights_of("flux")) | prefixed(T5, t5) | prefixed("vae.", vae)
 
 

@@ -25,6 +25,7 @@ from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders, tiny_clip
+from support.llama_cpp import random_like
 from support.models import load, lora
 from support.stock_nodes import call, inputs_of, noise, side_model, stock_nodes, vae
 
@@ -336,7 +337,7 @@ class Files:
     def _difference(self):
         config = NETWORKS["sdxl"].config().unet_config | {"hint_channels": 3, "operations": comfy.ops.manual_cast}
         del config["out_channels"]
-        state = tiny_clip.random_like(comfy.cldm.cldm.ControlNet(**config).state_dict())
+        state = random_like(comfy.cldm.cldm.ControlNet(**config))
         return {f"control_model.{name}": tensor for name, tensor in state.items()} | {"difference": torch.zeros(1)}
 
 

@@ -41,17 +41,23 @@ def _ggml():
     return library
 
 
+@functools.lru_cache(256)
+def _ggml_blocks(content, shape, kind):
+    values = np.frombuffer(content, np.float32).reshape(shape)
+    data = np.empty(gguf.quants.quant_shape_to_byte_shape(shape, kind), np.uint8)
+    rows, cols = values.size // shape[-1], shape[-1]
+    _ggml().ggml_quantize_chunk(kind, values.ctypes.data, data.ctypes.data, 0, rows, cols, None)
+    return data, gguf.quants.dequantize(data, kind)
+
+
 def ggml_blocks(weight, kind):
-    """llama.cpp's own quantiser, and what the gguf package reads back."""
-    kind = GGML[kind]
-    values = np.ascontiguousarray(weight.float().numpy())
+    """llama.cpp's own quantiser, which is slow and so remembered, and what the gguf package reads back."""
+    kind, values = GGML[kind], np.ascontiguousarray(weight.float().numpy())
     if kind in (GGML.F32, GGML.F16, GGML.BF16):
         data = gguf.quants.quantize(values, kind)
-    else:
-        data = np.empty(gguf.quants.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-        rows, cols = values.size // values.shape[-1], values.shape[-1]
-        _ggml().ggml_quantize_chunk(kind, values.ctypes.data, data.ctypes.data, 0, rows, cols, None)
-    return data, torch.tensor(gguf.quants.dequantize(data, kind))
+        return data, torch.tensor(gguf.quants.dequantize(data, kind))
+    data, dense = _ggml_blocks(values.tobytes(), values.shape, kind)
+    return data.copy(), torch.tensor(dense)
 
 
 def write_gguf(path, weights, kind_of, label="flux", extra=None, **options):

@@ -1,9 +1,7 @@
 """Tiny random models in real patchers, dense and in each format."""
 
 import functools
-from unittest import mock
 
-import comfy.model_base
 import comfy.sd
 import torch
 from architectures import TINY
@@ -86,9 +84,7 @@ def write(folder, format, family="flux2"):
 
 
 def sample(model, family="flux2", **options):
-    """One step. FLUX.2 is spared its padding of every prompt to 512 tokens, which would be most of the work."""
-    with mock.patch.object(comfy.model_base.Flux2, "extra_conds", comfy.model_base.Flux.extra_conds):
-        return TINY[family].sample(model, **{"steps": 1} | options)
+    return TINY[family].sample(model, **{"steps": 1} | options)
 
 
 def assert_stands_for(model, dense, family="flux2", tolerance=2e-4):

@@ -4,9 +4,9 @@ import comfy.sd
 import comfy.sd1_clip
 import comfy.text_encoders.llama as llama
 import gguf
-import torch
 
 from support import encoders
+from support.llama_cpp import llama_cpp_names, random_like
 
 _T5 = {"d_model": 64, "d_ff": 64, "num_heads": 2, "num_layers": 2}
 _CLIP = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3}
@@ -21,12 +21,6 @@ def shrink(monkeypatch):
     monkeypatch.setattr(llama, "Qwen3_4BConfig", lambda **given: qwen(**given | _DECODER))
 
 
-def random_like(state):
-    generator = torch.Generator().manual_seed(0)
-    noise = {name: torch.randn(tensor.shape, generator=generator) for name, tensor in state.items()}
-    return {name: n * n[0].numel() ** -0.5 if n.ndim > 1 else 1 + n / 10 for name, n in noise.items()}
-
-
 def write(folder, monkeypatch, family):
     """A Q8_0 GGUF, a safetensors file of the weights that it stands for, and their `type`."""
     detected, kind, architecture, label = {
@@ -36,12 +30,10 @@ def write(folder, monkeypatch, family):
     shrink(monkeypatch)
     monkeypatch.setattr(comfy.sd, "detect_te_model", lambda tensors: detected)
     empty = comfy.sd.load_text_encoder_state_dicts([{}], clip_type=comfy.sd.CLIPType[kind.upper()])
-    weights = random_like(
-        next(m.transformer for m in empty.cond_stage_model.modules() if hasattr(m, "transformer")).state_dict()
-    )
-    weights = {name: weight.half().float() for name, weight in weights.items()}  # as the host holds unpacked ones
-    table = gguf.get_tensor_name_map(architecture, 3)
-    names = {name: table.get_name(name, try_suffixes=(".weight", ".bias")) for name in weights}
+    network = next(m.transformer for m in empty.cond_stage_model.modules() if hasattr(m, "transformer"))
+    # Rounded, as the host holds the ones that are not packed.
+    weights = {name: weight.half().float() for name, weight in random_like(network).items()}
+    names = llama_cpp_names(weights, architecture, 3)
     path = folder / f"{family}.gguf"
     dense = encoders.write_gguf(
         path, {names[name]: weight for name, weight in weights.items()},

@@ -2,13 +2,11 @@
 
 import functools
 
-import comfy.clip_model
 import comfy.ops
 import comfy.sd
 import comfy.text_encoders.flux
 import comfy.text_encoders.llama as llama
 import comfy.text_encoders.qwen3vl as qwen3vl
-import comfy.text_encoders.t5
 import gguf
 import pytest
 import torch
@@ -19,7 +17,7 @@ from comfyui_dyno.nodes.formats import llama_cpp as reader
 from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
-from support import bitsandbytes, encoders, llama_cpp
+from support import bitsandbytes, encoders, llama_cpp, tiny_clip
 from support.llama_cpp import PROMPT, encode, q8, random_like, stock, write_decoder
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -188,10 +186,7 @@ def test_an_encoder_without_the_last_block_which_its_model_never_reads(tmp_path,
 @pytest.fixture
 def flux_encoders(tmp_path, monkeypatch):
     """T5's weights, CLIP-L's without a projection as FLUX.1 is published, and a file of those."""
-    t5, clip = comfy.text_encoders.t5.T5.__init__, comfy.clip_model.CLIPTextModel.__init__
-    small_t5 = {"d_model": 64, "d_ff": 64, "num_heads": 2, "num_layers": 2}
-    monkeypatch.setattr(comfy.text_encoders.t5.T5, "__init__", lambda self, c, *rest: t5(self, c | small_t5, *rest))
-    monkeypatch.setattr(comfy.clip_model.CLIPTextModel, "__init__", lambda self, c, *r: clip(self, c | SMALL, *r))
+    tiny_clip.shrink(monkeypatch)
     empty = stock({}, "flux", {}).cond_stage_model
     clip_l = random_like(empty.clip_l.transformer)
     del clip_l["text_projection.weight"]
