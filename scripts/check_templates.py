@@ -3,7 +3,8 @@
     python scripts/check_templates.py [--exports FOLDER]
 
 It starts a server and Chromium, and takes about a quarter of an hour. With --exports it keeps the frontend's answers,
-and a second run takes seconds. It exits with 1 if a template is read otherwise than by the frontend."""
+and a second run takes seconds. It exits with 1 if a template is read otherwise than by the frontend,
+unless the server would refuse the frontend's value."""
 
 from __future__ import annotations
 
@@ -86,7 +87,19 @@ def _outcome(workflow: dict[str, Any], exported: dict[str, Any], node_types: dic
             for name, input in declared_inputs(node_types[node["class_type"]], node["inputs"]).items()
         )
         return "refused, and the frontend's export has a value of the wrong type" if unfit else "refused"
-    return "agrees" if what_runs(ours, node_types) == what_runs(exported, node_types) else "DIFFERS"
+    if what_runs(ours, node_types) == what_runs(exported, node_types):
+        return "agrees"
+    for node_id in ours.keys() & exported.keys():
+        mine, theirs = ours[node_id]["inputs"], exported[node_id]["inputs"]
+        for name, input in declared_inputs(node_types[exported[node_id]["class_type"]], theirs).items():
+            if (
+                isinstance(theirs.get(name), str)
+                and theirs[name] not in input.choices
+                and mine.get(name) in input.choices
+            ):
+                theirs[name] = mine[name]
+    mended = what_runs(ours, node_types) == what_runs(exported, node_types)
+    return "differs only where the frontend's export has a choice that does not exist" if mended else "DIFFERS"
 
 
 def _templates() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -132,7 +145,7 @@ def main() -> int:
         for name, workflow in _templates():
             outcomes[_outcome(workflow, json.loads((folder / name).read_bytes()), node_types)].append(name)
     for outcome, names in outcomes.items():
-        print(f"{len(names):4} {outcome}", *(names if outcome in ("DIFFERS", "refused") else ()), sep="\n       ")
+        print(f"{len(names):4} {outcome}", *(names if len(names) < 10 or outcome == "DIFFERS" else ()), sep="\n       ")
     return int("DIFFERS" in outcomes)
 
 

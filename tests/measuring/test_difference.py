@@ -47,6 +47,14 @@ def test_noise_is_never_called_the_same():
     assert judge([200, 210, 450], [400, 420, 800], 0.2).exceeds_margin() is None
 
 
+def test_three_runs_at_twice_the_time_on_a_busy_machine_never_pass_a_gate_in_silence():
+    chance = random.Random(0)
+    answers = Counter(
+        judge(*(times(chance, ms, 3, 0.12) for ms in (200, 400)), 0.2).exceeds_margin() for _ in range(1000)
+    )
+    assert answers[True] >= 950 and not answers[False]
+
+
 def test_a_steady_difference_under_one_percent_is_the_same():
     assert str(judge([100.0] * 5, [100.5] * 5)) == "the same within 10%"
     assert judge([100.0] * 5, [102.0] * 5).verdict == "slower"

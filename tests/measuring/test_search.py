@@ -1,6 +1,8 @@
+import copy
 import json
 import math
 import random
+import re
 from io import BytesIO
 
 import comfy.model_management
@@ -209,6 +211,27 @@ def smooth(monkeypatch):
     )
 
 
+_SAMPLED = {}
+
+
+@pytest.fixture
+def remembered(monkeypatch):
+    """For tests of the search's order: `smooth` is sampled once for each cache and seed. Name it before `clock`."""
+    sample = trials.Trial.sample
+
+    def once(trial, vae, seed=None, timed=True):
+        key = *re.findall(r"(?:forecast|first_block) [\d.]+", trial.label), (seed := seed or 0)
+        if key not in _SAMPLED:
+            sample(first := trials.Trial(trial.label, trial.model, trial.setup), ThreeChannels(), seed)
+            _SAMPLED[key] = first.runs[0], first.pictures[seed]
+        trial.warm_up, pictures = copy.deepcopy(_SAMPLED[key])
+        trial.runs += [trial.warm_up] * timed
+        if vae:
+            trial.pictures[seed] = pictures
+
+    monkeypatch.setattr(trials.Trial, "sample", once)
+
+
 def tune(model, **inputs):
     tuned, text = DynoTune.execute(model, **setup_of(steps=10), **inputs).result
     return tuned, strict(text)["comparison"]
@@ -310,20 +333,20 @@ def test_a_baseline_that_fails_ends_the_tuning_with_its_reason(clock, smooth, se
         tune(smooth, min_psnr=20.0)
 
 
-def test_a_machine_that_slows_down_does_not_change_the_winner(clock, smooth):
+def test_a_machine_that_slows_down_does_not_change_the_winner(remembered, clock, smooth):
     clock.update(attention=0.85, compile=0.85)
     steady = tune(smooth, min_psnr=45.0)[1]["winner"]
     clock["drift"] = 1.05
     assert tune(smooth, min_psnr=45.0)[1]["winner"] == steady and steady.startswith("attention + compile + f")
 
 
-def test_a_product_that_gains_only_under_compile_is_found(clock, smooth, monkeypatch):
+def test_a_product_that_gains_only_under_compile_is_found(remembered, clock, smooth, monkeypatch):
     monkeypatch.setattr(tuning, "other_compute", lambda model: "fast")
     clock.update({"compile": 0.9, "fast": 1.2, "fast + attention + compile": 0.5})
     assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("fast + attention + compile")
 
 
-def test_compile_is_tried_alone_when_attention_costs_time(clock, smooth):
+def test_compile_is_tried_alone_when_attention_costs_time(remembered, clock, smooth):
     clock.update(attention=1.2, compile=0.8)
     assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("compile")
 
@@ -332,7 +355,7 @@ def test_compile_is_tried_alone_when_attention_costs_time(clock, smooth):
     ("limit", "said"),
     [({"time_budget_s": 0.0}, "time budget ran out"), ({"max_memory_gib": 1e-4}, "over the memory limit")],
 )
-def test_when_nothing_beats_the_baseline_it_says_so(clock, smooth, limit, said):
+def test_when_nothing_beats_the_baseline_it_says_so(remembered, clock, smooth, limit, said):
     result = tune(smooth, **limit)[1]
     assert "Nothing beat the baseline" in result["conclusion"] and said in result["conclusion"]
 
