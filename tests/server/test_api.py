@@ -47,7 +47,7 @@ def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required
         page = server.raw(f"/extensions/ComfyUI-Dyno/docs/{name}.md").decode()
         assert page.startswith("# ")
         for input, (_, options) in (info["input"].get("required", {}) | info["input"].get("optional", {})).items():
-            assert options.get("tooltip"), (name, input)
+            assert options.get("tooltip") and f"`{input}`" in page, (name, input)
 
 
 def test_the_main_job(server):
