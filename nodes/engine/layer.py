@@ -112,7 +112,7 @@ class PackedLinear(Linear):
         if (path, adapter) != (self.path, self.adapter):
             self._forget_operands()
         # This runs for every layer in every prompt, and Module.__setattr__ would be most of its time.
-        own = vars(self)
+        own = self.__dict__
         own.update(path=path, uncompiled_path=path._replace(uncompiled=True), adapter=adapter, host_has_patches=False)
         self.decline_host_patches()
         plan = self.weight.params.plan
@@ -121,7 +121,7 @@ class PackedLinear(Linear):
 
     def decline_host_patches(self) -> None:
         kept = [function for function in self.weight_function if not getattr(function, "is_lowvram_patch", False)]
-        vars(self).update(weight_function=kept, weight_lowvram_function=None)
+        self.__dict__.update(weight_function=kept, weight_lowvram_function=None)
 
     @property
     def merges_each_step(self) -> bool:
