@@ -98,14 +98,6 @@ def server(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from support.browser import chromium
-
-    with chromium() as running:
-        yield running
-
-
 @pytest.fixture
 def traced(monkeypatch):
     """Traces with Dynamo, and skips Inductor's code generation, which takes half a minute a model."""

@@ -5,6 +5,7 @@ import pytest
 import torch
 from architectures import TINY
 
+from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.engine.streaming import feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
@@ -60,7 +61,9 @@ def test_streamed_blocks_are_replayed_and_their_graphs_serve_the_next_run(tmp_pa
     path, recordings, record = write(tmp_path, "gguf")[0], [], cuda_graphs.Graphs._record
     expected = [FLUX2.sample(lever(DynoCompile, load(path), cuda_graphs=False), steps=4, seed=seed) for seed in (0, 1)]
     model = lever(DynoCompile, load(path))
-    card = pager.small_card(monkeypatch, model, 0.7)
+    card = pager.small_card(monkeypatch, model, 1.0)
+    blocks = find_blocks(model.model.diffusion_model)
+    card.room = int(0.8 * sum(comfy.model_management.module_size(block.module) for block in blocks))
     monkeypatch.setattr(feed_forward, "MOST_CHUNKS", 1)
     monkeypatch.setattr(streaming, "used_and_held", lambda device: (0, 0))
     monkeypatch.setattr(cuda_graphs.Graphs, "_record", lambda *args: recordings.append(1) or record(*args))
@@ -70,7 +73,7 @@ def test_streamed_blocks_are_replayed_and_their_graphs_serve_the_next_run(tmp_pa
         card.vbar.capacity = card.vbar.max_size
         found, run = profile(FLUX2, model, steps=4, seed=seed)
         assert torch.equal(found, picture) and run["memory"]["streaming"]["streamed_blocks"] > 1
-    assert not recordings and run["compile"]["replayed_blocks"] == 4 * run["memory"]["streaming"]["blocks"]
+    assert not recordings and run["compile"]["replayed_blocks"] == 4 * len(blocks)
 
 
 def test_an_input_that_is_changed_in_place_between_calls_is_copied_again():

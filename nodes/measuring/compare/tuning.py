@@ -117,7 +117,7 @@ class Tuner:
                     f"Trying {levers}: seed {turn} of {SEEDS}", new[levers], self.vae, self.setup.seed + turn - 1
                 )
 
-    def objection(self, trial: Trial) -> str | None:
+    def rejection(self, trial: Trial) -> str | None:
         if trial.problem:
             return trial.problem
         floor = self.limits.min_psnr
@@ -132,7 +132,7 @@ class Tuner:
 
     def _passes(self, levers: Levers) -> bool:
         self.measure(levers)
-        return levers in self.trials and not self.objection(self.trials[levers])
+        return levers in self.trials and not self.rejection(self.trials[levers])
 
     def _quicker_of(self, best: Levers, candidate: Levers) -> Levers:
         if not self._passes(candidate):
@@ -184,7 +184,7 @@ class Tuner:
     def confirm(self, trial: Trial) -> bool:
         """Its pictures, on seeds that the search has not seen. A gain that is too noisy to tell gets more runs."""
         self._take_turns(trial, SEEDS, self.vae)
-        while not self.objection(trial):
+        while not self.rejection(trial):
             difference = trial.against(self.baseline)
             more = min(difference.runs_to_settle(), MOST_CONFIRMING_RUNS) - difference.count
             if difference.verdict != "noisy" or difference.ratio >= WORTH_KEEPING or not more or not self._has_time():
@@ -194,7 +194,7 @@ class Tuner:
 
     def _beats(self, levers: Levers, leader: Levers) -> bool:
         """By the figures of the table."""
-        if self.objection(self.trials[levers]):
+        if self.rejection(self.trials[levers]):
             return False
         ours, theirs = (self.trials[each].against(self.baseline) for each in (levers, leader))
         return ours.verdict == "faster" and ours.ratio < WORTH_KEEPING * theirs.ratio
@@ -235,8 +235,8 @@ class Tuner:
     def _why_not(self, levers: Levers, winner: Levers) -> str | None:
         """Every row that looks better than the winner's has a reason."""
         trial = self.trials[levers]
-        if (objection := self.objection(trial)) or levers in (winner, Levers()):
-            return objection
+        if (rejection := self.rejection(trial)) or levers in (winner, Levers()):
+            return rejection
         ours, theirs = (each.against(self.baseline) for each in (trial, self.trials[winner]))
         if ours.ratio >= theirs.ratio and ours.new >= theirs.new:
             return None
@@ -254,7 +254,7 @@ class Tuner:
 
     def _unsettled(self) -> str:
         """The best gain that more runs might yet show."""
-        fit = [(trial.against(self.baseline), trial) for trial in self.trials.values() if not self.objection(trial)]
+        fit = [(trial.against(self.baseline), trial) for trial in self.trials.values() if not self.rejection(trial)]
         noisy = [pair for pair in fit if pair[0].verdict == "noisy" and pair[0].ratio < WORTH_KEEPING]
         if not noisy:
             return ""
@@ -264,7 +264,7 @@ class Tuner:
     def conclusion(self, winner: Levers) -> str:
         late = " The time budget ran out before the search did." if self.out_of_time else ""
         if winner == Levers():
-            over = f" {objection}" if (objection := self.objection(self.baseline)) else ""
+            over = f" {rejection}" if (rejection := self.rejection(self.baseline)) else ""
             nothing = "Nothing beat the baseline within the limits, so the model is unchanged."
             return f"{nothing}{over}{self._unsettled()}{late}"
         row = self.trials[winner].row(self.baseline)
