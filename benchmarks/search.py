@@ -76,7 +76,7 @@ def tune() -> None:
     grid.measure(*(Levers(*rest, *cache) for *rest, cache in itertools.product(computes, switch, switch, caches)))
     grid_runs = len(made) - tuner_runs
     print(f"tuner: {winner}, in {tuner_runs} runs, {tuner_runs / grid_runs:.0%} of the grid's {grid_runs}")
-    passed = sorted((cell for cell in grid.trials.items() if not grid.objection(cell[1])), key=lambda cell: cell[1].ms)
+    passed = sorted((cell for cell in grid.trials.items() if not grid.rejection(cell[1])), key=lambda cell: cell[1].ms)
     quickest = itertools.islice((levers for levers, trial in passed if grid.confirm(trial)), 3)
 
     finalists = [Trial(str(levers), levers.applied_to(model), setup) for levers in dict.fromkeys((winner, *quickest))]

@@ -310,15 +310,15 @@ def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(clock, sm
 
 
 @pytest.mark.parametrize(
-    ("scores", "objection"),
+    ("scores", "rejection"),
     [([36, 37, 36], ""), ([60, math.inf, 90], ""), ([36, 45, 50], "may miss the floor"), ([32, 50, 50], "is under")],
 )
-def test_seeds_must_clear_the_floor_by_more_than_they_vary(monkeypatch, scores, objection):
+def test_seeds_must_clear_the_floor_by_more_than_they_vary(monkeypatch, scores, rejection):
     tuner = tuning.Tuner(None, None, None, tuning.Limits(33.0))
     trial = tuner.trials[presets.Levers()] = trials.Trial("", None, None)
     monkeypatch.setattr(trial, "psnrs", lambda _: scores)
-    said = tuner.objection(trial) or ""
-    assert objection in said and bool(said) == bool(objection)
+    said = tuner.rejection(trial) or ""
+    assert rejection in said and bool(said) == bool(rejection)
 
 
 @pytest.mark.parametrize("seed", [0, 4], ids=["searching", "confirming"])
