@@ -25,7 +25,7 @@ from .dispatch import Plan, make_plan
 from .layer import PackedLinear
 from .lora import Adapter
 from .storage import packed
-from .streaming import add_streaming
+from .streaming import add_encoder_streaming, add_streaming
 
 KEY = "dyno.loader"
 COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the loader's choice
@@ -153,6 +153,8 @@ def add_callbacks(patcher: Any) -> None:
         set_wrapper(patcher, WrappersMP.APPLY_MODEL, KEY, _model_call)
         add_streaming(patcher)
         overlap_steps(patcher)
+    elif engine_of(patcher).layers:
+        add_encoder_streaming(patcher)
 
 
 def attach(patcher: Any, source: str, options: Options, findings: list[Finding]) -> Engine:

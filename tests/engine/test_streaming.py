@@ -135,6 +135,21 @@ def test_what_the_pager_took_from_a_low_guess_is_not_allowed_for_twice(monkeypat
 
 
 @on_the_cpu
+def test_each_blocks_weights_have_the_same_addresses_in_the_next_run(monkeypatch):
+    """A CUDA graph has them built in."""
+    model, seen = dense(), []
+    card = pager.small_card(monkeypatch, model, 0.7)
+    for block in find_blocks(model.model.diffusion_model):
+        block.module.register_forward_pre_hook(lambda it, _: seen.append([p.data_ptr() for p in it.parameters()]))
+    assert streamed(profile(DEEP, model, steps=1)[1])["streamed_blocks"] > 3
+    card.vbar.shrink_to(0)
+    card.vbar.capacity = card.vbar.max_size
+    DEEP.sample(model, steps=1)
+    paged = range(card.vbar.memory.data_ptr(), card.vbar.memory.data_ptr() + card.vbar.max_size)
+    assert seen[:12] == seen[12:] and all(any(address in paged for address in block) for block in seen)
+
+
+@on_the_cpu
 def test_a_block_whose_pages_were_a_slot_is_filled_again(monkeypatch, link):
     expected, model = DEEP.sample(dense(), steps=1), dense()
     card = pager.small_card(monkeypatch, model, 1.0)

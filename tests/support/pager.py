@@ -13,9 +13,10 @@ from comfy.memory_management import vram_aligned_size
 from comfy.model_patcher import LowVramPatch
 
 from comfyui_dyno.nodes.engine.streaming import run as streaming
+from comfyui_dyno.nodes.engine.streaming import text_encoder
 from comfyui_dyno.nodes.host import dynamic_vram, transfers
 
-PAGE = 1 << 16
+PAGE = 1 << 13
 LOST = 0xFF  # as floats of any width, these bytes are NaN
 
 
@@ -71,8 +72,8 @@ class Vbar:
 class LateLink(transfers.Link):
     """A copy lands only when it is waited for."""
 
-    def __init__(self, *args):
-        super().__init__(*args)
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
         self.queue, self.done = [], 0
 
     def copy(self, work, after, pinned_bytes=0):
@@ -100,7 +101,8 @@ def small_card(monkeypatch, model, share):
             return self.vbar.memory[span[0] - Vbar.base_addr :][: span[1]]
 
         def room(self):
-            return card.room - streaming.run_of(model.model).streamer.allocated_bytes
+            run = streaming.run_of(model.model)
+            return card.room - (run.streamer.allocated_bytes if run else 0)
 
     def load(patchers, **_):
         for patcher in [patcher for patcher in patchers if patcher.model is model.model]:
@@ -117,7 +119,7 @@ def small_card(monkeypatch, model, share):
                     layer.weight_lowvram_function = (
                         LowVramPatch(key, patcher.patches) if key in patcher.patches else None
                     )
-                elif not list(layer.children()):
+                elif layer._parameters and not layer._modules:
                     layer.to(patcher.load_device)
             for callback in patcher.get_all_callbacks("on_load_after"):
                 callback(patcher, patcher.load_device, 0, False, False)
@@ -132,8 +134,9 @@ def small_card(monkeypatch, model, share):
     monkeypatch.setattr(memory, "ensure_pin_budget", lambda size: True)
     monkeypatch.setattr(memory, "pin_memory", pin)
     monkeypatch.setattr(memory, "unpin_memory", lambda tensor: card.pinned.pop(tensor.data_ptr()))
-    monkeypatch.setattr(streaming, "GUESSED_ACTIVATIONS", 0)
-    monkeypatch.setattr(streaming, "pager_of", lambda patcher: Pager(card.vbar, patcher.load_device))
+    for module in (streaming, text_encoder):
+        monkeypatch.setattr(module, "GUESSED_ACTIVATIONS", 0)
+        monkeypatch.setattr(module, "pager_of", lambda patcher: Pager(card.vbar, patcher.load_device))
     return card
 
 

@@ -57,9 +57,9 @@ class Placement:
     def staged_modules(self) -> set[Module]:
         return {module for bundle in self.bundles if bundle.staged for module in bundle.modules}
 
-    def unstage(self) -> None:
-        for bundle in self.every_bundle:
-            bundle.staged, bundle.fetches = None, 0
+    @property
+    def outside_bytes(self) -> int:
+        return self.outside.size if self.outside else 0
 
     def _bundle(self, blocks: list[Block], paths: dict[Module, str]) -> None:
         """Takes each block's modules out of `paths`."""
@@ -97,3 +97,12 @@ class Placement:
             if outdated and bundle.name in self.homes:
                 self.homes[bundle.name].signature = None
         return pager is not None or bool(self.bundles)
+
+
+def placement_of(patcher: Any) -> Placement:
+    return vars(patcher.model).setdefault("dyno_placement", Placement())
+
+
+def unstage_on_detach(patcher: Any, unpatch_all: bool) -> None:
+    for bundle in placement_of(patcher).every_bundle if unpatch_all else ():
+        bundle.staged, bundle.fetches = None, 0

@@ -9,6 +9,7 @@ from itertools import accumulate
 # One block computes from its slot while the next arrives in another. The third takes up the unevenness of the
 # gaps between streamed blocks, so that the link need not idle.
 SLOTS = 3
+GUESSED_ACTIVATIONS = 800 << 20  # until a size has been measured. The pager corrects a guess that is too low
 
 
 def spread(count: int) -> list[int]:

@@ -25,12 +25,11 @@ from ...host.transfers import Link
 from ...host.wrappers import options_of, uncompiled, wrap_model_calls
 from . import feed_forward
 from .findings import streaming_findings
-from .placement import Needs, Placement
-from .plan import SLOTS, make_plan, streaming_from
+from .placement import Needs, Placement, placement_of, unstage_on_detach
+from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
 from .streamer import Streamer
 
 KEY = "dyno.streaming"
-GUESSED_ACTIVATIONS = 800 << 20  # until a size has been measured. The pager corrects a guess that is too low
 REPLAN_BYTES = 64 << 20  # a smaller change in the activations is not worth a new plan
 MOST_RETRIES = 3
 MOST_SIZES = 64
@@ -81,8 +80,7 @@ class Run:
 
     def _room_for_blocks(self, activations: int) -> int:
         assert self.room is not None and self.needs is not None
-        outside = self.placement.outside.size if self.placement.outside else 0
-        return self.room - outside - activations - self.needs.reclaimed
+        return self.room - self.placement.outside_bytes - activations - self.needs.reclaimed
 
     def _needs_of(self, shape: tuple[int, ...]) -> Needs:
         known = self.placement.needs
@@ -211,7 +209,7 @@ def _start(patcher: Any) -> Run | None:
     # Weight hooks change the weights between model calls, and the stock compile node's graph would hold the blocks.
     if patcher.hook_patches or facts.compile_wrapper(patcher):
         return None
-    placement, pager = vars(patcher.model).setdefault("dyno_placement", Placement()), pager_of(patcher)
+    placement, pager = placement_of(patcher), pager_of(patcher)
     if pager is None and not patcher.model.model_lowvram:
         return None
     blocks = find_blocks(patcher.model.diffusion_model)
@@ -236,13 +234,8 @@ def _sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any],
             run.placement.bundles = []  # the host is free to move these tensors now
 
 
-def _on_detach(patcher: Any, unpatch_all: bool) -> None:
-    if unpatch_all and (placement := vars(patcher.model).get("dyno_placement")):
-        placement.unstage()
-
-
 def add_streaming(patcher: Any) -> None:
     if not patcher.get_wrappers(WrappersMP.SAMPLER_SAMPLE, KEY):
         patcher.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _sample)
-        patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+        patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, unstage_on_detach)
         prepare_once(patcher)

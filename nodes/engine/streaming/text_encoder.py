@@ -1,0 +1,72 @@
+"""Places a text encoder's blocks. On a small card the VAE pushes it off in every prompt, and the host would fetch it
+again a layer at a time. Here each block is one copy, and all are sent for before the first one runs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP
+from comfy.sd1_clip import SDClipModel
+
+from ...blocks.discovery import Block, find_blocks
+from ...blocks.hooks import Depth, around_blocks, around_network
+from ...host.dynamic_vram import pager_of
+from ...host.transfers import Link
+from .placement import placement_of, unstage_on_detach
+from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan
+from .streamer import Streamer
+
+KEY = "dyno.text_encoder"
+
+
+class _Hooks(ExitStack):
+    """A text encoder has no wrappers, so it is hooked from each load to the next."""
+
+    def __init__(self, patcher: Any) -> None:
+        super().__init__()
+        self.loader = weakref.ref(patcher)
+
+
+def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (patcher := loader()) is None or patcher.hook_patches or (pager := pager_of(patcher)) is None:
+        return proceed(*args, **kwargs)
+    placement, blocks = placement_of(patcher), find_blocks(patcher.model)
+    if not placement.update(patcher, pager, blocks):
+        return proceed(*args, **kwargs)
+    streamer = Streamer(patcher, placement, pager, Link(patcher.load_device, timed=False))
+
+    def placed(block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with streamer.on_the_card(block.name):
+            return proceed(*args, **kwargs)
+
+    try:
+        streamer.follow(make_plan(streamer.sizes, pager.room() - placement.outside_bytes - GUESSED_ACTIVATIONS), SLOTS)
+        with around_blocks(blocks, Depth.STREAMING, placed):
+            return proceed(*args, **kwargs)
+    finally:
+        streamer.release()
+
+
+def _on_load(patcher: Any, *_: Any) -> None:
+    vars(patcher.model).pop("dyno_hooks", ExitStack()).close()
+    hooks = vars(patcher.model)["dyno_hooks"] = _Hooks(patcher)
+    for encoder in patcher.model.modules():
+        if isinstance(encoder, SDClipModel) and pager_of(patcher) is not None:
+            hooks.enter_context(around_network(encoder, Depth.STREAMING, partial(_encode, hooks.loader)))
+
+
+def _on_detach(patcher: Any, unpatch_all: bool) -> None:
+    hooks = vars(patcher.model).get("dyno_hooks")
+    if hooks is not None and hooks.loader() in (None, patcher):  # every clone is detached as it dies
+        vars(patcher.model).pop("dyno_hooks").close()
+    unstage_on_detach(patcher, unpatch_all)
+
+
+def add_encoder_streaming(patcher: Any) -> None:
+    for event, callback in ((CallbacksMP.ON_LOAD, _on_load), (CallbacksMP.ON_DETACH, _on_detach)):
+        patcher.remove_callbacks_with_key(event, KEY)
+        patcher.add_callback_with_key(event, KEY, callback)

@@ -1,0 +1,54 @@
+"""A text encoder on a model of dynamic VRAM, held to the same encoder when it is resident."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from comfyui_dyno.nodes.engine.streaming import text_encoder
+from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
+from support import pager, tiny_clip
+from support.llama_cpp import encode
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the pager is modelled for the CPU")
+
+
+def with_lora(clip):
+    clip, generator = clip.clone(), torch.Generator().manual_seed(0)
+    layers = clip.patcher.model.dyno_engine.layers
+    changes = {name: torch.randn(layer.weight.shape, generator=generator) / 9 for name, layer in layers.items()}
+    assert clip.add_patches({f"{name}.weight": ("diff", (change,)) for name, change in changes.items()})
+    return clip
+
+
+@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("family", ["t5", "qwen3"])
+def test_an_encoder_that_is_pushed_off_the_card_comes_back_by_block(tmp_path, monkeypatch, family, fits):
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, family)
+    resident, clip = (load_text_encoder((path,), kind) for _ in range(2))
+    expected = [encode(resident), encode(with_lora(resident))]
+    assert not torch.equal(*expected)
+    monkeypatch.setattr(text_encoder, "Link", pager.LateLink)
+    card = pager.small_card(monkeypatch, clip.patcher, float(fits))
+    for turn, patched in enumerate([clip, with_lora(clip), clip, clip]):
+        card.vbar.shrink_to(0)
+        card.vbar.capacity = card.vbar.max_size
+        assert torch.equal(encode(patched), expected[turn == 1])
+    bundles = clip.patcher.model.dyno_placement.bundles
+    assert sorted(card.pinned.values()) == sorted(bundle.size for bundle in bundles) and len(bundles) > 1
+    assert not any(card.vbar.pins.values())
+
+
+def test_the_hooks_do_not_keep_an_encoder_alive(tmp_path, monkeypatch):
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    clip = load_text_encoder((path,), kind)
+    with monkeypatch.context() as small:
+        pager.small_card(small, clip.patcher, 1.0)
+        encode(clip)
+    encoder = clip.cond_stage_model.t5xxl
+    assert "_compiled_call_impl" in vars(encoder)
+    patcher = weakref.ref(clip.patcher)
+    del clip
+    gc.collect()
+    assert patcher() is None and "_compiled_call_impl" not in vars(encoder)
