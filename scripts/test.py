@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,8 @@ def _selects_browser_tests(marks: str, others: list[str]) -> bool:
 
 def main(arguments: list[str]) -> int:
     check_python()
+    # Set-up compiles no module, and each of the tests' servers would compile torch and ComfyUI anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     marks, others = _split(arguments)
     missing = not chromium.is_here()
     if missing and _plainly_selects_browser_tests(marks, others):
