@@ -56,10 +56,15 @@ def test_the_wheel_holds_the_pack_and_cannot_replace_torch(repository, wheel):
     assert needs == ["gguf", "aiohttp", "numpy", "psutil", "pillow", "av"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_the_installed_command_runs_the_demo(repository, wheel, tmp_path, source):
-    site, wanted = tmp_path / "site", wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wanted)
+def installed(wanted, site):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, wanted)
+    files = (path for folder in ("bin", "comfyui_dyno") for path in (site / folder).rglob("*") if path.is_file())
+    return {path.relative_to(site): path.read_bytes() for path in files}
+
+
+def test_a_git_url_installs_what_the_wheel_does_and_its_command_runs_the_demo(repository, wheel, tmp_path):
+    site = tmp_path / "site"
+    assert installed(f"git+{repository.as_uri()}", site) == installed(wheel, tmp_path / "from-wheel")
     environment = os.environ | {
         "PYTHONPATH": str(site),
         "COMFYUI_DIR": str(host.comfyui_dir()),

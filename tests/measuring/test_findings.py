@@ -237,6 +237,7 @@ def test_timings_that_another_program_slowed_throughout_are_not_reported(generat
     assert run["compile"]["saved_ms_per_run"] is None and "compile_wont_repay" not in findings(run)
 
 
+@pytest.mark.real_padding
 def test_what_a_compile_saves_at_one_size_is_not_claimed_for_another(generated):
     generated(0.1)
     model = lever(DynoCompile, dense_model(), cuda_graphs=False)
