@@ -5,7 +5,7 @@
 // workflows take each other's paths.
 
 export const STORAGE_KEY = "dyno.workflows";
-const BY_ID_ALONE = "dyno.runs"; // as Dyno 0.1 kept them
+const BY_ID_ALONE = "dyno.runs"; // as earlier releases kept them
 const KEPT_RUNS = 10; // five a side settle most comparisons
 const KEPT_WORKFLOWS = 100;
 
