@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -42,6 +43,12 @@ def _strict(value: Any) -> Any:
 def to_json(value: Any) -> str:
     """NaN and infinity, which JSON lacks, become null."""
     return json.dumps(_strict(value), allow_nan=False)
+
+
+def try_writing_in(folder: Path) -> None:
+    """Raises the `OSError` that a file there would meet."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"\n")  # a full disk still lets an empty file be made
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -17,7 +17,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...profiling.finding import Finding
 from ..host.journal import journal_of
 from ..host.overlap import overlap_steps
-from ..host.wrappers import set_wrapper
+from ..host.wrappers import set_callback, set_wrapper
 from ..kernels import rope
 from ..kernels.backends import REFERENCE
 from . import routines, workspace
@@ -147,8 +147,7 @@ def add_callbacks(patcher: Any) -> None:
         (CallbacksMP.ON_PRE_RUN, _on_run),
         (CallbacksMP.ON_CLEANUP, _on_cleanup),
     ):
-        patcher.remove_callbacks_with_key(event, KEY)
-        patcher.add_callback_with_key(event, KEY, callback)
+        set_callback(patcher, event, KEY, callback)
     if not patcher.is_clip:
         set_wrapper(patcher, WrappersMP.APPLY_MODEL, KEY, _model_call)
         add_streaming(patcher)

@@ -17,6 +17,7 @@ from torch.nn import Parameter
 from ...profiling.finding import Finding
 from ..host.injections import follow_new_network
 from ..host.journal import journal_of
+from ..host.wrappers import set_callback
 from . import binding, export, lora
 from .binding import engine_of
 from .layer import PackedLinear
@@ -79,9 +80,8 @@ def _on_run(patcher: Any) -> None:
 def add_callbacks(patcher: Any) -> None:
     """After the engine's own, which bind the LoRAs."""
     _make_readable(patcher)
-    for event, callback in ((CallbacksMP.ON_CLONE, _on_clone), (CallbacksMP.ON_PRE_RUN, _on_run)):
-        patcher.remove_callbacks_with_key(event, KEY)
-        patcher.add_callback_with_key(event, KEY, callback)
+    set_callback(patcher, CallbacksMP.ON_CLONE, KEY, _on_clone)
+    set_callback(patcher, CallbacksMP.ON_PRE_RUN, KEY, _on_run)
 
 
 def attach(patcher: Any, source: str, options: binding.Options, findings: list[Finding]) -> None:

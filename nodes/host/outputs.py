@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,7 +14,7 @@ import folder_paths
 from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
-from ...profiling.report import file_stem, write_atomically
+from ...profiling.report import file_stem, try_writing_in, write_atomically
 
 SUBFOLDER = "dyno"
 IN_OUTPUT = " [output]"  # as the host marks a name that is not in the input folder
@@ -30,8 +29,7 @@ def require_room() -> None:
     """Before a measurement, whose result would be lost at its end."""
     try:
         folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder(), buffering=0) as probe:
-            probe.write(b"\n")  # a full disk still lets an empty file be made
+        try_writing_in(folder())
     except OSError as fault:
         raise OSError(
             f"Dyno cannot write in {folder()}: {fault.strerror}. "

@@ -1,4 +1,4 @@
-"""The patcher's wrappers, and the options that travel with a model call."""
+"""The patcher's wrappers and callbacks, and the options that travel with a model call."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ def uncompiled(module: Any) -> Any:
 def set_wrapper(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
     patcher.remove_wrappers_with_key(kind, key)
     patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+def set_callback(patcher: Any, event: str, key: str, callback: Callable[..., Any]) -> None:
+    patcher.remove_callbacks_with_key(event, key)
+    patcher.add_callback_with_key(event, key, callback)
 
 
 def wrap_model_calls(

@@ -6,11 +6,10 @@ import errno
 import os
 import stat
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..report import write_atomically
+from ..report import try_writing_in, write_atomically
 from .errors import UserError
 
 
@@ -62,8 +61,7 @@ def _checked(name: str) -> Destination:
             if not stat.S_ISREG(found.st_mode):
                 return Destination(path, True)
         folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"\n")  # a full disk still lets an empty file be made
+        try_writing_in(folder)
     except OSError as fault:
         raise _unwritable(name, fault) from None
     return Destination(path, False)

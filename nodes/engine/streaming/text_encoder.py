@@ -16,6 +16,7 @@ from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host.dynamic_vram import pager_of
 from ...host.transfers import Link
+from ...host.wrappers import set_callback
 from .placement import placement_of, unstage_on_detach
 from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan
 from .streamer import Streamer
@@ -53,9 +54,11 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
 
 def _on_load(patcher: Any, *_: Any) -> None:
     vars(patcher.model).pop("dyno_hooks", ExitStack()).close()
+    if pager_of(patcher) is None:
+        return
     hooks = vars(patcher.model)["dyno_hooks"] = _Hooks(patcher)
     for encoder in patcher.model.modules():
-        if isinstance(encoder, SDClipModel) and pager_of(patcher) is not None:
+        if isinstance(encoder, SDClipModel):
             hooks.enter_context(around_network(encoder, Depth.STREAMING, partial(_encode, hooks.loader)))
 
 
@@ -67,6 +70,5 @@ def _on_detach(patcher: Any, unpatch_all: bool) -> None:
 
 
 def add_encoder_streaming(patcher: Any) -> None:
-    for event, callback in ((CallbacksMP.ON_LOAD, _on_load), (CallbacksMP.ON_DETACH, _on_detach)):
-        patcher.remove_callbacks_with_key(event, KEY)
-        patcher.add_callback_with_key(event, KEY, callback)
+    set_callback(patcher, CallbacksMP.ON_LOAD, KEY, _on_load)
+    set_callback(patcher, CallbacksMP.ON_DETACH, KEY, _on_detach)

@@ -25,7 +25,7 @@ from ...host import other_packs
 from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
-from ...host.wrappers import OVERRIDE, set_wrapper, uncompiled, wrap_model_calls
+from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
@@ -249,7 +249,6 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
 
     streaming.add_streaming(patcher)
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
-    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    set_callback(patcher, CallbacksMP.ON_DETACH, KEY, _on_detach)
     overlap_steps(patcher)
     return patcher
