@@ -81,6 +81,7 @@ class PackedLinear(Linear):
     the patches from the engine instead, as an `Adapter`."""
 
     kind = "linear"
+    comfy_force_forward = True  # or newer hosts cast a down projection's weight once to look at it, and again to use it
     path = uncompiled_path = Matmul()
     adapter: Adapter | None = None
     scale: Tensor | None = None  # for an 8-bit product

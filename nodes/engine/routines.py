@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...profiling.stages import is_watched
-from ..host.malloc_graph import unrecorded_allocations
 from ..kernels import launcher
 from ..kernels.launcher import ByAddress, Launch
 from ..kernels.selfcheck import Trial, self_check
@@ -268,5 +267,4 @@ class Operands:
             return routine(x, self.tensors, stream)
         if key in _routines:
             return call()
-        with unrecorded_allocations():  # no later call allocates as this one does
-            return _learn(key, call, x, self.tensors, stream)
+        return _learn(key, call, x, self.tensors, stream)

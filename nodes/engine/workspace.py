@@ -10,8 +10,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..host.malloc_graph import unrecorded_allocations
-
 MOST_BYTES = 96 << 20  # more takes so long to fill that Python's time is hidden
 
 
@@ -40,6 +38,5 @@ def borrowed(size: int, device: torch.device, stream: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
     if (owner := (device, stream)) not in _kept.buffers or _kept.buffers[owner].numel() < size:
         _kept.buffers.pop(owner, None)
-        with unrecorded_allocations():
-            _kept.buffers[owner] = torch.empty(size, dtype=torch.uint8, device=device)
+        _kept.buffers[owner] = torch.empty(size, dtype=torch.uint8, device=device)
     return _kept.buffers[owner]

@@ -1,14 +1,37 @@
-"""The Comfy Compiler of newer hosts."""
+"""The Comfy Compiler of ComfyUI 0.35 and later, which records a network's allocations and replays them.
+
+Freeing a tensor in another block than the one that made it is then fatal, and caches, compiled blocks and streamed
+weights all do so. Pausing cannot help: the network opens the recording inside its own forward, after every wrapper.
+"""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import comfy.model_prefetch
+from comfy.cli_args import args
+from comfy.patcher_extension import WrappersMP
+
+from .wrappers import set_wrapper
+
+KEY = "dyno.malloc_graph"
 
 
-def unrecorded_allocations() -> AbstractContextManager[Any]:
-    """ComfyUI 0.35 and later record each block's allocations and replay them. A skipped block, or a tensor
-    that outlives its block, then aborts the process."""
-    return getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)()
+@contextmanager
+def comfy_compiler_off() -> Iterator[None]:
+    """As --disable-comfy-compiler does. The host reads that flag at the start of each forward."""
+    before, args.disable_comfy_compiler = getattr(args, "disable_comfy_compiler", False), True
+    try:
+        yield
+    finally:
+        args.disable_comfy_compiler = before
+
+
+def _sample(executor: Any, *arguments: Any, **named: Any) -> Any:
+    with comfy_compiler_off():
+        return executor(*arguments, **named)
+
+
+def sample_without_comfy_compiler(patcher: Any) -> None:
+    set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, _sample)

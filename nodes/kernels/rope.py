@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from ..host.custom_ops import NAMESPACE
-from ..host.malloc_graph import unrecorded_allocations
 from .selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, kernel_trial, random_source, self_check
 
 in_this_run: dict[Hashable, Verdict] = {}  # so that a check that ran out of memory is not tried in every block
@@ -59,8 +58,7 @@ def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: 
         x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
         return kernel_trial(norm_rope, norm_rope_reference, x, angles, random(width) if norm else None, 1e-6)
 
-    with unrecorded_allocations():
-        return self_check("rotary embedding", trial, MAX_KERNEL_ERROR, device, (dtype, width, norm))
+    return self_check("rotary embedding", trial, MAX_KERNEL_ERROR, device, (dtype, width, norm))
 
 
 def _rms_rope(

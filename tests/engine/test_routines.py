@@ -4,7 +4,6 @@ import ctypes
 import gc
 import itertools
 import weakref
-from contextlib import nullcontext
 from functools import partial
 
 import comfy.model_prefetch
@@ -205,14 +204,6 @@ def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
     FLUX2.sample(model, steps=1)
     (finding,) = (finding for finding in journal.findings if finding.id == "shortcut_refused")
     assert "its result was off by" in finding.evidence
-
-
-def test_newer_hosts_do_not_record_the_call_that_is_noted_down(monkeypatch):
-    pauses, x = [], torch.ones(4, 4, device=DEVICE)
-    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", lambda: nullcontext(pauses.append(1)), False)
-    for _ in range(3):
-        assert torch.equal(by_routine(partial(torch.mm, x, x), x), 4 * x)
-    assert len(pauses) == 1
 
 
 def test_a_routine_keeps_no_tensor(tmp_path, monkeypatch):

@@ -97,7 +97,7 @@ def test_a_back_end_is_told_the_step_the_block_and_the_grid(monkeypatch, traced,
 
     def attend(q, k, v, scale, context):
         told.append(astuple(context))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+        return _by_torch(q, k, v, scale, context)
 
     monkeypatch.setitem(
         attention_backends.BACKENDS, "flash", attention_backends.Backend("flash", attend, ANYWHERE, capturable=False)
@@ -106,3 +106,43 @@ def test_a_back_end_is_told_the_step_the_block_and_the_grid(monkeypatch, traced,
     TINY[family].sample(lever(DynoCompile, model) if compiled else model, steps=3)
     blocks = [block.name for block in find_blocks(model.model.diffusion_model)]
     assert blocks[-1] == last and set(told) == {(step, 3, block, grid) for step in range(3) for block in blocks}
+
+
+@pytest.fixture
+def hosts_own(monkeypatch):
+    """A lossy default, as a flag sets one, that is quicker than every back end."""
+    calls = []
+
+    def attention_comfy_kitchen_int8(*args, **kwargs):
+        calls.append(1)
+        return attention_basic(*args, **kwargs) * 1.03
+
+    monkeypatch.setattr(attention_backends.host, "optimized_attention", attention_comfy_kitchen_int8)
+    monkeypatch.setitem(attention_backends.BACKENDS, "flash", attention_backends.Backend("flash", _by_torch, ANYWHERE))
+    monkeypatch.setattr(
+        selfcheck, "time_calls", lambda call, **_: 1.0 if call.func is attention_backends._hosts else 2.0
+    )
+    return calls
+
+
+def _by_torch(q, k, v, scale, _):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+
+
+def test_the_hosts_default_wins_where_it_is_quicker(hosts_own):
+    _, run = profile(FLUX, lever(DynoAttention, dense_model("flux")), steps=1)
+    assert run["settings"]["attention"]["chosen"] == ["comfyui"] and "forced_attention" not in findings(run)
+    assert len(hosts_own) == 1 + 4  # its trial, and each block
+
+
+def test_forcing_a_slower_back_end_says_what_it_costs(hosts_own):
+    _, run = profile(FLUX, lever(DynoAttention, dense_model("flux"), backend="flash"), steps=1)
+    assert run["settings"]["attention"]["chosen"] == ["flash"]
+    assert "2.000 ms against 1.000" in findings(run)["forced_attention"]["evidence"]
+
+
+def test_a_delicate_call_does_not_get_a_lossy_default(hosts_own):
+    options = lever(DynoAttention, dense_model("flux")).model_options["transformer_options"]
+    q, k, v = torch.randn(3, 1, 5, 64)
+    found = attention_basic(q, k, v, 2, transformer_options=options, low_precision_attention=False)
+    assert relative_error(found, attention_basic(q, k, v, 2)) < 1e-5

@@ -188,23 +188,6 @@ def test_a_cache_that_never_hit_names_a_threshold_that_does(method):
     assert not any(skips(profile(FLUX, cached(model, method, suggested * 0.97), steps=6)[1]))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_newer_hosts_do_not_record_a_cached_call(monkeypatch, method):
-    import contextlib
-
-    paused, seen = [], []
-
-    @contextlib.contextmanager
-    def pause():
-        paused.append(True)
-        yield
-        paused.pop()
-
-    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", pause, raising=False)
-    FLUX.sample(cached(before_each_call(dense_model("flux"), lambda _: seen.append(bool(paused))), method))
-    assert seen == [True] * 3
-
-
 def test_the_default_skips_half_of_the_demo_at_30_db():
     model, positive, _, latent, _ = demo.DynoDemoModel.execute("sailboat").result
     architecture = TINY["flux2"].changed((latent["samples"].shape,), (1, 1, 256))

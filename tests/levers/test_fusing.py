@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from architectures import TINY
 
 from comfyui_dyno.nodes.engine.layer import quantise_op
@@ -134,3 +135,37 @@ def test_a_read_is_not_moved_past_a_change_in_place(graphs, in_place):
     found = kind(block, tuple(inputs.clone()), {}, [], False)
     torch.testing.assert_close(found, block(*inputs.clone()))
     assert (graphs["gate_quantise"], graphs["quantise"]) == ((0, 3) if in_place else (1, 1))
+
+
+def _split_gate(x, weight):
+    gate, up = F.linear(x, weight).chunk(2, dim=-1)
+    return quantise_op(F.silu(gate).mul_(up))[1]
+
+
+def _all_in_place(x, weight):
+    rest, both = F.linear(x, weight).split([16, 48], dim=-1)
+    gate, up = both.chunk(2, dim=-1)
+    gated = F.silu(gate, inplace=True)
+    gated *= up
+    return quantise_op(gated)[1], rest + 1
+
+
+def _gate_read_later(x, weight):
+    both = F.linear(x, weight)
+    gate, up = both.chunk(2, dim=-1)
+    return quantise_op(F.silu(gate, inplace=True).mul_(up))[1], both + 1
+
+
+def _gate_is_an_input(x, weight):
+    return quantise_op(F.silu(x, inplace=True).mul_(F.linear(weight[:4], weight[:32])))[1]
+
+
+@pytest.mark.parametrize(
+    ("block", "fused_gates"), [(_split_gate, 1), (_all_in_place, 1), (_gate_read_later, 0), (_gate_is_an_input, 0)]
+)
+def test_a_swiglu_in_place_is_fused_unless_its_change_can_be_seen(graphs, block, fused_gates):
+    x, weight = torch.randn(4, 32, device=DEVICE), torch.randn(64, 32, device=DEVICE)
+    ours, theirs = x.clone(), x.clone()
+    kind = compiled_kind.CompiledKind("block", block.__name__, compiled_kind.CompileSettings())
+    torch.testing.assert_close((kind(block, (ours, weight), {}, [], False), ours), (block(theirs, weight), theirs))
+    assert graphs["gate_quantise"] == fused_gates

@@ -20,6 +20,7 @@ from ...host.allocator import give_back_memory, used_and_held
 from ...host.dynamic_vram import Pager, pager_of
 from ...host.faults import is_out_of_memory
 from ...host.journal import journal_of
+from ...host.malloc_graph import sample_without_comfy_compiler
 from ...host.preparing import prepare_once
 from ...host.transfers import Link
 from ...host.wrappers import options_of, uncompiled, wrap_model_calls
@@ -239,3 +240,4 @@ def add_streaming(patcher: Any) -> None:
         patcher.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _sample)
         patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, unstage_on_detach)
         prepare_once(patcher)
+        sample_without_comfy_compiler(patcher)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...host import dynamic_vram
 from ...host.dynamic_vram import Pager, Span
-from ...host.malloc_graph import unrecorded_allocations
 from ...host.transfers import Link, Pinned, PinRefused, Ticket
 from .bundle import Bundle, Place
 from .placement import Placement
@@ -66,8 +65,7 @@ class Streamer:
             if pinned is not None:  # back from the card, so that no later fetch has to cast or merge
                 pinned.bytes.copy_(place.bytes, non_blocking=True)
 
-        with unrecorded_allocations():
-            arrival = self.link.copy(load, after)
+        arrival = self.link.copy(load, after)
         bundle.staged, bundle.fetches = pinned, bundle.fetches + 1
         return arrival
 
@@ -111,8 +109,7 @@ class Streamer:
         elif self.pager:
             self.pager.keep_up_to(None)
         if memory is None:  # the pager makes room for the allocator at any cost
-            with unrecorded_allocations():
-                memory = torch.empty(size, dtype=torch.uint8, device=self.link.device)
+            memory = torch.empty(size, dtype=torch.uint8, device=self.link.device)
         self.slots = list(memory.view(plan.slots, plan.slot_bytes))
         self.freed, self.arrived = [self.link.computed()] * plan.slots, [None] * plan.slots
         self.schedule = Schedule(self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots)

@@ -15,6 +15,7 @@ from comfy.sd1_clip import SDClipModel
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host.dynamic_vram import pager_of
+from ...host.malloc_graph import comfy_compiler_off
 from ...host.transfers import Link
 from ...host.wrappers import set_callback
 from .placement import placement_of, unstage_on_detach
@@ -46,7 +47,7 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
 
     try:
         streamer.follow(make_plan(streamer.sizes, pager.room() - placement.outside_bytes - GUESSED_ACTIVATIONS), SLOTS)
-        with around_blocks(blocks, Depth.STREAMING, placed):
+        with comfy_compiler_off(), around_blocks(blocks, Depth.STREAMING, placed):
             return proceed(*args, **kwargs)
     finally:
         streamer.release()

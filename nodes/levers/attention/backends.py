@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from comfy.ldm.modules import attention as host
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,6 +20,7 @@ from .context import Context
 
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
 _CHECKED_QUERIES = 32
+_LOSSLESS = re.compile(r"_(basic|sub_quad|split|xformers|pytorch|flash)$")  # of the host's functions
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -72,10 +75,28 @@ BACKENDS = {
 }
 
 
+HOSTS = "comfyui"
+EXACT = "exact"  # auto, for a call that the network marks as too delicate for low precision
+
+
+def _hosts(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Context) -> Tensor:
+    scaled = {} if scale is None else {"scale": scale}
+    return host.optimized_attention(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True, **scaled)
+
+
+def hosts_default() -> Backend:
+    """What would run without Dyno. If a flag has made that a lossy one, the user has asked for it."""
+    name = getattr(host.optimized_attention, "__name__", "")
+    return Backend(HOSTS, _hosts, dict.fromkeys(("cuda", "cpu", "xpu", "mps"), _ANY), lossy=not _LOSSLESS.search(name))
+
+
 def entrants(choice: str, lossy: bool) -> list[Backend]:
-    if choice != "auto":
-        return [BACKENDS[choice]]
-    return [backend for backend in BACKENDS.values() if backend.installed and (lossy or not backend.lossy)]
+    """The host's default runs beside a forced back end too, to show what forcing costs."""
+    own = [backend for backend in BACKENDS.values() if backend.installed and (lossy or not backend.lossy)]
+    default = hosts_default()
+    if choice == EXACT:
+        return [backend for backend in (*own, default) if not backend.lossy]
+    return [*(own if choice == "auto" else [BACKENDS[choice]]), default]
 
 
 def race(
@@ -93,7 +114,11 @@ def race(
     def verdict(backend: Backend) -> Verdict:
         if constraint := backend.constraint(q):
             return Verdict(backend.name, constraint)
-        bound, case = MAX_LOSSY_ERROR if backend.lossy else MAX_ERROR, (q.shape, k.shape, q.dtype)
+        bound, default = (
+            MAX_LOSSY_ERROR if backend.lossy else MAX_ERROR,
+            getattr(host.optimized_attention, "__name__", ""),
+        )
+        case = q.shape, k.shape, q.dtype, scale, default
         return self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only=False)
 
     return sorted(map(verdict, backends), key=lambda verdict: (verdict.ms is None, verdict.ms))

@@ -19,13 +19,15 @@ from ...blocks.hooks import Depth, around_blocks
 from ...host import other_packs
 from ...host.custom_ops import opaque_operator
 from ...host.journal import journal_of
+from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
-from .backends import BACKENDS, as_row, entrants, race
+from .backends import BACKENDS, EXACT, HOSTS, as_row, entrants, hosts_default, race
 from .context import Context, token_grid
 from .uncompiled import host_attention
 
 KEY = "dyno.attention"
 CHOICES = ("auto", *BACKENDS)
+_NOTICEABLY_SLOWER = 1.1
 
 # Of the run that is sampling now. Compiled code reaches them through an operator, which takes no objects.
 races: dict[Hashable, dict[str, Any]] = {}
@@ -34,16 +36,16 @@ context = Context()
 
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
     verdicts = race(entrants(choice, lossy), q, k, v, scale, context)
-    chosen = None if verdicts[0].problem else verdicts[0].path
+    chosen = next((v.path for v in verdicts if not v.problem and choice in ("auto", EXACT, v.path)), None)
     return {"q": list(q.shape), "k": list(k.shape), "chosen": chosen, "tried": list(map(as_row, verdicts))}
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> Tensor:
-    if (key := (q.shape, k.shape, q.dtype, q.device, choice, lossy)) not in races:
+    if (key := (q.shape, k.shape, q.dtype, q.device, scale, choice, lossy)) not in races:
         races[key] = _race(q, k, v, scale, choice, lossy)
     if (chosen := races[key]["chosen"]) is None:
         return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
-    return BACKENDS[chosen].attend(q, k, v, scale, context)
+    return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, context)
 
 
 def _tokens_first(q: Tensor) -> Tensor:
@@ -91,12 +93,10 @@ class _Override:
             return host_attention(default, q, k, v, heads, mask, *args, **kwargs)
         if not kwargs.get("skip_reshape"):
             q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
-        lossy_allowed = kwargs.get("low_precision_attention", True)
-        backend = (
-            self.backend if lossy_allowed or self.backend == "auto" or not BACKENDS[self.backend].lossy else "auto"
-        )
+        may_be_lossy = self.backend == "auto" or BACKENDS[self.backend].lossy
+        backend = EXACT if may_be_lossy and not kwargs.get("low_precision_attention", True) else self.backend
         attend = _attention_op if torch.compiler.is_compiling() else _attend
-        out = attend(q, k, v, kwargs.get("scale"), backend, self.lossy and lossy_allowed)
+        out = attend(q, k, v, kwargs.get("scale"), backend, self.lossy)
         return out if kwargs.get("skip_output_reshape") else out.transpose(1, 2).flatten(2)
 
 
@@ -112,6 +112,8 @@ class _Run:
     def __init__(self, override: _Override, network: Any) -> None:
         self.override, self.network, self.blocks = override, uncompiled(network), find_blocks(network)
         self.shared_with_another_pack = False
+        self.preferred = layers_with_preferred_attention(self.network)
+        self.steps_aside = bool(self.preferred) and override.backend == "auto"
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context.block = block.name
@@ -122,13 +124,41 @@ class _Run:
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = options_of(args, kwargs)
+        if self.steps_aside:
+            if isinstance(ours := options.get(OVERRIDE), _Override):
+                del options[OVERRIDE]
+                options.update({OVERRIDE: ours.previous} if ours.previous else {})
+            return executor(*args, **kwargs)
         if other_packs.attention_override(options):  # it may have been set after ours, or for this call alone
             options[OVERRIDE], self.shared_with_another_pack = self.override.over(options[OVERRIDE]), True
         context.grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
         with around_blocks(self.blocks, Depth.ATTENTION, self._block):
             return executor(*args, **kwargs)
 
+    def _preference(self) -> Finding:
+        evidence = f"It names one for {self.preferred} layers, and ComfyUI ignores that under any attention node."
+        if self.steps_aside:
+            title = "Dyno Attention left this checkpoint its own attention"
+            return Finding("attention_left_to_checkpoint", title, evidence, "None is needed.")
+        title = f"{self.override.backend} ran in place of this checkpoint's own attention, which may be quicker"
+        return Finding("attention_overrules_checkpoint", title, evidence, "Set backend to auto.")
+
+    def _cost_of_forcing(self, run: list[dict[str, Any]]) -> list[Finding]:
+        for shape in run:
+            ms = {row["backend"]: row["ms"] for row in shape["tried"]}
+            ours, hosts = ms.get(shape["chosen"]), ms.get(HOSTS)
+            if ours and hosts and ours > _NOTICEABLY_SLOWER * hosts:
+                title = f"{shape['chosen']} is slower here than ComfyUI's own attention"
+                evidence = f"For the shape {shape['q']} it took {ours:.3f} ms against {hosts:.3f}."
+                return [Finding("forced_attention", title, evidence, "Set backend to auto.")]
+        return []
+
     def findings(self, run: list[dict[str, Any]]) -> list[Finding]:
+        if self.steps_aside:
+            return [self._preference()]
+        return ([self._preference()] if self.preferred else []) + self._failures(run) + self._cost_of_forcing(run)
+
+    def _failures(self, run: list[dict[str, Any]]) -> list[Finding]:
         if not run:
             evidence = (
                 "Another pack's attention override computed every call itself."
@@ -139,7 +169,7 @@ class _Run:
             title, remedy = "Dyno Attention changed nothing", "Bypass it for this model."
             return [Finding("attention_unused", title, evidence, remedy)]
         if failed := next((race for race in run if race["chosen"] is None), None):
-            first = failed["tried"][0]
+            first = next(row for row in failed["tried"] if row["problem"])
             evidence = f"For the shape {failed['q']}, {first['backend']} failed: {first['problem']}."
             auto = self.override.backend == "auto"
             remedy = "None is needed." if auto else "Set backend to auto, or install that back end for your torch."

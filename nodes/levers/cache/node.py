@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ...host.malloc_graph import sample_without_comfy_compiler
 from ..inputs import model_input
 from .first_block import REMEDY, FirstBlock, obstacle
 from .forecast import forecast
@@ -73,4 +74,6 @@ class DynoCache(io.ComfyNode):
         model.model_options["dyno_block_cache"] = method == "first_block"
         settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips or DEFAULT_MAX_SKIPS[method])
         add_cache(model, settings, FirstBlock if method == "first_block" else lambda _: forecast)
+        if method == "first_block":
+            sample_without_comfy_compiler(model)
         return io.NodeOutput(model)

@@ -13,7 +13,6 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...host.journal import journal_of
-from ...host.malloc_graph import unrecorded_allocations
 from ...host.other_packs import patch_names
 from ...host.overlap import overlap_steps
 from ...host.wrappers import options_of, set_wrapper, wrap_model_calls
@@ -68,8 +67,7 @@ class _Run:
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         call = Call(self, executor, args, kwargs)
-        with unrecorded_allocations():
-            output = self.method(call)
+        output = self.method(call)
         decision = {"skipped": call.skipped, "distance": call.distance, "allowed": call.allowed}
         self.skips_in_a_row[call.key] = self.skips_in_a_row[call.key] + 1 if call.skipped else 0
         journal_of(executor.class_obj).events.append(decision)

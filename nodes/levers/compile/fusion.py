@@ -51,6 +51,26 @@ def _undisturbed(first: Node, last: Node | None = None) -> bool:
     return True
 
 
+def _is_private(node: Any) -> bool:
+    """Whether its one user alone can see its memory: it is a layer's or an activation's result, or a part of one."""
+    if not isinstance(node, Node) or len(node.users) != 1:
+        return False
+    if node.target is operator.getitem and _name(parts := node.args[0]) in ("chunk", "split"):
+        return _is_private(parts.args[0])  # type: ignore[union-attr]
+    return _name(node) in ("silu", "linear", f"{NAMESPACE}.linear") and not _writes(node)
+
+
+def _gate_out_of_place(product: Node) -> None:
+    """The host writes many a SwiGLU in place, to save memory. No pattern matches that, and no read may move past it."""
+    silu, up = product.args
+    if not isinstance(silu, Node) or _name(silu) != "silu" or not _same_kind(up, silu):
+        return
+    if _writes(silu) and _is_private(silu.args[0]):
+        silu.args, silu.kwargs = silu.args[:1], {}
+    if _is_private(silu):
+        product.op, product.target = "call_function", operator.mul
+
+
 def _without_idle_cast(node: Any) -> Any:
     while _name(node) == "to" and (source := _value(node.args[0])) is not None:
         if (source.dtype, source.device) != (_value(node).dtype, _value(node).device):
@@ -199,6 +219,9 @@ class _Rewriter:
 def rewrite(module: GraphModule, refusals: dict[str, Verdict]) -> None:
     """Notes in `refusals` each kernel that failed its self-check."""
     rewriter = _Rewriter(module, refusals)
+    for node in module.graph.nodes:
+        if _name(node) in ("mul_", "imul") and len(node.args) == 2:
+            _gate_out_of_place(node)
     for node in module.graph.find_nodes(op="call_function", target=quantise_op):
         rewriter.shared_input(node)
     for node in list(module.graph.nodes):

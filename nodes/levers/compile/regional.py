@@ -25,6 +25,7 @@ from ...host import other_packs
 from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
+from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.override import is_capturable
@@ -236,7 +237,7 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
         graphs.start_run()
         run, journal = _Run(actual, guider.model_patcher, graphs), journal_of(model)
         journal.settings["compile"] = asdict(actual)
-        if attention.chunked_is_the_default():
+        if attention.chunked_is_the_default() and not layers_with_preferred_attention(run.network):
             extra_args["model_options"]["transformer_options"].setdefault(OVERRIDE, attention.host_attention)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...blocks.discovery import find_blocks, main_stacks
 from ...engine.matmul import FEWEST_FAST_ROWS
-from ...host.malloc_graph import unrecorded_allocations
+from ...host.malloc_graph import sample_without_comfy_compiler
 from ..sampling_setup import Setup, without_levers
 
 
@@ -48,7 +48,7 @@ def layer_inputs(model: Any, setup: Setup, block_name: str, step: int) -> dict[s
     def watch(executor: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Any:
         if float(sigma.max()) > sigmas[step - 1] * (1 + 1e-6):
             return executor(x, sigma, *args, **kwargs)
-        with ExitStack() as hooks, unrecorded_allocations():
+        with ExitStack() as hooks:
             for name, layer in block.named_modules():
                 if hasattr(layer, "in_features"):
                     hooks.enter_context(layer.register_forward_pre_hook(lambda m, a, name=name: keep(name, m, a)))
@@ -61,6 +61,7 @@ def layer_inputs(model: Any, setup: Setup, block_name: str, step: int) -> dict[s
 
     model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, note_sigmas)
     model.add_wrapper(WrappersMP.APPLY_MODEL, watch)
+    sample_without_comfy_compiler(model)
     with suppress(_Seen):
         setup.sample(model)
     if not seen:
