@@ -165,7 +165,7 @@ def _compiling(seen: _Evidence) -> Iterator[Finding]:
             "erratic_steps", "Steps are erratic because the model keeps compiling", evidence.strip(), remedy, sum(late)
         )
     elif reasons:
-        remedy = "It is paid once. If sizes or prompts change often, turn on dynamic in Dyno Compile."
+        remedy = "It is paid once. If sizes change often, turn on dynamic in Dyno Compile."
         yield Finding("recompiled", "The model was compiled again", f"{reasons}.", remedy, compile["ms"])
     if compile.get("fallbacks"):
         remedy = compile.get("remedy") or "Restart ComfyUI, and use Dyno Compile with dynamic on."

@@ -18,6 +18,7 @@ class Quirks:
     spans: Callable[[dict[str, Any]], list[slice]] | None = None
     skippable: bool = True
     worth_compiling: bool = True
+    takes_token_counts: bool = False  # as integers, which only a compile for any size leaves free
     # The options that matter to this call. Compiled code is specialised on each one that the block reads.
     own_options: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
@@ -38,7 +39,7 @@ def _without_other_blocks_patches(options: dict[str, Any]) -> dict[str, Any]:
 QUIRKS = {
     # A hundredth of the step, and it would be compiled again for each length of prompt.
     "comfy.ldm.hunyuan_video.model.TokenRefinerBlock": Quirks(worth_compiling=False),
-    "comfy.ldm.minimax.model.DiTBlock": Quirks(spans=_audio_and_video),
+    "comfy.ldm.minimax.model.DiTBlock": Quirks(spans=_audio_and_video, takes_token_counts=True),
     # A UNet's blocks lie between convolutions, at several sizes.
     "comfy.ldm.modules.attention.BasicTransformerBlock": Quirks(
         skippable=False, own_options=_without_other_blocks_patches

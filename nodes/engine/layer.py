@@ -11,6 +11,7 @@ from typing import Any
 import comfy.ops
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Parameter
 
 from ...profiling.stages import kind_of_layer, stage
@@ -161,7 +162,8 @@ class PackedLinear(Linear):
             untouched = not self.weight_lowvram_function and uncast_weights(self, x.device, x.dtype)
             out = self._repeat(x, *untouched) if untouched else None  # most calls, so it is asked first
             return self.run(x, None, x.dtype, self.uncompiled_path) if out is None else out
-        if self.quantise_in_graph and x.numel() >= matmul.FEWEST_FAST_ROWS * self.in_features:
+        # Where the rows are dynamic, a guard on their number would compile again for a very short prompt.
+        if self.quantise_in_graph and not statically_known_true(x.numel() < matmul.FEWEST_FAST_ROWS * self.in_features):
             codes, scale = quantise_op(x)
             return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
         return _linear_op(x, None, self.handle, self.out_features, x.dtype)

@@ -101,9 +101,10 @@ def test_what_compiles_again_and_what_does_not(traced, tmp_path):
     assert_clean(run(), 2)
     assert_clean(run(seed=1), 0)
     assert_clean(run(strength=0.3), 0)
-    longer = run(FLUX.changed(FLUX.latents, (1, 21, 256)))
-    assert_clean(longer, 2)
-    assert "its inputs changed from" in findings(longer)["recompiled"]["evidence"]
+    assert_clean(run(FLUX.changed(FLUX.latents, (1, 21, 256))), 0)
+    larger = run(FLUX.changed(((1, 16, 10, 10),), FLUX.context))
+    assert_clean(larger, 1)  # the single blocks' one stream has been dynamic from the start
+    assert "its inputs changed from" in findings(larger)["recompiled"]["evidence"]
     assert_clean(run(FLUX.changed(((1, 16, 12, 10),), (1, 33, 256))), 0)
     assert_clean(run(), 0)
 

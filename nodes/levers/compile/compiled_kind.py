@@ -6,19 +6,21 @@ import types
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management
 import torch
 
 from ....profiling.compile_watch import compile_ms
-from ...blocks.arguments import OPTIONS, Arguments, copied_call, outer_tensors
+from ...blocks.arguments import OPTIONS, Arguments, copied_call
 from ...engine import workspace
 from ...host.faults import causes, is_out_of_memory, is_passing
+from ...host.progress_text import show_progress
 from ...kernels.selfcheck import Verdict
 from .fusion import rewrite
 from .speedup import Speedup, time_speedup
+from .token_axes import Axes, Lengths, call_tensors, marked, token_axes
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,16 @@ class CompiledKind:
     def __init__(self, name: str, identity: str, settings: CompileSettings) -> None:
         self.name, self.settings = name, settings
         self.title = f"{name}_{zlib.crc32(identity.encode()):08x}"
-        self.functions: dict[bool, Callable[..., Any]] = {}
-        self.first_shapes: list[list[int]] | None = None
+        self.axes: dict[tuple[int, ...], Axes] = {}  # by the ranks of a call's tensors
+        self.shapes: list[torch.Size] = []  # of the last call that ended
+        self.is_compiling = False
         self.total_ms = 0.0
         self.speedup: Speedup | None = None
         self.no_room_to_time = False
         self.failure: str | None = None
         self.failed_in_passing = False
         self.refusals: dict[str, Verdict] = {}  # of fused kernels that failed their self-check
-        self.has_run: set[bool] = set()  # which of the functions have
+        self.has_run = False
         self.has_breaks = False
         self.reads_options = False  # a tensor in `transformer_options`
 
@@ -60,7 +63,14 @@ class CompiledKind:
     def deserves_another_try(self) -> bool:
         return self.failed_in_passing or not all(verdict.lasting for verdict in self.refusals.values())
 
+    def _stage(self, doing: str) -> None:
+        """torch cannot be stopped inside a stage, so Cancel is heard between them."""
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        self.is_compiling = True
+        show_progress(f"Dyno Compile: {doing} {self.name}")
+
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        self._stage("checking kernels for")
         sources = (str(node.target) for node in graph.graph.find_nodes(op="placeholder"))
         self.reads_options |= any(OPTIONS in source for source in sources)
         self.has_breaks |= getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
@@ -69,49 +79,56 @@ class CompiledKind:
             "coordinate_descent_tuning": self.settings.coordinate_descent,
             "max_autotune": self.settings.max_autotune,
         }
+        self._stage("generating code for")
         return generate_code(graph, inputs, {name: True for name, on in options.items() if on})
 
-    def _function(self, dynamic: bool) -> Callable[..., Any]:
-        if dynamic not in self.functions:
-            # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
-            name = self.title + "_any_size" * dynamic
-            own = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
-            self.functions[dynamic] = torch.compile(own, dynamic=dynamic, backend=self._backend)
-        return self.functions[dynamic]
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
+        own = types.FunctionType(_call.__code__.replace(co_name=self.title), _call.__globals__, self.title)
+        # With None, whatever is not marked is static until it first changes.
+        return torch.compile(own, dynamic=self.settings.dynamic or None, backend=self._backend)
+
+    def _compiled(self, axes: Axes, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = marked((args, kwargs), axes)
+        return self._function(module, *args, **kwargs)
 
     def _time(self, module: Any, compiled: Callable[..., Any], arguments: Arguments) -> None:
         args, kwargs = copied_call(module, arguments)
         try:
             compiled(module, *args, **kwargs)
             del args, kwargs  # the timing sets the run's peak of memory
+            self._stage("timing")
             with workspace.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
                 self.speedup = time_speedup(module, partial(compiled, module), arguments)
         except comfy.model_management.OOM_EXCEPTION:
             self.no_room_to_time = True  # the real call needs less
 
     def __call__(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool
-    ) -> Any:
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool,
+        lengths: Lengths | None = None,
+    ) -> Any:  # fmt: skip
         """`time_it` allows extra calls of the module, on copies of its arguments."""
         if self.failure:
             return module(*args, **kwargs)
-        shapes = [list(tensor.shape) for tensor in outer_tensors((args, kwargs))]
-        self.first_shapes = self.first_shapes or shapes
-        # The first size gets code of its own, which is the quickest. Every other size shares one more graph.
-        dynamic = self.settings.dynamic or shapes != self.first_shapes
-        if dynamic and self.functions and dynamic not in self.functions:
-            recompiles.append(
-                f"{self.name}: its inputs changed from {self.first_shapes} to {shapes}, so it now takes any size"
-            )
-        compiled, before, untouched = self._function(dynamic), compile_ms(), (args, kwargs)
+        tensors = call_tensors((*args, *kwargs.values()))
+        shapes, ranks = [tensor.shape for tensor in tensors], tuple(tensor.ndim for tensor in tensors)
+        if ranks not in self.axes:  # once, since other marks would be another graph
+            self.axes[ranks] = token_axes(tensors, lengths or Lengths())
+        compiled, before, untouched = partial(self._compiled, self.axes[ranks]), compile_ms(), (args, kwargs)
         try:
+            if not self.has_run:
+                self._stage("tracing")
             # After a graph break it may fail to compile when the block has already changed its inputs.
             if time_it and self.speedup is None and not self.no_room_to_time:
                 self._time(module, compiled, untouched)
-            elif dynamic not in self.has_run:
+            elif not self.has_run or (self.has_breaks and shapes != self.shapes):
                 untouched = copied_call(module, untouched)
             result = compiled(module, *args, **kwargs)
-            self.has_run.add(dynamic)
+            if self.has_run and shapes != self.shapes and compile_ms() > before:
+                old, new = ([list(shape) for shape in call] for call in (self.shapes, shapes))
+                recompiles.append(f"{self.name}: its inputs changed from {old} to {new}")
+            self.has_run, self.shapes = True, shapes
             return result
         except (torch._dynamo.exc.TorchDynamoException, OSError, ImportError) as fault:
             if is_out_of_memory(fault):
@@ -123,3 +140,6 @@ class CompiledKind:
             return module(*untouched[0], **untouched[1])
         finally:
             self.total_ms += compile_ms() - before
+            if self.is_compiling:
+                self.is_compiling = False
+                show_progress(f"Dyno Compile: {self.name} took {(compile_ms() - before) / 1e3:.0f} s")

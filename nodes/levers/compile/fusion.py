@@ -21,6 +21,7 @@ _IN_PLACE = {
     "setitem",
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or")),
 }
+_ON_SIZES = ("not_", "and_", "or_")  # Python's operators, which a dynamic graph applies to its sizes
 
 
 def _name(node: Any) -> str:
@@ -38,7 +39,7 @@ def _value(node: Any) -> Any:
 def _writes(node: Node) -> bool:
     name = _name(node)
     flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace") or (name == "silu" and True in node.args)
-    return bool(flagged) or name in _IN_PLACE or name.endswith("_")
+    return bool(flagged) or name in _IN_PLACE or (name.endswith("_") and name not in _ON_SIZES)
 
 
 def _undisturbed(first: Node, last: Node | None = None) -> bool:

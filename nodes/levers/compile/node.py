@@ -31,7 +31,7 @@ class DynoCompile(io.ComfyNode):
                 ),
                 switch(
                     "dynamic",
-                    "Compile for any size from the start. Otherwise that happens when the size first changes.",
+                    "Compile for any size from the start. Otherwise a new size compiles once. A new prompt never does.",
                 ),
                 switch(
                     "coordinate_descent",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -28,11 +29,13 @@ from ...host.overlap import overlap_steps
 from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
+from ..attention.context import token_grid
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs
 from .remedies import remedy_for
 from .speedup import size_of
+from .token_axes import Lengths
 
 KEY = "dyno.compile"
 STOCK_KEY = "torch.compile"
@@ -42,6 +45,8 @@ _kinds: dict[str, CompiledKind] = {}
 
 
 def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
+    if quirks_of(module).takes_token_counts:
+        settings = replace(settings, dynamic=True)
     layout = [(key, tuple(p.shape), p.dtype) for key, p in module.named_parameters()]
     identity = f"{type(module).__module__} {type(module).__name__} {name} {layout} {settings}"
     if identity not in _kinds or _kinds[identity].deserves_another_try:
@@ -70,6 +75,7 @@ class _Run:
         self.replays: Counter[str] = Counter()
         self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
         self.recompiles: list[str] = []
+        self.lengths = Lengths()  # of this model call
         self.eager: dict[str, str] = {}  # blocks that ran uncompiled, and why
         self.not_whole: str | None = None  # why scope = model compiled by block
 
@@ -127,7 +133,9 @@ class _Run:
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             time_it = alone and kind.speedup is None and is_data((args, kwargs))
             with attention.deferring_to(given):
-                return kind(module, *with_options(module, (args, kwargs), traced), self.recompiles, time_it)
+                return kind(
+                    module, *with_options(module, (args, kwargs), traced), self.recompiles, time_it, self.lengths
+                )
 
         replayed = self._replayed(block, options, run, bare) if alone else None
         result = run(*bare) if replayed is None else replayed
@@ -145,7 +153,7 @@ class _Run:
             else:
                 self._count(self.whole, bare := with_options(self.network, (args, kwargs), {}))
                 with placing.everything_in_place() if placing else ExitStack():
-                    return self.whole(self.network, args, kwargs, self.recompiles, is_data(bare))
+                    return self.whole(self.network, args, kwargs, self.recompiles, is_data(bare), self.lengths)
             journal_of(self.model).settings["compile"] = asdict(replace(self.settings, scope="blocks"))
         if self.settings.cuda_graphs:
             self.graphs.start_call(self.device, placing)
@@ -161,6 +169,9 @@ class _Run:
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if executor.class_obj is not self.model:  # a copy on another GPU
             return executor(*args, **kwargs)
+        grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
+        text = kwargs.get("c_crossattn", args[3] if len(args) > 3 else None)
+        self.lengths = Lengths(math.prod(grid or [0]), text.shape[1] if isinstance(text, Tensor) else 0)
         limit = torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
         with limit, around_network(self.network, Depth.COMPILE, self._network):
             return executor(*args, **kwargs)
