@@ -96,6 +96,8 @@ def _on_load(patcher: Any, *_: Any) -> None:
 
 def _on_hooks(patcher: Any, hooks: Any) -> None:
     patcher.cached_hook_patches.clear()  # they are dense, and cannot be copied into a packed weight
+    for name in engine_of(patcher).layers:  # it has not changed, and writing it back into a mapped file would be fatal
+        patcher.hook_backup.pop(f"{name}.weight", None)
     engine_of(patcher).bind(patcher, hooks)
 
 

@@ -225,7 +225,7 @@ class PackedLinear(Linear):
             with stage("reshape"):
                 return out.view(*x.shape[:-1], out.shape[-1])
 
-        if not path.uncompiled or path.backend is REFERENCE:
+        if not path.is_repeatable:
             return multiply()
         form = form_of(params.plan), path.precision, lora and lora[0].shape, dtype, x.device
         # The bias is first, for `_repeat`.

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from ...profiling.stages import stage
-from ..formats import nvfp4
 from ..kernels import quantise
 from ..kernels.backends import REFERENCE, Backend
 from ..kernels.packed_weight import LowRank, PackedWeight, Segment
+from ..kernels.scaled_mm import torch_scaled_mm
+from . import four_bit
 
 EIGHT_BIT = {"fp8": quantise.FP8, "int8": torch.int8}
+TORCH = "torch._scaled_mm"
+RIVALS = {"fp8": TORCH, "int8": four_bit.KITCHEN}  # of our own kernel
 _STORED_AS = {"fp8": "e4m3", "int8": "int8"}
 # Fewer rows than this are modulation vectors: sensitive, and too small to gain anything.
 FEWEST_FAST_ROWS = 9
@@ -23,13 +26,25 @@ Quantised = tuple[Tensor, Tensor]  # 8-bit codes and row scales
 
 
 class Matmul(NamedTuple):
-    precision: str = "exact"  # exact, fp8, int8 or fp4
+    precision: str = "exact"  # exact, fp16, fp8, int8 or 4bit
     backend: Backend = REFERENCE
     uncompiled: bool = False  # Python launches each kernel in each step
+    vendor: str = ""  # whose kernel multiplies, if it is not the back end's
 
     @property
     def name(self) -> str:
-        return f"{self.precision} ({self.backend.name})"
+        return f"{self.precision} ({self.vendor or self.backend.name})"
+
+    @property
+    def is_emulated(self) -> bool:
+        """It rounds as its precision does, and then multiplies in float32."""
+        by_reference = self.precision in EIGHT_BIT and self.backend is REFERENCE
+        return self.vendor == four_bit.EMULATED if self.vendor else by_reference
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a routine can see all that it launches."""
+        return self.uncompiled and self.backend is not REFERENCE and not self.vendor
 
 
 def supports(weight: PackedWeight, product: str) -> bool:
@@ -38,7 +53,7 @@ def supports(weight: PackedWeight, product: str) -> bool:
     rows, cols = weight.shape
     if weight.activations == "never" or rows % 16 or cols % 16:
         return False
-    return product != "fp4" or (weight.format == "nvfp4" and len(weight.segments) == 1)
+    return product != "4bit" or four_bit.supports(weight)
 
 
 def _ready_to_multiply(weight: PackedWeight, product: str) -> bool:
@@ -103,22 +118,31 @@ def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank |
         return torch.nn.functional.linear(x, matrix, bias)
 
 
-def _four_bit(x: Tensor, weight: PackedWeight, bias: Tensor | None, branch: LowRank | None, kernels: Any) -> Tensor:
-    (segment,) = weight.segments
-    assert segment.scales is not None and segment.row_scale is not None
-    if segment.col_scale is not None:
-        with stage("input scale"):
-            x = x * segment.col_scale.to(x.dtype)
-    with stage("activation quantise"):
-        calibrated = weight.input_scale
-        scale = quantise.nvfp4_scale(x) if calibrated is None else x.new_full((), calibrated, dtype=torch.float32)
-        codes, block_scales = kernels.quantise_nvfp4(x, scale)
-    with stage("unpack"):
-        matrix, matrix_scales = nvfp4.in_comfy_layout(segment)
-    with stage("product", "fp4"):
-        out = comfy_kitchen.scaled_mm_nvfp4(
-            codes, matrix, scale, segment.row_scale[0], block_scales, matrix_scales, bias, x.dtype
-        )[: len(x)]
+def _in_fp16(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank | None, path: Matmul) -> Tensor:
+    """Each row is scaled to a peak of 1, so activations beyond fp16's range do not overflow."""
+    with stage("input scale"):
+        peaks = x.abs().amax(dim=1, keepdim=True).clamp(min=quantise.SMALLEST_PEAK)
+        scaled = torch.div(x, peaks, out=torch.empty_like(x, dtype=torch.float16))
+    out = _exact(scaled, weight, None, lora and (lora[0].half(), lora[1].half()), path)
+    with stage("bias"):
+        return (out * peaks if bias is None else torch.addcmul(bias, out, peaks)).to(x.dtype)
+
+
+def _eight_bit(weight: PackedWeight, path: Matmul, scale: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """The weight's codes and row scales."""
+    if not needs_scale(weight, path):
+        return weight.segments[0].codes.view(EIGHT_BIT[path.precision]), weight.segments[0].row_scale
+    scale = weight_scale(weight, path, dtype) if scale is None else scale
+    return _unpacked(weight, EIGHT_BIT[path.precision], path, _own_factors(weight, dtype), scale), scale
+
+
+def _kitchen_int8(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, path: Matmul, scale: Tensor | None, branch: LowRank | None
+) -> Tensor:
+    """It rotates and quantises the input itself."""
+    matrix, scale = _eight_bit(weight, path, scale, x.dtype)
+    with stage("product", "int8"):
+        out = comfy_kitchen.int8_linear(x, matrix, scale, bias, x.dtype, bool(weight.rotation), weight.rotation or 256)
     with stage("low rank"):
         return out if branch is None else out.addmm_(branch[0], branch[1].T)
 
@@ -135,12 +159,16 @@ def linear(
     shape, device = x.shape, x.device
     if path.precision == "exact" or shape[0] < FEWEST_FAST_ROWS:
         return _exact(x, weight, bias, lora, path)
+    if path.precision == "fp16":
+        return _in_fp16(x, weight, bias, lora, path)
     branch = None
     if lora is not None:  # eight bits would round a LoRA away, so it keeps a 16-bit branch of its own
         with stage("low rank"):
             branch = path.backend.low_rank_mm(x, lora[0]), lora[1]
-    if path.precision == "fp4":
-        return _four_bit(x, weight, bias, branch, path.backend)
+    if path.precision == "4bit":
+        return four_bit.linear(x, weight, bias, branch, four_bit.VENDORS[path.vendor].multiply, path.backend)
+    if path.vendor == four_bit.KITCHEN:
+        return _kitchen_int8(x, weight, bias, path, scale, branch)
     with stage("activation quantise"):
         codes = torch.empty(shape, dtype=EIGHT_BIT[path.precision], device=device)
         row_scales = torch.empty(shape[0], dtype=torch.float32, device=device)
@@ -157,10 +185,8 @@ def linear_quantised(
     dtype: torch.dtype,
     branch: LowRank | None = None,
 ) -> Tensor:
-    if needs_scale(weight, path):
-        scale = weight_scale(weight, path, dtype) if scale is None else scale
-        matrix = _unpacked(weight, EIGHT_BIT[path.precision], path, _own_factors(weight, dtype), scale)
-    else:
-        matrix, scale = weight.segments[0].codes.view(EIGHT_BIT[path.precision]), weight.segments[0].row_scale
+    matrix, scale = _eight_bit(weight, path, scale, dtype)
     with stage("product", path.precision):
+        if path.vendor == TORCH:
+            return torch_scaled_mm(*x, matrix, scale, bias, branch, dtype)
         return path.backend.scaled_mm(*x, matrix, scale, bias, branch, dtype, path.uncompiled)

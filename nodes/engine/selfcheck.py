@@ -15,14 +15,17 @@ from ..kernels import dequantise
 from ..kernels.backends import REFERENCE, Backend
 from ..kernels.packed_weight import LowRank, PackedWeight
 from ..kernels.selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, random_source, self_check
-from . import matmul
+from . import four_bit, matmul
 from .matmul import Matmul
 
 MAX_FAST_ERROR = 0.05
+# Against the same arithmetic. Rounding to 16 bits first moves one code in a hundred by a whole step, which is 3%.
+MAX_FOUR_BIT_ERROR = 0.05
 _COMPARED = 256  # rows are plenty to judge an error by, and need little memory
 
 
 def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: int, dtype: torch.dtype) -> Trial:
+    """It is timed beside the baseline, and held to it unless it multiplies in four bits."""
     weight = replace(weight, input_scale=None)  # a calibrated scale would not suit this input
     random, (rows, cols) = random_source(weight.device, dtype), weight.shape
     x, down, up = random(tokens, cols), random(16, cols), random(rows, 16)
@@ -31,11 +34,17 @@ def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: in
     def run(path: Matmul, x: Tensor, lora: LowRank | None = None) -> Tensor:
         return matmul.linear(x, weight, None, path, scale, lora)
 
+    def reference(x: Tensor, lora: LowRank | None = None) -> Tensor:
+        if candidate.precision != "4bit":
+            return run(baseline, x, lora)
+        branch = lora and (x @ lora[0].T, lora[1])
+        return four_bit.linear(x, weight, None, branch, four_bit.VENDORS[candidate.vendor].reference, REFERENCE)
+
     few = x[:_COMPARED]
-    expected = run(baseline, few)
+    expected = reference(few)
     # A LoRA takes other code. This one changes the output by about a quarter.
     lora = down * cols**-0.5, up * (expected.float().std() / 16).to(dtype)
-    results = [(run(candidate, few), expected), (run(candidate, few, lora), run(baseline, few, lora))]
+    results = [(run(candidate, few), expected), (run(candidate, few, lora), reference(few, lora))]
     return Trial(results, partial(run, candidate, x), partial(run, baseline, x))
 
 
@@ -58,13 +67,14 @@ def check_backend(sample: Sample, backend: Callable[[], Backend]) -> Verdict:
 
 
 def check_precision(sample: Sample, path: Matmul) -> Verdict:
-    """A low-precision matmul against `exact`."""
+    """A low-precision matmul beside `exact`."""
 
     def trial() -> Trial:
-        tokens = _COMPARED if path.backend is REFERENCE else TOKENS
+        tokens = TOKENS if sample.device.type == "cuda" else _COMPARED
         return _trial(sample.load(), path, Matmul("exact", path.backend), tokens, sample.dtype)
 
-    return self_check(path.name, trial, MAX_FAST_ERROR, sample.device, (sample.dtype, sample.kind))
+    bound = MAX_FOUR_BIT_ERROR if path.precision == "4bit" else MAX_FAST_ERROR
+    return self_check(path.name, trial, bound, sample.device, (sample.dtype, sample.kind, path.backend.name))
 
 
 def time_against_dense(weight: PackedWeight, path: Matmul, dtype: torch.dtype) -> tuple[float, float]:

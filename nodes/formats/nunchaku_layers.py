@@ -3,17 +3,16 @@ instruction wants; here they are put back in rows. Each permutation names the st
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import dequantise
-from ..kernels.packed_weight import PackedWeight, Segment
+from ..kernels.packed_weight import GELU_SHIFT, PackedWeight, Segment
+from ..kernels.quantise import FP8
 from .errors import BadFile
-
-# What Nunchaku's int4 kernel adds to a GELU's output to make it unsigned. The stored bias allows for it.
-GELU_SHIFT = 0.171875
 
 Layer = tuple[PackedWeight, Tensor | None]  # weight and bias
 
@@ -24,30 +23,58 @@ def _reorder(stored: Tensor, axes: str, wanted: str, **sizes: int) -> Tensor:
     return view.permute([names.index(name) for name in wanted.split()]).contiguous()
 
 
+# As stored, and in rows.
+_VECTOR = "N n4 n_2 n2", "N n_2 n4 n2"
+_WORDS = "N K n_8 n8 k4 n2 k2", "N n_8 n2 n8 K k2 k4"
+_BYTE_SCALES = "N K n8 n4 n_4 k4", "N n_4 n4 n8 K k4"
+_SCALES = "N K n8 n4 n_2 n2", "N n8 n_2 n4 n2 K"
+_DOWN = "K R r8 k4 r2 k_2 k2", "R r2 r8 K k_2 k4 k2"
+_UP = "N R n8 r4 n2 r_2 r2", "N n2 n8 R r_2 r4 r2"
+
+
 def _vector(stored: Tensor) -> Tensor:
-    return _reorder(stored, "N n4 n_2 n2", "N n_2 n4 n2", N=stored.numel() // 16).view(-1)
+    return _reorder(stored, *_VECTOR, N=stored.numel() // 16).view(-1)
 
 
 def _codes(stored: Tensor) -> Tensor:
     rows, cols = stored.shape[0], stored.shape[1] * 2
     words = stored.reshape(-1).clone().view(torch.int32) if stored.data_ptr() % 4 else stored.view(torch.int32)
-    words = _reorder(words, "N K n_8 n8 k4 n2 k2", "N n_8 n2 n8 K k2 k4", N=rows // 128, K=cols // 64)
-    return words.view(rows, -1).view(torch.uint8)
+    return _reorder(words, *_WORDS, N=rows // 128, K=cols // 64).view(rows, -1).view(torch.uint8)
 
 
 def _scales(stored: Tensor, rows: int, cols: int) -> Tensor:
-    sizes = {"N": rows // 128, "K": cols // 64}
-    if stored.dtype.itemsize == 1:
-        return _reorder(stored.view(torch.uint8), "N K n8 n4 n_4 k4", "N n_4 n4 n8 K k4", **sizes).view(rows, -1)
-    return _reorder(stored, "N K n8 n4 n_2 n2", "N n8 n_2 n4 n2 K", **sizes).view(rows, -1)
+    stored, axes = (stored.view(torch.uint8), _BYTE_SCALES) if stored.dtype.itemsize == 1 else (stored, _SCALES)
+    return _reorder(stored, *axes, N=rows // 128, K=cols // 64).view(rows, -1)
 
 
 def _factors(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     (cols, rank), rows = down.shape, up.shape[0]
     return (
-        _reorder(down, "K R r8 k4 r2 k_2 k2", "R r2 r8 K k_2 k4 k2", K=cols // 16, R=rank // 16).view(rank, cols),
-        _reorder(up, "N R n8 r4 n2 r_2 r2", "N n2 n8 R r_2 r4 r2", N=rows // 16, R=rank // 16).view(rows, rank),
+        _reorder(down, *_DOWN, K=cols // 16, R=rank // 16).view(rank, cols),
+        _reorder(up, *_UP, N=rows // 16, R=rank // 16).view(rows, rank),
     )
+
+
+def in_tiles(segment: Segment, smooth: Tensor, down: Tensor, up: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+    """An SVDQuant segment as Nunchaku stores and multiplies it, by its names, in the type of `smooth`."""
+    assert segment.scales is not None
+    rows, cols, rank, fp4 = segment.rows, segment.cols, len(down), segment.codec != "int4"
+
+    def tiled(tensor: Tensor, axes: tuple[str, str], **sizes: int) -> Tensor:
+        return _reorder(tensor, axes[1], axes[0], **sizes or {"N": rows // 128, "K": cols // 64})
+
+    scales = tiled(segment.scales, _BYTE_SCALES).view(FP8) if fp4 else tiled(segment.scales.to(smooth.dtype), _SCALES)
+    vectors = {"smooth_factor": smooth, "wcscales": segment.row_scale, "bias": bias}
+    return {
+        "qweight": tiled(segment.codes.view(torch.int32), _WORDS).view(rows, -1).view(torch.int8),
+        "wscales": scales.view(-1, rows),
+        "proj_down": tiled(down, _DOWN, K=cols // 16, R=rank // 16).view(cols, rank),
+        "proj_up": tiled(up, _UP, N=rows // 16, R=rank // 16).view(rows, rank),
+    } | {
+        name: tiled(vector.to(smooth.dtype), _VECTOR, N=len(vector) // 16).view(-1)
+        for name, vector in vectors.items()
+        if vector is not None
+    }
 
 
 def _require(name: str, parts: dict[str, Tensor], shapes: dict[str, Any], optional: tuple[str, ...]) -> None:
@@ -85,12 +112,13 @@ def read_svdquant(name: str, parts: dict[str, Tensor], after_gelu: bool, device:
         scales=_scales(parts["wscales"], rows, cols),
         row_scale=row_scale,
         col_scale=_vector(parts["smooth_factor"]).float().reciprocal(),
+        rows_share_scale="wcscales" not in parts,
     )
     bias = _vector(parts["bias"]).float() if "bias" in parts else None
     if after_gelu and not fp4:
         # (x + shift) @ W.T is x @ W.T plus a constant, so the shift costs nothing at run time.
-        sums = dequantise.dense(PackedWeight("svdquant", (segment.to(device),))).sum(dim=1).cpu()
-        bias = GELU_SHIFT * sums + (0 if bias is None else bias)
+        sums = GELU_SHIFT * dequantise.dense(PackedWeight("svdquant", (segment.to(device),))).sum(dim=1).cpu()
+        segment, bias = replace(segment, shifted_sums=sums), sums + (0 if bias is None else bias)
     down, up = _factors(parts["proj_down"], parts["proj_up"]) if rank else (None, None)
     return PackedWeight("svdquant", (segment,), down=down, up=up), bias
 

@@ -6,6 +6,7 @@ and row-major scales.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -82,7 +83,8 @@ def read(layer: MarkedLayer, layout: Layout = "comfy") -> PackedWeight:
     if row_major is None:
         raise BadFile(f"is damaged: the scales of {layer.name}, {list(scales.shape)}, do not fit its weight")
     codec, row_scale = "e2m1_high_first" if layout == "comfy" else "e2m1", layer.vector("weight_scale_2", len(codes))
-    return layer.weight("nvfp4", Segment(codec, codes, codes.shape[1] * 2, scales=row_major, row_scale=row_scale))
+    segment = Segment(codec, codes, codes.shape[1] * 2, scales=row_major, row_scale=row_scale)
+    return layer.weight("nvfp4", replace(segment, rows_share_scale=one_scale(segment) is not None))
 
 
 def in_comfy_layout(segment: Segment) -> tuple[Tensor, Tensor]:

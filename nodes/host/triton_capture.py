@@ -7,6 +7,7 @@ Inductor's both ask the driver about each tensor, and refuse such a one. They ta
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+_STATIC_LAUNCHER = "torch._inductor.runtime.static_triton_launcher"
+
+
+def launcher_options() -> dict[str, bool]:
+    """For Inductor. torch 2.8 to 2.10 have an earlier static launcher, which is not the one that is swapped here.
+    On Windows, that of 2.8 and 2.9 also reads a stream as 32 bits, and overflows on any but the default one."""
+    has_the_switch = hasattr(importlib.import_module("torch._inductor.config"), "use_static_cuda_launcher")
+    is_earlier = has_the_switch and importlib.util.find_spec(_STATIC_LAUNCHER) is None
+    return {"use_static_cuda_launcher": False} if is_earlier else {}
 
 
 def _addresses(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -37,7 +48,7 @@ def _triton() -> Any:
 
 
 def _inductor() -> Any:
-    kernel = importlib.import_module("torch._inductor.runtime.static_triton_launcher").StaticallyLaunchedCudaKernel
+    kernel = importlib.import_module(_STATIC_LAUNCHER).StaticallyLaunchedCudaKernel
     launch: Any = torch._C._StaticCudaLauncher._launch_kernel
     by_address = SimpleNamespace(
         _launch_kernel=lambda *args: launch(*(_addresses(a) if type(a) is tuple else a for a in args))

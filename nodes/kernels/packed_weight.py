@@ -19,7 +19,9 @@ Activations = Literal["intended", "allowed", "never"]
 
 LowRank = tuple[Tensor, Tensor]  # down [rank, cols] and up [rows, rank]
 
-SCALE_FIELDS = ("scales", "zeros", "row_scale", "col_scale")
+SCALE_FIELDS = ("scales", "zeros", "row_scale", "col_scale", "shifted_sums")
+# What SVDQuant adds to a GELU's output, so that four unsigned bits can hold it.
+GELU_SHIFT = 0.171875
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Segment:
     zeros: Tensor | None = None  # like scales
     row_scale: Tensor | None = None  # float32 [rows]
     col_scale: Tensor | None = None  # float32 [cols]
+    # These two matter only to a 4-bit product.
+    rows_share_scale: bool = False
+    shifted_sums: Tensor | None = None  # float32 [rows]: the segment times an input of GELU_SHIFT, if it follows a GELU
 
     @property
     def rows(self) -> int:
@@ -45,7 +50,8 @@ class Segment:
         return replace(self, **changed)
 
     def take_rows(self, index: slice | Tensor) -> Segment:
-        return self._mapped(lambda tensor: tensor[index].contiguous(), ("codes", "scales", "zeros", "row_scale"))
+        by_row = "codes", "scales", "zeros", "row_scale", "shifted_sums"
+        return self._mapped(lambda tensor: tensor[index].contiguous(), by_row)
 
     def to(self, device: torch.device) -> Segment:
         return self._mapped(lambda tensor: tensor.to(device), ("codes", *SCALE_FIELDS))

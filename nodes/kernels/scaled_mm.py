@@ -25,3 +25,17 @@ def scaled_mm(
     if low_rank is not None:
         out += low_rank[0].float() @ low_rank[1].float().T
     return (out if bias is None else out + bias).to(dtype)
+
+
+def torch_scaled_mm(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    low_rank: tuple[Tensor, Tensor] | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The same for FP8, by PyTorch's own kernel."""
+    out = torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
+    return out if low_rank is None else out.addmm_(low_rank[0], low_rank[1].T)

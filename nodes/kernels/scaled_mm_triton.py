@@ -20,10 +20,13 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+    dots: int = 1  # in each turn, which share its depth
 
 
 HOPPER = Tiling(128, 256, 128, 8, 4)
-SMALL = Tiling(128, 128, 64, 4, 4)  # fits the 99 KB of shared memory on consumer cards
+# It fits the 99 KB of shared memory on consumer cards. With one 8-bit dot a turn, Triton 3.8 would carry the operands
+# byte by byte there, and spill them.
+SMALL = Tiling(128, 128, 64, 4, 4, dots=2)
 NARROW = Tiling(64, 64, 128, 4, 4)  # for a LoRA's first product, on Hopper
 # PyTorch's own kernel has no low-rank branch. It runs a tenth quicker, but takes thrice as long to launch,
 # which is the greater cost where Python launches every product and this one is over in a quarter of a millisecond.
@@ -40,6 +43,7 @@ def tiling(device: torch.device) -> Tiling:
 def dyno_gemm(
     out, x, x_scale, w, w_scale, bias, hidden, up, M, N, K, R,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WHOLE: tl.constexpr, INT: tl.constexpr,
+    DOTS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs cover eight tile rows, so that they share operands in the L2 cache.
     band = 8 * tl.cdiv(N, BN)
@@ -53,18 +57,20 @@ def dyno_gemm(
     n_in = tl.minimum(n, N - 1)
 
     total = tl.zeros((BM, BN), tl.int32 if INT else tl.float32)
-    k = tl.arange(0, BK)
+    STEP: tl.constexpr = BK // DOTS
+    k = tl.arange(0, STEP)
     x_at = x + m_in[:, None] * K + k[None, :]
     w_at = w + n_in[None, :] * K + k[:, None]
     for start in range(0, K, BK):
-        if WHOLE:
-            a, b = tl.load(x_at), tl.load(w_at)
-        else:
-            a = tl.load(x_at, mask=k[None, :] < K - start, other=0.0)
-            b = tl.load(w_at, mask=k[:, None] < K - start, other=0.0)
-        total = tl.dot(a, b, total, out_dtype=total.dtype)
-        x_at += BK
-        w_at += BK
+        for dot in tl.static_range(DOTS):
+            if WHOLE:
+                a, b = tl.load(x_at), tl.load(w_at)
+            else:
+                a = tl.load(x_at, mask=k[None, :] < K - start - dot * STEP, other=0.0)
+                b = tl.load(w_at, mask=k[:, None] < K - start - dot * STEP, other=0.0)
+            total = tl.dot(a, b, total, out_dtype=total.dtype)
+            x_at += STEP
+            w_at += STEP
 
     result = total.to(tl.float32)
     if x_scale is not None:
@@ -88,7 +94,7 @@ def _product(tile: Tiling, dtype: torch.dtype, *tensors: Tensor | None) -> Tenso
     (rows, depth), cols = x.shape, w.shape[0]
     out, rank = x.new_empty((rows, cols), dtype=dtype), 0 if up is None else up.shape[1]
     grid = -(-rows // tile.rows) * -(-cols // tile.cols), 1, 1
-    values = rows, cols, depth, rank, *tile[:3], depth % tile.depth == 0, x.dtype == torch.int8
+    values = rows, cols, depth, rank, *tile[:3], depth % tile.depth == 0, x.dtype == torch.int8, tile.dots
     launch(dyno_gemm, grid, (out, *tensors), values, tile.warps, tile.stages)
     return out
 
@@ -114,5 +120,5 @@ def scaled_mm(
     tile, integer = tiling(x.device), x.dtype == torch.int8
     brief = uncompiled and 2 * rows * cols * depth < BRIEF_OPERATIONS
     if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16 and not brief:
-        return torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
+        return reference.torch_scaled_mm(x, x_scale, w, w_scale, bias, None, dtype)
     return _product(tile, dtype, x, x_scale, w, w_scale, bias, *low_rank or (None, None))

@@ -39,7 +39,7 @@ def load_checkpoint(
     path: Path, options: Options, disable_dynamic: bool = False, with_model: bool = True
 ) -> tuple[Any, Any, Any]:
     with naming(path):
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_checkpoint(path, disable_dynamic)
         network = read_network(checkpoint, options)
         tensors = _for_the_host(replace(checkpoint, tensors=network.rest)) | network.beside
     # The host knows SAM 3 by its lack of a prefix.

@@ -24,7 +24,8 @@ def compute_inputs() -> list[Any]:
         ),
         io.Combo.Input(
             "product", options=list(PRODUCTS), default="auto", optional=True, advanced=True,
-            tooltip="Forces a product for fast, even where it is slower. It must still pass the accuracy check.",
+            tooltip="Forces a product, even where it is slower. It must still pass the accuracy check. "
+            "4bit, for SVDQuant and NVFP4 files, is about 10% off in each layer, so auto never takes it.",
         ),
     ]  # fmt: skip
 

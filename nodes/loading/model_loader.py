@@ -99,7 +99,7 @@ def finish(patcher: Any, path: Path, options: Options, findings: list[Finding]) 
 
 def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> Any:
     with naming(path):
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_checkpoint(path, disable_dynamic)
         network = read_network(checkpoint, options)
     model_options = network.model_options
     network.tensors |= network.beside

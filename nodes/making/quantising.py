@@ -18,11 +18,12 @@ from torch import Tensor
 
 from ..engine import binding, stock_nodes
 from ..engine.binding import Options
-from ..engine.dispatch import candidates, make_plan
+from ..engine.dispatch import make_plan
 from ..engine.layer import Operations, PackedLinear
 from ..engine.selfcheck import time_against_dense
 from ..engine.storage import packed, store
 from ..formats.encoding import encode
+from ..host import cards
 from ..host.injections import follow_new_network
 
 # Modulation and embedding layers scale everything else, and are too small a share of the time to be worth it.
@@ -127,13 +128,13 @@ def choose_format(source: Any) -> tuple[str | None, str]:
     device, memory = source.load_device, comfy.model_management
     network, weights = source.get_model_object("diffusion_model"), _dense_weights(source)
     size, room = source.model_size(), memory.get_total_memory(device) - memory.minimum_inference_memory()
-    eight_bit = "fp8" if "fp8" in candidates(device) else "int8"
+    eight_bit = "fp8" if "fp8" in cards.eight_bit_products(device) else "int8"
     if size > room:
         format = eight_bit if size / source.model_dtype().itemsize <= room else "nvfp4"
         return format, f"the dense model's {size / 2**30:.1f} GiB does not fit in {max(room, 0) / 2**30:.1f} GiB"
 
     large = [weight for name, weight in weights.items() if _worth_packing(network, name, weight)]
-    if not large or not candidates(device):
+    if not large or not cards.eight_bit_products(device):
         return None, "it fits in memory, and this device has no quicker product for it"
     sample = max(large, key=Tensor.numel)
     layer, dtype = PackedLinear(sample.shape[1], sample.shape[0], False), source.model.get_dtype_inference()

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from types import SimpleNamespace
 
 import comfy.model_management
 import comfy_kitchen
@@ -12,42 +11,18 @@ import torch
 from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.kernels import dequantise, scaled_mm, selfcheck
-from comfyui_dyno.nodes.kernels.backends import REFERENCE
 from comfyui_dyno.profiling.quality import relative_error
-from support.models import FLUX2, assert_stands_for, load, write
-
-TIMES = {"exact (PyTorch)": 9.0, "exact (Triton)": 3.0, "fp8 (Triton)": 2.0, "int8 (Triton)": 2.5, "fp4 (Triton)": 1.0}
-
-
-def emulated_fp4_product(a, b, a_scale, b_scale, a_blocks, b_blocks, bias, dtype):
-    a, b = (comfy_kitchen.dequantize_nvfp4(*side, dtype) for side in ((a, a_scale, a_blocks), (b, b_scale, b_blocks)))
-    return torch.nn.functional.linear(a, b, bias)
+from support.cards import RIVALS, outcome, pretend
+from support.models import FLUX2, assert_stands_for, load, lora, with_lora, write
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Pretends to be a GPU of some generation, whose kernels and clock the test can change."""
-    kernels, times = SimpleNamespace(**REFERENCE._asdict() | {"name": "Triton"}), dict(TIMES)
-    monkeypatch.setattr(comfy_kitchen, "scaled_mm_nvfp4", emulated_fp4_product)
-    monkeypatch.setattr(selfcheck, "verdicts", {})
-    monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
-    monkeypatch.setattr(dispatch, "triton_backend", lambda: kernels)
-    monkeypatch.setattr(selfcheck, "time_calls", lambda call, device, **_: times[call.args[0].name])
-
-    def be(capability):
-        monkeypatch.setattr(dispatch, "capability", lambda device: capability)
-        return SimpleNamespace(kernels=kernels, times=times)
-
-    return be
-
-
-def outcome(model):
-    engine = engine_of(model)
-    return list(engine.describe()["paths"]), {finding.id: finding for finding in engine.bind(model).findings}
+    return pretend(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("capability", "product"), [((7, 5), "exact"), ((8, 6), "int8"), ((8, 9), "fp8"), ((9, 0), "fp8"), ((12, 0), "fp8")]
+    ("capability", "product"), [((7, 5), "fp16"), ((8, 6), "int8"), ((8, 9), "fp8"), ((9, 0), "fp8"), ((12, 0), "fp8")]
 )
 @pytest.mark.parametrize("format", ["svdquant", "nvfp4", "int8_rotated"])
 def test_every_format_runs_on_every_generation(tmp_path, gpu, capability, product, format):
@@ -56,12 +31,7 @@ def test_every_format_runs_on_every_generation(tmp_path, gpu, capability, produc
     model = load(path, "auto")
     paths, findings = outcome(model)
     assert paths == [f"{product} (Triton)"]
-    assert ("fast_unavailable" in findings) == (product == "exact")
-    if format == "nvfp4" and capability == (12, 0):  # 4-bit activations cost a tenth, twice the bound
-        said = findings["product_refused"].evidence.removeprefix(
-            "fp4 (Triton) was tried on a real layer, and its result was off by "
-        )
-        assert 8 < float(said.partition("%")[0]) < 12
+    assert not findings
     assert_stands_for(model, dense, tolerance=0.1)
 
 
@@ -79,10 +49,63 @@ def test_the_quicker_of_two_products_wins_and_a_slow_one_loses(tmp_path, gpu):
     assert outcome(load(path, "fast"))[0] == ["int8 (Triton)"]
 
     selfcheck.verdicts.clear()
-    machine.times |= {"int8 (Triton)": 4.0, "fp8 (Triton)": 5.0}
+    machine.times |= {"int8 (Triton)": 4.0, "fp8 (Triton)": 5.0} | dict.fromkeys(RIVALS, 6.0)
     paths, findings = outcome(load(path, "fast"))
     assert paths == ["exact (Triton)"] and "took 5.000 ms" in findings["fast_unavailable"].evidence
     assert outcome(load(path, "fast", "fp8"))[0] == ["fp8 (Triton)"]
+
+
+@pytest.mark.parametrize("format", ["gguf", "svdquant", "int8_rotated"])
+@pytest.mark.parametrize(
+    ("capability", "rival"), [((8, 6), "int8 (comfy-kitchen)"), ((8, 9), "fp8 (torch._scaled_mm)")]
+)
+def test_a_quicker_rival_runs_in_place_of_our_kernel_and_gives_its_result(tmp_path, gpu, capability, rival, format):
+    machine, (path, dense) = gpu(capability), write(tmp_path, format)
+    x, patch = torch.randn(12, 256), lora(dense, 0.3)
+
+    def result():
+        model = with_lora(load(path, "fast"), patch)
+        return outcome(model), engine_of(model).layers["diffusion_model.single_blocks.0.linear1"](x)
+
+    _, ours = result()
+    selfcheck.verdicts.clear()
+    machine.times[rival] = 0.5
+    chosen, theirs = result()
+    assert chosen == ([rival], {}) and relative_error(theirs, ours) < 2e-3
+
+
+def test_a_rival_that_is_wrong_loses_without_a_word_and_hopper_races_none(tmp_path, gpu, monkeypatch):
+    path, _ = write(tmp_path, "fp8")
+    gpu((9, 0)).times["fp8 (torch._scaled_mm)"] = gpu((9, 0)).times["int8 (comfy-kitchen)"] = 0.5
+    assert outcome(load(path, "fast")) == (["fp8 (Triton)"], {})
+    gpu((8, 6))
+    monkeypatch.setattr(comfy_kitchen, "int8_linear", lambda x, weight, *_: x.new_zeros(len(x), len(weight)))
+    assert outcome(load(path, "fast")) == (["int8 (Triton)"], {})
+
+
+def test_without_triton_a_rival_can_still_win(tmp_path, gpu, monkeypatch):
+    gpu((8, 6))
+    monkeypatch.setattr(dispatch, "triton_backend", lambda: __import__("no_such_triton"))
+    assert outcome(load(write(tmp_path, "int8_rotated")[0], "auto"))[0] == ["int8 (comfy-kitchen)"]
+
+
+def test_rtx_20_multiplies_in_fp16_what_fp16_could_not_hold(tmp_path, gpu):
+    gpu((7, 5))
+    path, dense = write(tmp_path, "gguf")
+    assert outcome(load(path, "exact"))[0] == ["exact (Triton)"]
+    assert outcome(model := load(path, "auto"))[0] == ["fp16 (Triton)"]
+    x = torch.randn(12, 256) * torch.logspace(-9, 9, 12)[:, None]
+    found = engine_of(model).layers["diffusion_model.single_blocks.0.linear1"](x)
+    for row, expected in zip(found, x.double() @ dense["single_blocks.0.linear1.weight"].double().T, strict=True):
+        assert relative_error(row, expected) < 1e-3
+
+
+def test_forcing_what_a_card_lacks_says_so(tmp_path, gpu):
+    gpu((8, 6)).kernels.scaled_mm = raises
+    path, dense = write(tmp_path, "fp8")
+    paths, findings = outcome(model := load(path, "fast", "fp8"))
+    assert paths == ["exact (Triton)"] and "RTX 40 or later" in findings["product_missing"].evidence
+    assert_stands_for(model, dense)
 
 
 def raises(*_):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import mmap
+import warnings
+import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
+from ...host import mapped_files
 from ..errors import BadFile, naming
 from . import gguf_file, safetensors_file, shards
-from .checkpoint import Checkpoint, refuse_endless_lists
+from .checkpoint import Blocks, Checkpoint, refuse_endless_lists
 
 
 def _impostor(start: bytes) -> BadFile:
@@ -25,8 +29,20 @@ def _impostor(start: bytes) -> BadFile:
     return BadFile("is neither GGUF nor safetensors: its first bytes are wrong")
 
 
-def _open_file(path: Path) -> Checkpoint:
-    with path.open("rb") as file:
+def _copied(checkpoint: Checkpoint) -> Checkpoint:
+    """Into memory of their own, which lets go of the file."""
+    for name, value in checkpoint.tensors.items():
+        checkpoint.tensors[name] = (
+            value._replace(data=value.data.clone()) if isinstance(value, Blocks) else value.clone()
+        )
+    checkpoint.memories = []
+    return checkpoint
+
+
+def _open_file(path: Path, access: int) -> Checkpoint:
+    with ExitStack() as closing, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        file = closing.enter_context(path.open("rb", buffering=0))
         start = file.read(512)
         if not start:
             raise BadFile("is empty")
@@ -36,18 +52,23 @@ def _open_file(path: Path) -> Checkpoint:
             read = safetensors_file.read
         else:
             raise _impostor(start)
-        # Copy-on-write, because the host may write to a weight in place.
-        return read(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        checkpoint = read(memory := mmap.mmap(file.fileno(), 0, access=access))
+        if mapped_files.mmap_is_disabled():
+            return _copied(checkpoint)
+        tensors = (value.data if isinstance(value, Blocks) else value for value in checkpoint.tensors.values())
+        mapped_files.mark_file_slices(tensors, memory, file)
+        weakref.finalize(memory, closing.pop_all().close)  # the file stays open for as long as a tensor lies in it
+        return checkpoint
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, disable_dynamic: bool = False) -> Checkpoint:
     """The whole model, if the file is one of its shards."""
-    checkpoint = _open_file(path)
+    checkpoint = _open_file(path, access := mapped_files.mmap_access(disable_dynamic))
     if len(paths := shards.paths_of(path, checkpoint)) > 1:
         opened = {}
         for shard in paths:
             with naming(shard):
-                opened[shard] = checkpoint if shard == path else _open_file(shard)
+                opened[shard] = checkpoint if shard == path else _open_file(shard, access)
         checkpoint = shards.merged(opened)
         refuse_endless_lists(checkpoint.tensors)
     if checkpoint.container == "gguf":

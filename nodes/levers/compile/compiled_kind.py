@@ -17,6 +17,7 @@ from ...blocks.arguments import OPTIONS, Arguments, copied_call
 from ...engine import workspace
 from ...host.faults import causes, is_out_of_memory, is_passing
 from ...host.progress_text import show_progress
+from ...host.triton_capture import launcher_options
 from ...kernels.selfcheck import Verdict
 from .fusion import rewrite
 from .speedup import Speedup, time_speedup
@@ -39,7 +40,7 @@ def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
 def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
     import torch._inductor  # slow to import
 
-    return torch._inductor.compile(graph, inputs, options)
+    return torch._inductor.compile(graph, inputs, options | launcher_options())
 
 
 class CompiledKind:

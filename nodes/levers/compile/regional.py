@@ -27,13 +27,13 @@ from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
 from ...host.preferred_attention import layers_with_preferred_attention
+from ...host.remedies import remedy_for
 from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs
-from .remedies import remedy_for
 from .speedup import size_of
 from .token_axes import Lengths
 
@@ -222,7 +222,7 @@ class _Run:
             "has_breaks": any(kind.has_breaks for kind in self.calls),
             "recompiles": self.recompiles,
             "fallbacks": failures,
-            "remedy": remedy_for(failures[0]) if failures else None,
+            "remedy": remedy_for(failures[0], self.device) if failures else None,
             "total_ms": sum(kind.total_ms for kind in self.calls),
         }
 

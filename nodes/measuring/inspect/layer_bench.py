@@ -74,8 +74,9 @@ def _packed_paths(layer: PackedLinear, x: Tensor) -> Candidates:
     adapter = layer.adapter if layer.adapter and layer.adapter.patches and layer.adapter.is_low_rank else None
     lora = adapter.factors(x.device, x.dtype) if adapter else None
     paths = [matmul.Matmul("exact", kernels) for kernels in sets]
-    offered = ("fp8", "int8", *(["fp4"] if "fp4" in dispatch.candidates(x.device) else []))
-    paths += [matmul.Matmul(product, sets[-1]) for product in offered if matmul.supports(weight, product)]
+    for product in ("fp8", "int8", "4bit"):
+        if matmul.supports(weight, product):
+            paths += dispatch.low_precision_paths(product, weight, sets[-1], x.device)
     scales: dict[str, Tensor | None] = {}
 
     def run(path: matmul.Matmul) -> Tensor:

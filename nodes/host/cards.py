@@ -1,0 +1,31 @@
+"""What each generation of NVIDIA GPU can multiply in."""
+
+from __future__ import annotations
+
+import torch
+
+HOPPER = 9
+SINCE = {"fp8": ((8, 9), "RTX 40"), "int8": ((7, 5), "RTX 20")}  # the first with tensor cores for it
+
+# Triton has used no tensor cores below Ampere since 3.3.
+_WORTH_TRYING = (
+    ((10, 0), ("fp8", "int8")),  # Blackwell
+    ((9, 0), ("fp8",)),  # Hopper
+    ((8, 9), ("fp8", "int8")),  # Ada
+    ((8, 0), ("int8",)),  # Ampere
+)
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """NVIDIA's number for the generation. AMD cards count as none: an int8 product is known to hang some."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+
+
+def eight_bit_products(device: torch.device) -> tuple[str, ...]:
+    """Those worth trying on this device."""
+    return next((offered for since, offered in _WORTH_TRYING if capability(device) >= since), ())
+
+
+def has_only_fp16(device: torch.device) -> bool:
+    """RTX 20 has no bf16. The host runs a network that fp16 would overflow in float32 there, without tensor cores."""
+    return (7, 0) <= capability(device) < (8, 0)

@@ -1,0 +1,131 @@
+"""Compiles, for GPUs that are not here, what Dyno's own launching code asks Triton for at a real model's sizes.
+
+Run as a script, since Triton's interpreter cannot be turned off again. Prints a line of JSON for each kernel.
+"""
+
+# ruff: noqa: E402
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path[0] = str(Path(__file__).parents[2] / "scripts")
+os.environ["TRITON_INTERPRET"] = "0"
+
+import host
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+host.enter(["--cpu"])
+
+from comfyui_dyno.nodes.kernels import dequantise_triton, fused_triton, rope_triton, scaled_mm_triton
+from comfyui_dyno.nodes.kernels.backends import triton_backend
+from comfyui_dyno.nodes.kernels.packed_weight import Segment
+from comfyui_dyno.nodes.kernels.quantise import FP8
+
+TOKENS, WIDTH, HIDDEN = 4096, 3840, 10240  # Z-Image's
+PRODUCTS = {75: (), 86: (torch.int8,), 89: (FP8, torch.int8), 90: (FP8,), 120: (FP8, torch.int8)}
+# One for each decoder, and two that only the compiler could refuse.
+CODECS = {
+    75: ("Q4_K", "e4m3"),
+    86: ("Q4_K", "Q8_0", "nf4"),
+    89: ("Q4_K", "mxfp8"),
+    90: ("bnb_fp4",),
+    120: ("Q6_K", "e2m1"),
+}
+SCALES = {"int4": (64, torch.bfloat16), "uint4": (64, torch.bfloat16), "nf4": (64, torch.float32)}
+SCALES |= {"bnb_fp4": SCALES["nf4"], "mxfp8": (32, torch.uint8), "e2m1": (16, torch.uint8)}
+SCALES["e2m1_high_first"] = SCALES["e2m1"]
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)  # never touched, so it takes no memory
+
+
+def unpack(codec, dtype, factors=None):
+    block, size = dequantise_triton._BLOCKS[codec]
+    group, kind = SCALES.get(codec, (None, None))
+    scales = empty(HIDDEN, WIDTH // group, dtype=kind) if group else None
+    segment = Segment(codec, empty(HIDDEN, WIDTH // block * size, dtype=torch.uint8), WIDTH, scales=scales)
+    out_scale = empty(HIDDEN) if dtype.itemsize == 1 else None
+    dequantise_triton.dequantise_into(empty(HIDDEN, WIDTH, dtype=dtype), segment, out_scale, factors)
+
+
+def launches(card, everything):
+    """Yields a name after each."""
+    half, kernels, products = torch.float16 if card == 75 else torch.bfloat16, triton_backend(), PRODUCTS[card]
+    x, wide = empty(TOKENS, WIDTH, dtype=half), empty(TOKENS, HIDDEN, dtype=half)
+    down, up, hidden = empty(32, WIDTH, dtype=half), empty(HIDDEN, 32, dtype=half), empty(TOKENS, 32, dtype=half)
+    targets = (half, *products) if everything else products[:1] or (half,)
+    for codes in products:
+        operands = empty(TOKENS, WIDTH, dtype=codes), empty(TOKENS), empty(HIDDEN, WIDTH, dtype=codes), empty(HIDDEN)
+        for dtype, lora in ((half, False), (half, True), (torch.float32, True)):
+            if everything or codes == products[0] or not lora:
+                branch = (hidden.to(dtype), up.to(dtype)) if lora else None
+                kernels.scaled_mm(*operands, empty(HIDDEN, dtype=dtype), branch, dtype, True)
+                yield f"product {codes} to {dtype}{' with a LoRA' * lora}"
+    for dtype in targets:
+        for codec in dequantise_triton._BLOCKS if everything else CODECS[card]:
+            unpack(codec, dtype)
+            yield f"unpack {codec} to {dtype}"
+        if card != 90 or everything:
+            unpack("int4", dtype, (down, up))
+            yield f"unpack SVDQuant to {dtype}"
+    if card == 90:  # the rest runs there
+        return
+    for rotation in (0, 256) if products else ():
+        kernels.quantise_rows_into(empty(TOKENS, HIDDEN, dtype=products[0]), empty(TOKENS), wide, rotation)
+        yield f"quantise, rotation {rotation}"
+    kernels.rotate(x, 256)
+    yield "rotate"
+    heads = x.view(1, TOKENS, -1, 128)
+    rope_triton.norm_rope(
+        torch.empty_like(heads), heads, empty(1, TOKENS, 1, 64, 2, 2), empty(128, dtype=half), 1e-6, 1
+    )
+    yield "rotary embedding"
+    fused_triton.add_norm(x[None], x[None], empty(1, 1, WIDTH), 1e-6)
+    yield "gated norm"
+    if FP8 in products:
+        fused_triton.gate_quantise(wide, wide, None)
+        yield "SwiGLU"
+        fused_triton.norm_quantise(x[None], empty(1, 1, WIDTH), 1e-6)
+        yield "norm and quantise"
+    if card == 120:
+        kernels.quantise_nvfp4(x, empty())
+        yield "quantise to NVFP4"
+
+
+def spilled_bytes(kernel):
+    """Of each thread's stack."""
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def main(everything):
+    compiled, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, warmup, **named: compiled.append(run(*args, warmup=True, **named))
+    for card in PRODUCTS:
+        driver = SimpleNamespace(get_current_device=card.__int__, get_current_stream=lambda _: 0)
+        driver.get_current_target = lambda card=card: GPUTarget("cuda", card, 32)
+        triton.runtime.driver.set_active(driver)
+        scaled_mm_triton.tiling = lambda _, card=card: scaled_mm_triton.HOPPER if card == 90 else scaled_mm_triton.SMALL
+        for name in launches(card, everything):
+            kernel = compiled.pop()
+            facts = {
+                "shared": kernel.metadata.shared,
+                "spilled": spilled_bytes(kernel),
+                "f64": ".f64" in kernel.asm["ptx"],
+            }
+            print(json.dumps({"card": card, "kernel": name} | facts), flush=True)
+
+
+if __name__ == "__main__":
+    main(bool(os.environ.get("DYNO_EVERY_KERNEL")))
