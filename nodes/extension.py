@@ -1,15 +1,21 @@
 from __future__ import annotations
 
+from pathlib import Path
+
+import folder_paths
 import server
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 
 from .demo.nodes import DynoDemoModel
+from .host.store import Store
+from .kernels.selfcheck import keep_verdicts_in
 from .levers.attention.node import DynoAttention
 from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
 from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
 from .making.nodes import DynoQuantize
 from .measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
+from .measuring.doctor.node import DynoDoctor
 from .measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
 from .measuring.profiler.node_clock import PromptEvents
 from .measuring.profiler.nodes import DynoProfiler, DynoReport
@@ -31,6 +37,7 @@ NODES = [
     DynoCompare,
     DynoTune,
     DynoPreset,
+    DynoDoctor,
     DynoDemoModel,
 ]
 
@@ -42,6 +49,7 @@ class DynoExtension(ComfyExtension):
             server.PromptServer, "instance", None
         ):  # there is none when nodes are loaded by a script
             instance.add_on_prompt_handler(forget_change_markers)
+            keep_verdicts_in(Store(Path(folder_paths.get_system_user_directory("dyno"), "verdicts")))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return list(NODES)

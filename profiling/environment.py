@@ -11,7 +11,7 @@ import torch
 VERSION = "0.1.0"  # as in pyproject.toml, which a wheel does not hold
 
 
-def _version(*distributions: str) -> str | None:
+def version_of(*distributions: str) -> str | None:
     for name in distributions:
         try:
             return importlib.metadata.version(name)
@@ -22,7 +22,7 @@ def _version(*distributions: str) -> str | None:
 
 def _nunchaku() -> str | None:
     """Never imported: a wheel for another torch can take the process down."""
-    version = _version("nunchaku")
+    version = version_of("nunchaku")
     spec = importlib.util.find_spec("nunchaku") if version else None
     folders = [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
     if version and not any((folder / "models").is_dir() for folder in folders):
@@ -44,8 +44,8 @@ def describe(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "triton": _version("triton", "triton-windows", "pytorch-triton-rocm"),
-        "gguf": _version("gguf"),
-        "sageattention": _version("sageattention"),
+        "triton": version_of("triton", "triton-windows", "pytorch-triton-rocm"),
+        "gguf": version_of("gguf"),
+        "sageattention": version_of("sageattention"),
         "nunchaku": _nunchaku(),
     }

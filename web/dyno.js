@@ -1,4 +1,5 @@
 import { app } from "../../scripts/app.js";
+import { DoctorView } from "./charts/doctor_view.js";
 import { ProfileView } from "./charts/profile_view.js";
 import { ResultView } from "./charts/result_view.js";
 import { StatusView } from "./charts/status_view.js";
@@ -11,6 +12,7 @@ const CHARTS = {
   DynoCompare: { View: ResultView, size: [700, 900] },
   DynoTune: { View: ResultView, size: [700, 900] },
   DynoLayerBench: { View: ResultView, size: [640, 760] },
+  DynoDoctor: { View: DoctorView, size: [560, 760] },
 };
 const STATUS_LINES = ["DynoLoadModel", "DynoLoadCheckpoint", "DynoQuantize", "DynoPreset", "DynoCapture", "DynoReplay"];
 

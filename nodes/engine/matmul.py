@@ -114,7 +114,7 @@ def _exact(x: Tensor, weight: PackedWeight, bias: Tensor | None, lora: LowRank |
         with stage("input scale"):
             x = kernels.rotate(x, weight.rotation)
     matrix = _unpacked(weight, x.dtype, path, factors)
-    with stage("product"):
+    with stage("product", *["float16"] * (path.precision == "fp16")):
         return torch.nn.functional.linear(x, matrix, bias)
 
 

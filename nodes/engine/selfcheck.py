@@ -21,7 +21,7 @@ from .matmul import Matmul
 MAX_FAST_ERROR = 0.05
 # Against the same arithmetic. Rounding to 16 bits first moves one code in a hundred by a whole step, which is 3%.
 MAX_FOUR_BIT_ERROR = 0.05
-_COMPARED = 256  # rows are plenty to judge an error by, and need little memory
+COMPARED_ROWS = 256  # plenty to judge an error by, and need little memory
 
 
 def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: int, dtype: torch.dtype) -> Trial:
@@ -40,7 +40,7 @@ def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: in
         branch = lora and (x @ lora[0].T, lora[1])
         return four_bit.linear(x, weight, None, branch, four_bit.VENDORS[candidate.vendor].reference, REFERENCE)
 
-    few = x[:_COMPARED]
+    few = x[:COMPARED_ROWS]
     expected = reference(few)
     # A LoRA takes other code. This one changes the output by about a quarter.
     lora = down * cols**-0.5, up * (expected.float().std() / 16).to(dtype)
@@ -58,19 +58,22 @@ class Sample(NamedTuple):
 
 
 def check_backend(sample: Sample, backend: Callable[[], Backend]) -> Verdict:
-    """Triton's `exact` against PyTorch's, with few tokens, so that unpacking is what is timed."""
+    """Triton's `exact` against PyTorch's, with few tokens, so that unpacking is what is timed. It also shows that
+    Triton can still build and launch here, which no version number tells, so every process runs it."""
 
     def trial() -> Trial:
         return _trial(sample.load(), Matmul("exact", backend()), Matmul(), 16, sample.dtype)
 
-    return self_check("exact (Triton)", trial, MAX_KERNEL_ERROR, sample.device, (sample.dtype, sample.kind))
+    return self_check(
+        "exact (Triton)", trial, MAX_KERNEL_ERROR, sample.device, (sample.dtype, sample.kind), on_disk=False
+    )
 
 
 def check_precision(sample: Sample, path: Matmul) -> Verdict:
     """A low-precision matmul beside `exact`."""
 
     def trial() -> Trial:
-        tokens = TOKENS if sample.device.type == "cuda" else _COMPARED
+        tokens = TOKENS if sample.device.type == "cuda" else COMPARED_ROWS
         return _trial(sample.load(), path, Matmul("exact", path.backend), tokens, sample.dtype)
 
     bound = MAX_FOUR_BIT_ERROR if path.precision == "4bit" else MAX_FAST_ERROR

@@ -21,6 +21,14 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
 
+def driver_version(device: torch.device) -> str | None:
+    """The newest CUDA that NVIDIA's driver supports."""
+    if not has_graphs(device):
+        return None
+    _driver().cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
 def graph_pool_bytes(device: torch.device) -> int:
     size = ctypes.c_uint64()
     if has_graphs(device):

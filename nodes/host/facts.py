@@ -16,12 +16,13 @@ from comfy.patcher_extension import WrappersMP
 from comfy.quant_ops import QuantizedTensor
 
 from ...profiling import environment
+from .allocator import driver_version
 
 STOCK_COMPILE = "torch.compile"
 _FLAGS = ("highvram", "lowvram", "novram", "gpu_only", "cpu", "disable_smart_memory")
 
 
-def _kitchen_cuda() -> bool:
+def kitchen_cuda() -> bool:
     backend = comfy_kitchen.list_backends().get("cuda", {})
     return bool(backend.get("available") and not backend.get("disabled"))
 
@@ -31,8 +32,14 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "comfyui": comfyui_version.__version__,
         "flags": [f"--{flag.replace('_', '-')}" for flag in _FLAGS if getattr(args, flag, False)],
         "default_attention": attention.optimized_attention.__name__.removeprefix("attention_"),
-        "kitchen_cuda": _kitchen_cuda() if device.type == "cuda" else None,
+        "kitchen_cuda": kitchen_cuda() if device.type == "cuda" else None,
     }
+
+
+def package_versions(device: torch.device) -> dict[str, Any]:
+    """Those that a report leaves out."""
+    packages = "comfy-kitchen", "comfy-aimdo", "comfyui-frontend-package", "xformers", "flash-attn"
+    return {name: environment.version_of(name) for name in packages} | {"driver_cuda": driver_version(device)}
 
 
 def compile_wrapper(patcher: Any) -> Any:
@@ -63,7 +70,7 @@ def _weights(patcher: Any, layers: list[Any]) -> dict[str, Any]:
         "streamed_bytes": _streamed_bytes(patcher),
         "quantised": sorted(kinds),
         "emulated": sorted(emulated),
-        "kitchen_cuda_off": bool(stock) and patcher.load_device.type == "cuda" and not _kitchen_cuda(),
+        "kitchen_cuda_off": bool(stock) and patcher.load_device.type == "cuda" and not kitchen_cuda(),
     }
 
 

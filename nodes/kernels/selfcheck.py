@@ -4,7 +4,7 @@ reference, and is timed beside it. That is what makes paths for GPUs that we hav
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from ...profiling.quality import relative_error
 from ...profiling.timers import time_calls
 from ..host.faults import is_passing, reason_of
+from ..host.store import Store
 
 MAX_KERNEL_ERROR = 0.01  # a few roundings to bfloat16
 TOKENS = 4096  # a picture of 1024 x 1024
@@ -48,6 +49,19 @@ class Verdict:
 
 
 verdicts: dict[Hashable, Verdict] = {}
+_store: Store | None = None
+
+
+def keep_verdicts_in(store: Store) -> None:
+    global _store
+    _store = store
+    store.prune()
+
+
+def forget_verdicts() -> None:
+    verdicts.clear()
+    if _store:
+        _store.prune(days=0)
 
 
 def _judge(path: str, trial: Trial, bound: float, device: torch.device, device_only: bool) -> Verdict:
@@ -66,17 +80,24 @@ def self_check(
     device: torch.device,
     case: Hashable = None,
     device_only: bool = True,
+    on_disk: bool = True,
 ) -> Verdict:
     """`bound` is the largest relative error. A verdict is kept for each `case`, which is all else that it
-    depends on, unless memory ran out.
+    depends on, unless memory ran out. Only a pass is kept on disk: the user may have followed a failure's remedy.
 
     `device_only` leaves out Python's time to launch, which varies from run to run and vanishes under compile."""
     if (verdict := verdicts.get(key := (path, device, case))) is not None:
         return verdict
-    try:
-        verdict = _judge(path, run_trial(), bound, device, device_only)
-    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
-        verdict = Verdict(path, reason_of(fault), lasting=not is_passing(fault))
+    store = _store if on_disk and case is not None else None
+    if store and (stored := store.get(device, (path, case))):
+        verdict = Verdict(**stored)
+    else:
+        try:
+            verdict = _judge(path, run_trial(), bound, device, device_only)
+        except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
+            verdict = Verdict(path, reason_of(fault), lasting=not is_passing(fault))
+        if store and not verdict.refusal:
+            store.put(device, (path, case), asdict(verdict))
     if case is not None and verdict.lasting:
         if len(verdicts) >= _MOST_VERDICTS:
             del verdicts[next(iter(verdicts))]

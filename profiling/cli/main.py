@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from ..difference import MARGIN
 from ..report import Report, to_json
-from . import compare, destinations, gates, html, runner, signals, sweep_table, text
+from . import compare, destinations, doctor, gates, html, runner, signals, sweep_table, text
 from .address import parse_address, without_secrets
 from .destinations import Destination
 from .errors import UserError, unforeseen
@@ -115,6 +115,13 @@ def _compare(arguments: argparse.Namespace) -> int:
     return gates.exit_code(found, limits, finished=new.get("status", "success") == "success")
 
 
+def _doctor(arguments: argparse.Namespace) -> int:
+    address = parse_address(arguments.server, arguments.header)
+    print("Checking the server's machine. The first time, that takes a minute or two.", file=sys.stderr)
+    print("\n".join(map(text.printable, asyncio.run(doctor.examine(address)).splitlines())))
+    return 0
+
+
 def _count(value: str) -> int:
     if not value.isdecimal() or int(value) < 1:
         raise argparse.ArgumentTypeError(f"{value} is not a whole number from 1 up")
@@ -191,6 +198,11 @@ def _parser() -> argparse.ArgumentParser:
     pair.add_argument("--min-psnr", type=_decibels, metavar="DB", help="exit 1 if a picture or video is less alike")
     pair.add_argument("--fail-noisy", action="store_true", help="exit 3, not 0, where it is too noisy to tell")
     pair.set_defaults(command=_compare)
+
+    check = commands.add_parser("doctor", help="check and time each fast path, for a bug report")
+    check.add_argument("--server", metavar="URL", default=DEFAULT_SERVER, help=f"default {DEFAULT_SERVER}")
+    _add_header(check)
+    check.set_defaults(command=_doctor)
     return parser
 
 

@@ -28,7 +28,7 @@ def matmul_ceiling(device: torch.device, precision: str) -> float | None:
     """TOP/s of one large product. `precision` is fp8, int8 or the name of a torch type."""
     size = 4096 if device.type == "cuda" else 768
     dtype = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}.get(precision) or getattr(torch, precision, None)
-    if dtype is None:
+    if dtype is None or precision == "int4":  # torch has that type, and no product for it
         return None
     try:
         a, b, one = (

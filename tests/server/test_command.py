@@ -1,10 +1,12 @@
 """`dyno run`, against real servers."""
 
 import os
+import re
 import signal
 import socket
 
 import pytest
+import torch
 
 from support.command import dyno, finish, in_process, saved, start
 from support.profiles import strict
@@ -118,3 +120,11 @@ def test_two_servers_share_a_sweep_and_finished_runs_outlive_one(server, second,
     report = strict((tmp_path / "r").read_text())
     assert sorted(run["settings"]["seed"] for run in report["runs"]) == list(range(8))
     assert {run["machine"] for run in report["runs"]} == report["machines"].keys() == {server.url, second.url}
+
+
+def test_the_doctor_prints_the_servers_table_with_no_path_and_keeps_its_verdicts(server):
+    printed = dyno("doctor", "--server", server.url)
+    assert re.search(r"\| compile +\| works", printed) and re.search(
+        rf"\| torch +\| {re.escape(torch.__version__)}", printed
+    )
+    assert "/" not in printed and list((server.base / "user" / "__dyno" / "verdicts").glob("*.json"))

@@ -37,6 +37,9 @@ const CSS = `
 .dyno .dyno-wide { text-align: left; max-width: 0; width: 32%; overflow: hidden; text-overflow: ellipsis; }
 .dyno .dyno-variants .dyno-wide { white-space: normal; }
 .dyno-variants td[data-title="speed-up"] { white-space: normal; overflow-wrap: normal; }
+.dyno .dyno-doctor :is(td, th) { text-align: left; white-space: normal; overflow-wrap: normal; cursor: auto; }
+.dyno-doctor [data-verdict="unavailable"] { color: var(--faint); }
+.dyno-doctor [data-verdict="failed"] { background: color-mix(in srgb, #d55e00 22%, var(--paper)); }
 .dyno .dyno-winner { font-weight: 700; background: color-mix(in srgb, #009e73 22%, var(--paper)); }
 .dyno-pictures { display: grid; grid-template-columns: repeat(auto-fill, minmax(max(104px, 23%), 1fr)); gap: 6px; }
 .dyno figure { margin: 0; display: grid; grid-row: span 2; grid-template-rows: subgrid; gap: 2px; }

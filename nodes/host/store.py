@@ -1,0 +1,67 @@
+"""What is worth knowing after a restart, kept by GPU and versions.
+
+Each entry is one small file, named by a hash of all that it depends on and written atomically. So servers share the
+folder without a lock, and a stale entry is never found. One that cannot be read or written is worked out again.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...profiling.report import write_atomically
+from .facts import describe_environment, package_versions
+
+MOST_DAYS = 30  # then a race that another program disturbed is run again, and what no key finds any more is deleted
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _own_source() -> str:
+    """A checkout's version number does not change with every commit."""
+    return _digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+
+
+@functools.cache
+def _machine(device: torch.device) -> str:
+    return _digest(describe_environment(device), package_versions(device), _own_source())
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _path(self, device: torch.device, key: object) -> Path:
+        return self.folder / f"{_digest(_machine(device), key)[:32]}.json"
+
+    def get(self, device: torch.device, key: object) -> Any:
+        """None if there is none. `key` must have the same `repr` in every process."""
+        path = self._path(device, key)
+        with suppress(OSError, ValueError, RecursionError):
+            match json.loads(path.read_bytes()):
+                case {"value": value, "check": check} if check == _digest(path.name, value):
+                    return value
+        return None
+
+    def put(self, device: torch.device, key: object, value: Any) -> None:
+        path = self._path(device, key)
+        with suppress(OSError):
+            write_atomically(path, json.dumps({"value": value, "check": _digest(path.name, value)}))
+
+    def prune(self, days: float = MOST_DAYS) -> None:
+        """Deletes the entries that are older."""
+        with suppress(OSError):
+            for path in self.folder.glob("*.json"):
+                with suppress(FileNotFoundError):  # another server was quicker
+                    if not days or time.time() - path.stat().st_mtime > days * 24 * 3600:
+                        path.unlink()

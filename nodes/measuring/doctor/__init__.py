@@ -1,0 +1,1 @@
+"""Dyno Doctor."""

@@ -1,0 +1,106 @@
+"""The doctor on cards that we do not have. Triton's kernels run in its interpreter."""
+
+import getpass
+import subprocess
+
+import pytest
+import torch
+
+from comfyui_dyno.nodes.engine import dispatch, selfcheck
+from comfyui_dyno.nodes.host import cards
+from comfyui_dyno.nodes.kernels import dequantise, fused, rope
+from comfyui_dyno.nodes.kernels import selfcheck as verdicts
+from comfyui_dyno.nodes.levers.compile import compiled_kind
+from comfyui_dyno.nodes.measuring.doctor import samples
+from comfyui_dyno.nodes.measuring.doctor.checks import Checks
+from comfyui_dyno.nodes.measuring.doctor.node import DynoDoctor
+from comfyui_dyno.nodes.measuring.doctor.table import anonymous
+from support.cards import pretend
+
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="these cards are modelled on the CPU")
+
+
+def examined():
+    (text,) = DynoDoctor.execute().result
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.split("\n\n")[0].splitlines()[2:]]
+    return text, {path: verdict for path, verdict, *_ in rows}
+
+
+@pytest.fixture
+def quickly(monkeypatch, traced):
+    """Each path takes half the time of what it is timed beside."""
+    for module in (rope, fused):
+        monkeypatch.setattr(module, "TOKENS", 16)
+    monkeypatch.setattr(selfcheck, "COMPARED_ROWS", 16)
+    monkeypatch.setattr(verdicts, "verdicts", {})
+    judge = verdicts._judge
+
+    def untimed(path, trial, *rest):
+        verdict = judge(path, trial._replace(candidate=None, baseline=None), *rest)
+        return verdict if verdict.problem else verdicts.Verdict(path, None, verdict.error, 1.0, 2.0)
+
+    monkeypatch.setattr(verdicts, "_judge", untimed)
+
+
+def test_each_sample_keeps_activations_at_their_size():
+    for name, weight in samples.layers(256, torch.float16).items():
+        assert 0.5 < float((torch.randn(64, 256) @ dequantise.dense(weight).T).std()) < 2, name
+
+
+@on_the_cpu
+def test_on_an_rtx_40_every_kernel_is_checked(monkeypatch, quickly):
+    pytest.importorskip("triton")
+    real = dispatch.triton_backend
+    pretend(monkeypatch)((8, 9))
+    monkeypatch.setattr(dispatch, "triton_backend", real)
+    text, found = examined()
+    products = "fp8 (Triton)", "fp8 (torch._scaled_mm)", "int8 (Triton)", "int8 (comfy-kitchen)"
+    expected = {f"{name}, {product}" for name in ("GGUF", "int8") for product in products}
+    expected |= {f"{name}, unpacking" for name in ("GGUF", "int8", "SVDQuant", "NVFP4")}
+    expected |= {f"fused {name}" for name in ("rotary embedding", "gated norms", "quantising", "SwiGLU")}
+    expected |= {"SVDQuant, 4bit (comfy-kitchen)", "repeated launches", "compile", "attention, comfyui"}
+    assert {path: found.get(path) for path in expected} == dict.fromkeys(expected, "works"), text
+    assert "failed" not in found.values() and "2.00x exact" in text and "NVFP4, 4bit: only on an RTX 50" in text
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("card", "path"), [((7, 5), "GGUF, fp16 (Triton)"), ((12, 0), "NVFP4, 4bit (comfy-kitchen)")])
+def test_other_cards_have_other_products(monkeypatch, quickly, card, path):
+    pretend(monkeypatch)(card)
+    monkeypatch.setattr(Checks, "fused_kernels", lambda _: [])
+    assert examined()[1][path] == "works"
+
+
+@on_the_cpu
+def test_a_broken_machine_gets_the_whole_table_with_remedies_and_without_its_users_name(monkeypatch, quickly):
+    def build(*_):
+        raise subprocess.CalledProcessError(1, [r"C:\Users\Ada O'Neill\triton\tcc.exe", "-I/home/ada/include"])
+
+    def no_streams(_):
+        raise RuntimeError("no streams for ada")
+
+    monkeypatch.setattr(getpass, "getuser", lambda: "Ada")
+    monkeypatch.setattr(cards, "capability", lambda _: (8, 6))
+    monkeypatch.setattr(dispatch, "runs_triton", lambda _: True)
+    monkeypatch.setattr(dispatch, "triton_backend", build)
+    monkeypatch.setattr(compiled_kind, "generate_code", build)
+    monkeypatch.setattr(Checks, "streaming", no_streams)
+    text, found = examined()
+    assert [found[path] for path in ("GGUF, unpacking", "compile", "streaming")] == ["failed"] * 3
+    assert (found["fused kernels"], found["int8, int8 (comfy-kitchen)"]) == ("unavailable", "works")
+    remedies = [line for line in text.splitlines() if line.startswith("- ")]
+    assert all(any(path in line for line in remedies) for path, verdict in found.items() if verdict != "works")
+    assert "CalledProcessError" in text and not any(word in text.lower() for word in ("ada", "neill", "users", "home"))
+
+
+@pytest.mark.parametrize(
+    "place", [r"C:\Users\Jo Smith\a.h", "C:/Users/Jo Smith/a", r"\\nas\Jo Smith", "'/home/Jo Smith/a'", "-L~/Jo Smith"]
+)
+def test_no_kind_of_path_is_left(place):
+    assert anonymous(f"cannot open {place}\nby Smith") == "cannot open (a path, and what followed it)"
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu_nothing_fails():
+    text, found = examined()
+    assert "failed" not in found.values() and found["CUDA graphs"] == found["streaming 64 MiB"] == "works", text
