@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+gc.set_threshold(50_000)  # importing and tracing make millions of objects, and little garbage
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -26,6 +29,8 @@ import comfy.model_management  # noqa: E402
 import folder_paths  # noqa: E402
 
 pytest.register_assert_rewrite("support")
+
+from support.overheads import pytest_itemcollected, survivors_set_aside  # noqa: E402, F401
 
 if not GPU and importlib.util.find_spec("triton"):
     from support import interpreter

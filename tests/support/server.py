@@ -17,7 +17,10 @@ from support.profiles import strict
 
 # Nodes with a known delay or a known fault.
 HELPERS = """
+import gc
 import time
+
+gc.freeze()  # the host collects between prompts, and would walk all that it has imported
 
 class Wait:
     INPUT_TYPES = classmethod(lambda _: {"required": {"value": ("*",), "seconds": ("FLOAT", {"max": 100})}})

@@ -1,0 +1,26 @@
+"""A hook and a fixture that spare the tests two of CPython's own costs."""
+
+import functools
+import gc
+
+import pytest
+
+
+def _on_a_roomy_stack(call):
+    """CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses a chunk's end. Dynamo's
+    recursion does so thousands of times a second. A huge frame gets a huge chunk, and later frames fit in the rest."""
+    return call()
+
+
+_on_a_roomy_stack.__code__ = _on_a_roomy_stack.__code__.replace(co_stacksize=2**17)
+
+
+def pytest_itemcollected(item):
+    item.runtest = functools.partial(_on_a_roomy_stack, item.runtest)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def survivors_set_aside():
+    """Each full collection would walk all of torch and ComfyUI, and the host asks for one after many a test."""
+    gc.collect()
+    gc.freeze()
