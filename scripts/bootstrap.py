@@ -19,6 +19,7 @@ from host import ROOT, comfyui_dir
 
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+NEWEST = ENVIRONMENT / "newest"
 
 COMFYUI_URL = "https://github.com/comfyanonymous/ComfyUI.git"
 COMFYUI_COMMIT = "14b05228cef127ce529bc0c08660770d4af3e9a8"  # 0.30.0
@@ -136,3 +137,15 @@ def _install(for_tests: bool) -> None:
         pip("install", "--no-deps", "-r", encoders)
         pip("install", "--no-deps", GGML)
         mark.touch()
+
+
+def get_newest() -> Path:
+    """A folder that holds the newest comfy-kitchen, comfy-aimdo and frontend. Only PYTHONPATH leads to it."""
+    wanted = ROOT / "tests" / "requirements-newest.txt"
+    mark = NEWEST / wanted.name
+    if not mark.is_file() or mark.read_bytes() != wanted.read_bytes():
+        say("Installing the newest comfy-kitchen, comfy-aimdo and frontend")
+        shutil.rmtree(NEWEST, ignore_errors=True)
+        pip("install", "--no-deps", "--target", NEWEST, "-r", wanted)
+        shutil.copy(wanted, mark)
+    return NEWEST

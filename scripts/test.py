@@ -1,4 +1,7 @@
-"""Sets up ComfyUI, the pack and the test tools, then runs the tests. Arguments go to pytest."""
+"""Sets up ComfyUI, the pack and the test tools, then runs the tests. Arguments go to pytest.
+
+`--newest` runs the tests marked `newest`, or those that `-m` names, on the packages in tests/requirements-newest.txt.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import sys
 from collections import defaultdict
 
 import chromium
-from bootstrap import PYTHON, ROOT, check_python, set_up
+from bootstrap import PYTHON, ROOT, check_python, get_newest, set_up
 
 PYTEST = [str(PYTHON), "-m", "pytest"]
 _LEAVES_NO_TEST_OUT = re.compile(r"-[xqvsl]+|-[nr]\w+|--(tb|durations|maxfail|junit-?xml|color)=.*")
@@ -47,6 +50,8 @@ def main(arguments: list[str]) -> int:
     check_python()
     # Set-up compiles no module, and each of the tests' servers would compile torch and ComfyUI anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if newest := "--newest" in arguments:
+        arguments = ["-m", "newest", *(word for word in arguments if word != "--newest")]
     marks, others = _split(arguments)
     missing = not chromium.is_here()
     if missing and _plainly_selects_browser_tests(marks, others):
@@ -55,8 +60,13 @@ def main(arguments: list[str]) -> int:
     set_up(for_tests=True)
     if missing and _selects_browser_tests(marks, others):
         chromium.get()
+    environment = dict(os.environ)
+    if newest:
+        path = [str(get_newest()), *filter(None, [environment.get("PYTHONPATH")])]
+        environment |= {"PYTHONPATH": os.pathsep.join(path), "DYNO_NEWEST": "1"}
     workers = "-n0" if marks == "gpu" else "-n2"  # two on one GPU would disturb each other's clocks and memory
-    return subprocess.call([*PYTEST, "-q", workers, "--dist=loadgroup", *arguments], cwd=ROOT)
+    sharing = ["--dist=loadgroup", "--no-loadscope-reorder"]  # tests/conftest.py sets the groups and their order
+    return subprocess.call([*PYTEST, "-q", workers, *sharing, *arguments], cwd=ROOT, env=environment)
 
 
 if __name__ == "__main__":

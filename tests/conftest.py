@@ -12,6 +12,8 @@ gc.set_threshold(50_000)  # importing and tracing make millions of objects, and 
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    # Inductor would otherwise build a program for each vector instruction set, and start a Python to load it.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core spend their time waiting for each other
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -30,7 +32,7 @@ import folder_paths  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
-from support.overheads import pytest_itemcollected, survivors_set_aside  # noqa: E402, F401
+from support.overheads import pytest_itemcollected, survivors_set_aside, tokenizers_read_once  # noqa: E402, F401
 
 if not GPU and importlib.util.find_spec("triton"):
     from support import interpreter
@@ -38,11 +40,21 @@ if not GPU and importlib.util.find_spec("triton"):
     interpreter.adjust()
 
 
+# Handed out first, so that no worker is left with one of them when the others have finished.
+LONGEST = ["server", "test_networks", "test_compile", "test_installing", "test_stock_nodes", "test_search"]
+
+
+def group_of(item):
+    """One worker runs a group: the tests that share the server, or a file's, which share fixtures and graphs."""
+    return "server" if item.get_closest_marker("server") or item.get_closest_marker("browser") else item.path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    places = {group: place for place, group in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
     for item in items:
-        if item.get_closest_marker("server") or item.get_closest_marker("browser"):
-            item.add_marker(pytest.mark.xdist_group("server"))  # so that they share one
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 

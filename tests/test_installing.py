@@ -12,8 +12,6 @@ import pytest
 from comfyui_dyno.profiling.environment import VERSION
 from support.server import Server, demo_prompt
 
-pytestmark = pytest.mark.xdist_group("installing")
-
 SHIPPED = ("__init__.py", "nodes/", "profiling/", "web/", "example_workflows/")
 
 

@@ -118,6 +118,16 @@ def test_gpu_tests_need_no_browser_and_have_the_gpu_to_themselves(machine):
     assert machine.run("-m", "gpu") == ["long install", "pytest -n0"]
 
 
+def test_only_the_second_pass_sees_the_newest_packages(machine, monkeypatch):
+    monkeypatch.setattr(bootstrap, "get_newest", lambda: "newer")
+    monkeypatch.setenv("PYTHONPATH", "mine")
+    monkeypatch.delenv("DYNO_NEWEST", raising=False)
+    machine.program("chromium")
+    machine.program("python", 'shift 6; echo $PYTHONPATH $DYNO_NEWEST "$@" >> log')
+    assert machine.run("-x")[-1] == "mine -x"
+    assert machine.run("--newest", "-x")[-1] == "newer:mine 1 -m newest -x"
+
+
 def test_a_selection_that_only_pytest_can_judge_gets_its_browser_afterwards(machine):
     machine.python(collected="tests/browser/test_charts.py::test_charts")
     assert machine.run("-k", "charts") == ["long install", *APT, "pytest -n2"]

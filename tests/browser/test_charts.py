@@ -127,6 +127,7 @@ def test_the_charts_are_readable_and_keep_their_size(either_editor, server):
     assert_readable(editor.panel("DynoProfiler"))
 
 
+@pytest.mark.newest
 def test_runs_are_overlaid_and_stay_out_of_the_workflow(editor, tmp_path):
     open_demo(editor)
     for count, (label, steps) in enumerate([("first", 3), (MARKUP, 4)], 1):

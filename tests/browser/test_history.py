@@ -49,6 +49,7 @@ def blocked(server):
     return lambda: server.get("/interrupt", {"prompt_id": ahead})
 
 
+@pytest.mark.newest
 def test_history_follows_save_as_and_stays_out_of_a_copy_of_the_template(editor, server):
     first, second = (f"saved {uuid.uuid4().hex[:6]}" for _ in range(2))
     open_demo(editor, "original")

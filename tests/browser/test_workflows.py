@@ -57,6 +57,7 @@ def test_an_example_opens_whole_with_no_overlap(editor, known, name):
         assert values == [value for value in stored.get("widgets_values", []) if value != "fixed"]
 
 
+@pytest.mark.newest
 def test_a_released_workflow_with_every_node_opens_with_each_value_and_link_in_its_place(editor):
     editor.open(released_file("workflow.json"))
     now = editor.exported()
@@ -106,6 +107,7 @@ def with_modes(workflow, **modes):
     return workflow
 
 
+@pytest.mark.newest
 def test_bypassed_and_muted_nodes_and_dynamic_prompts_are_read_as_the_frontend_reads_them(editor, known):
     z_image, wan = map(template, ("image_z_image_turbo", "wan2.1_fun_inp"))
     written = with_modes(wan)

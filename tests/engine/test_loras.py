@@ -37,6 +37,7 @@ def test_a_lora_does_what_it_does_to_the_dense_model(pair, size):
 
 
 @pytest.mark.parametrize("pair", FORMATS, indirect=True)
+@pytest.mark.newest
 def test_offloaded(pair, offloaded):
     assert_same_change(*pair, lambda model: with_lora(model, lora(WEIGHTS, 0.002)), 0.02)
 

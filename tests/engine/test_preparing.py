@@ -69,6 +69,7 @@ def prompts(stock, prepare):
     yield from [(patched, 1), (patched, 0)]
 
 
+@pytest.mark.newest
 def test_layers_are_prepared_only_when_something_has_changed(loads):
     def sample(model):
         return Z_IMAGE.sample(model, steps=2), model.loaded_size()

@@ -8,7 +8,7 @@ from support.models import FORMATS, lora, weights_of, write
 from support.profiles import findings
 from support.server import Server, demo_prompt, node, with_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("streaming")]
+pytestmark = pytest.mark.gpu
 
 LORA = node("LoraLoaderModelOnly", lora_name="l.safetensors", strength_model=1.0)
 

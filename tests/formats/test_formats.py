@@ -57,6 +57,7 @@ def test_a_whole_checkpoint_gives_its_diffusion_model(path):
 
 
 @pytest.mark.parametrize("format", encoders.NATIVE)
+@pytest.mark.newest
 def test_native_formats(tmp_path, format):
     path, dense = write(tmp_path, format)
     model = load(path)
@@ -176,6 +177,7 @@ def test_scales_are_never_discarded(path, stray):
         load(save(path, with_markers(tensors, markers)))
 
 
+@pytest.mark.newest
 def test_a_format_that_only_core_has_goes_to_core(tmp_path, monkeypatch):
     monkeypatch.delitem(READERS, "mxfp8")  # as with a format that a newer ComfyUI adds
     path, _ = write(tmp_path, "mxfp8")
@@ -203,6 +205,7 @@ def write_rare(path, format):
     return dense
 
 
+@pytest.mark.newest
 def test_the_levers_reach_the_rarer_formats(tmp_path, traced):
     def tuned(model):
         return DynoCache.execute(model, "first_block", 10.0).result[0]
@@ -227,6 +230,7 @@ def test_loras_and_eight_bit_products_reach_the_rarer_formats(path, format):
 
 
 @pytest.mark.parametrize("format", encoders.NATIVE)
+@pytest.mark.newest
 def test_a_layer_is_written_as_the_host_would_write_it(format):
     tensors, markers, _ = native({"w.weight": torch.randn(160, 512)}, format, lambda *_: True)
     marker = markers["w"] | ({"linear_dtype": "int8"} if format == "convrot_w4a4" else {})

@@ -132,6 +132,7 @@ def test_a_later_launch_does_not_take_a_variant_that_was_made_for_other_argument
 
 
 @pytest.mark.parametrize("group", [4, 16, 64, 256])
+@pytest.mark.newest
 def test_rotation_matches_comfy_kitchen(group):
     x = torch.randn(5, 768, device=DEVICE)
     expected = int8_utils._rotate_activation(x, int8_utils._build_hadamard(group, device=DEVICE), group)

@@ -60,6 +60,7 @@ def z_image(tmp_path, monkeypatch, detect_as):
     return model, dense
 
 
+@pytest.mark.newest
 def test_only_dynos_own_models_take_it(z_image, launches):
     model, dense = z_image
     TINY["z_image"].sample(model, steps=1)
@@ -76,6 +77,7 @@ def test_a_wrong_kernel_is_not_used_and_the_report_says_so(z_image, launches, mo
 
 
 @pytest.mark.parametrize(("width", "scales"), [(64, 1), (64, 2), (96, 2)])
+@pytest.mark.newest
 def test_as_a_back_end_it_gives_what_comfy_kitchens_own_gives(launches, width, scales):
     q, k = torch.randn(1, 5, 2, 3, width, device=DEVICE).unbind(2)
     inputs = q, k, torch.randn(1, 5, 1, width // 2, 2, 2, device=DEVICE), *torch.randn(scales, width, device=DEVICE)

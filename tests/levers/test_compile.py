@@ -110,7 +110,8 @@ def test_what_compiles_again_and_what_does_not(traced, tmp_path):
 
 
 def test_every_order_gives_one_picture_and_bypassing_restores_the_one_without(traced, tmp_path):
-    base = load(write(tmp_path, "gguf", "flux")[0])
+    path = write(tmp_path, "int8_row", "flux")[0]  # the quickest to unpack, and this samples 131 times
+    base = load(path)
     names = list(base.model.state_dict())
     steps = {
         "lora": lambda m: with_lora(m, LORA),
@@ -126,7 +127,7 @@ def test_every_order_gives_one_picture_and_bypassing_restores_the_one_without(tr
         return FLUX.sample(model, steps=2)
 
     without = {name: [other for other in steps if other != name] for name in steps}
-    expected = {name: sample(order, load(tmp_path / "flux-gguf.gguf")) for name, order in without.items()}
+    expected = {name: sample(order, load(path)) for name, order in without.items()}
     everything = sample(steps)
     for order in itertools.permutations(steps):
         assert torch.equal(sample(order), everything), order

@@ -113,6 +113,7 @@ def test_a_quantised_model_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4"])
+@pytest.mark.newest
 def test_model_save_writes_a_small_file_that_both_loaders_open(tmp_path, format):
     model = quantised(dense_model(), format)
     path = saved(model, tmp_path)

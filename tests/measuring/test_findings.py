@@ -65,6 +65,7 @@ def test_a_healthy_run_has_no_findings():
     assert found(model, kernels=True).keys() <= ({"waiting_for_python"} if ON_GPU else set())
 
 
+@pytest.mark.newest
 def test_a_stock_format_that_is_emulated(tmp_path):
     if ON_GPU and torch.cuda.get_device_capability() >= (10, 0):
         pytest.skip("Blackwell multiplies NVFP4 itself")

@@ -36,6 +36,7 @@ def test_the_inputs_are_those_of_the_chosen_block_and_step():
     assert torch.equal(layer_inputs(cached, Setup(**setup_of("flux")), "single_blocks.1", 2)["linear2"][1], seen[1])
 
 
+@pytest.mark.newest
 def test_h3_in_nvfp4_on_the_layer_bench(tmp_path):
     model = with_lora(
         load(write(tmp_path, "nvfp4", "minimax_h3")[0], "fast", "fp8"), lora(weights_of("minimax_h3"), 0.1)

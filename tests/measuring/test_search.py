@@ -13,7 +13,6 @@ from architectures import TINY
 from PIL import Image
 
 from comfyui_dyno.nodes.host import outputs
-from comfyui_dyno.nodes.host.journal import journal_of
 from comfyui_dyno.nodes.levers import presets
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.measuring.compare import sheet, trials, tuning
@@ -227,9 +226,12 @@ def remembered(monkeypatch):
         trial.warm_up, pictures = copy.deepcopy(_SAMPLED[key])
         trial.runs += [trial.warm_up] * timed
         if vae:
-            trial.pictures[seed] = pictures
+            threshold = float(key[0].split()[1]) if len(key) > 1 else 0
+            trial.pictures[seed] = pictures + 5 * once.is_spoilt(threshold, seed)
 
+    once.is_spoilt = lambda threshold, seed: False
     monkeypatch.setattr(trials.Trial, "sample", once)
+    return once
 
 
 def tune(model, **inputs):
@@ -290,22 +292,14 @@ def test_the_tuners_headline_agrees_with_its_table_on_any_machine(invented):
     assert outcomes >= {"baseline", "faster", "unsettled", "more runs"}
 
 
-def test_a_winner_that_fails_on_new_seeds_is_dropped(clock, smooth):
-    def spoil(executor, guider, sigmas, extra_args, *args):
-        unseen = extra_args["seed"] >= 3 and "dyno_block_cache" in guider.model_options
-        return executor(guider, sigmas, extra_args, *args) + 5 * unseen
-
-    smooth.add_wrapper("sampler_sample", spoil)
+def test_a_winner_that_fails_on_new_seeds_is_dropped(remembered, clock, smooth):
+    assert tune(smooth, min_psnr=30.0)[1]["winner"] != "baseline"
+    remembered.is_spoilt = lambda threshold, seed: seed >= 3 and threshold > 0
     assert tune(smooth, min_psnr=30.0)[1]["winner"] == "baseline"
 
 
-def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(clock, smooth):
-    def spoil(executor, guider, sigmas, extra_args, *args):
-        out = executor(guider, sigmas, extra_args, *args)
-        threshold = journal_of(guider.model_patcher.model).settings.get("cache", {}).get("threshold", 0)
-        return out + 5 * (extra_args["seed"] >= 3 and threshold > 0.04)
-
-    smooth.add_wrapper("sampler_sample", spoil)
+def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(remembered, clock, smooth):
+    remembered.is_spoilt = lambda threshold, seed: seed >= 3 and threshold > 0.04
     assert tune(smooth, min_psnr=20.0)[1]["winner"].endswith(" 0.04")
 
 

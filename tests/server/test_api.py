@@ -50,6 +50,7 @@ def test_every_node_has_help_and_tooltips_and_only_the_fixed_inputs_are_required
             assert options.get("tooltip") and f"`{input}`" in page, (name, input)
 
 
+@pytest.mark.newest
 def test_the_main_job(server):
     prompt = demo_prompt(4, label="main")
     prompt["w"] = node("Wait", value=["1", 3], seconds=0.3)
@@ -155,6 +156,7 @@ def test_a_bad_file_is_named_and_a_repaired_one_loads(server):
     server.run(loading("broken.gguf"))
 
 
+@pytest.mark.newest
 def test_quantise_save_and_load_with_every_lever(server, tmp_path):
     install(server, "models/unet", "dense.safetensors", encoders.save(tmp_path / "d", weights_of("flux2")))
     prompt = loading("dense.safetensors", node("DynoQuantize", format="int8"), node("DynoAttention"), node("DynoCache"))

@@ -71,6 +71,11 @@ def nunchaku_tensors(family, fp4):
     return svdquant.nunchaku_model(family, weights, fp4, diffusers_names(family, weights))
 
 
+@functools.cache
+def _native(family, format):
+    return encoders.native(weights_of(family), format)
+
+
 def write(folder, format, family="flux2"):
     """A file in this format, and the dense weights that it stands for."""
     path = folder / f"{family}-{format}.{'gguf' if format == 'gguf' else 'safetensors'}"
@@ -79,8 +84,8 @@ def write(folder, format, family="flux2"):
     if format == "svdquant":
         tensors, dense = nunchaku_tensors(family, False)
         return encoders.save(path, tensors), dense
-    tensors, markers, dense = encoders.native(weights_of(family), format)
-    return encoders.save(path, encoders.with_markers(tensors, markers)), dense
+    tensors, markers, dense = _native(family, format)
+    return encoders.save(path, encoders.with_markers(tensors, markers)), dict(dense)
 
 
 def sample(model, family="flux2", **options):

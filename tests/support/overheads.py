@@ -1,9 +1,10 @@
-"""A hook and a fixture that spare the tests two of CPython's own costs."""
+"""Spares every test some costs that have nothing to do with the pack."""
 
 import functools
 import gc
 
 import pytest
+import transformers
 
 
 def _on_a_roomy_stack(call):
@@ -24,3 +25,19 @@ def survivors_set_aside():
     """Each full collection would walk all of torch and ComfyUI, and the host asks for one after many a test."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tokenizers_read_once():
+    """The host reads its own vocabulary files for each text encoder, which takes longer than building a tiny one."""
+
+    @functools.cache
+    def read(kind, path, **options):
+        tokenizer = from_pretrained(kind, path, **options)
+        tokenizer.get_vocab = functools.cache(tokenizer.get_vocab)
+        return tokenizer
+
+    from_pretrained = transformers.PreTrainedTokenizerBase.from_pretrained.__func__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.PreTrainedTokenizerBase, "from_pretrained", classmethod(read))
+        yield

@@ -1,3 +1,4 @@
+import functools
 import json
 import time
 
@@ -8,6 +9,14 @@ from comfyui_dyno.nodes.measuring.profiler.nodes import DynoProfiler
 from comfyui_dyno.profiling.report import SCHEMA_FILE
 
 
+@functools.cache
+def _validator():
+    schema = json.loads(SCHEMA_FILE.read_text())
+    kind = jsonschema.validators.validator_for(schema)
+    kind.check_schema(schema)
+    return kind(schema)
+
+
 def strict(text):
     """Parses a report as a strict reader would, and holds it to the published schema."""
 
@@ -15,7 +24,7 @@ def strict(text):
         raise ValueError(f"{constant} is not JSON")
 
     report = json.loads(text, parse_constant=refuse)
-    jsonschema.validate(report, json.loads(SCHEMA_FILE.read_text()))
+    _validator().validate(report)
     return report
 
 
