@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import functools
+import itertools
 import json
 import struct
 from typing import Any
@@ -32,19 +34,25 @@ def _vocabulary(metadata: dict[str, Any], *names: str) -> list[Any]:
     return list(zip(*lists, strict=True))
 
 
+@functools.lru_cache(maxsize=1024)  # a vocabulary needs the same few a million times
 def _varint(number: int) -> bytes:
     number &= 2**64 - 1
     groups = [number >> shift & 127 for shift in range(0, max(number.bit_length(), 1), 7)]
     return bytes([*(group | 128 for group in groups[:-1]), groups[-1]])
 
 
-def _field(number: int, value: bytes | float | int) -> bytes:
-    """One protobuf field. ComfyUI does not install protobuf, and writing needs only these three cases."""
+def _field(number: int, value: bytes | int) -> bytes:
+    """One protobuf field. ComfyUI does not install protobuf, and writing needs only these two cases."""
     if isinstance(value, bytes):
         return _varint(number << 3 | 2) + _varint(len(value)) + value
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
     return _varint(number << 3) + _varint(value)
+
+
+def _piece(text: str, score: float, kind: int) -> bytes:
+    """Field 1, which holds these as fields 1 to 3. It is written out, since there are a quarter of a million."""
+    data = text.encode()
+    fields = b"\x0a%b%b\x15%b\x18%b" % (_varint(len(data)), data, struct.pack("<f", score), _varint(kind))
+    return b"\x0a%b%b" % (_varint(len(fields)), fields)
 
 
 def _as_tensor(data: bytes) -> Tensor:
@@ -53,9 +61,7 @@ def _as_tensor(data: bytes) -> Tensor:
 
 def _model_proto(pieces: list[Any], algorithm: int, special: dict[str, str], normaliser: bytes) -> Tensor:
     """Field numbers are those of SentencePiece's `ModelProto`."""
-    model = b"".join(
-        _field(1, _field(1, text.encode()) + _field(2, score) + _field(3, kind)) for text, score, kind in pieces
-    )
+    model = b"".join(itertools.starmap(_piece, pieces))
     trainer = _field(3, algorithm) + _field(35, any(kind == _BYTE for *_, kind in pieces))  # byte fallback
     trainer += b"".join(_field({"bos": 46, "eos": 47, "padding": 48}[role], t.encode()) for role, t in special.items())
     return _as_tensor(model + _field(2, trainer) + _field(3, normaliser))

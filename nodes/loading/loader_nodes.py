@@ -123,6 +123,7 @@ class DynoLoadTextEncoder(io.ComfyNode):
             node_id="DynoLoadTextEncoder",
             display_name="Dyno Load Text Encoder",
             category="Dyno",
+            has_intermediate_output=True,
             description="Opens GGUF and safetensors text encoders. GGUF weights stay packed.",
             inputs=[
                 io.Combo.Input("clip_name", options=files, tooltip="A file in models/text_encoders or models/clip."),
@@ -145,6 +146,14 @@ class DynoLoadTextEncoder(io.ComfyNode):
                     advanced=True,
                     tooltip="cpu leaves all of the GPU's memory to the diffusion model.",
                 ),
+                io.Combo.Input(
+                    "compute",
+                    options=["exact", "fast"],
+                    default="exact",
+                    optional=True,
+                    tooltip="For GGUF and NF4 files. exact: the file's own weights times float32 activations. "
+                    "fast: the GPU's 8-bit product, where that is quicker. It changes the conditioning.",
+                ),
             ],
             outputs=[io.Clip.Output()],
         )
@@ -156,7 +165,10 @@ class DynoLoadTextEncoder(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, clip_name: str, type: str, device: str = "default", **more: str) -> io.NodeOutput:
+    def execute(
+        cls, clip_name: str, type: str, device: str = "default", compute: str = "exact", **more: str
+    ) -> io.NodeOutput:
         names = [clip_name, *(name for _, name in sorted(more.items()) if name != NO_FILE)]
         paths = tuple(find_file("text_encoders", name) for name in names)
-        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu"))
+        clip = load_text_encoder(paths, type, device == "cpu", compute)
+        return io.NodeOutput(clip, ui=status_ui(clip.patcher))

@@ -24,10 +24,12 @@ from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import BadFile, ModelFileError, in_one_line, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
+from ..kernels.packed_weight import PackedWeight
 from . import completeness, identify
 from .model_loader import stored
 
 _LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias|mm_input_projection")  # tables, not linear layers
+_CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 24  # weights
 _STACKS = ("model.layers.", "model.language_model.layers.", "encoder.block.", "text_model.encoder.layers.")
 
 
@@ -45,7 +47,20 @@ def _open(path: Path) -> Checkpoint:
         return checkpoint
 
 
-def _read(checkpoint: Checkpoint, own_layers: bool) -> dict[str, Tensor]:
+def _decoded_table(table: PackedWeight, device: torch.device) -> Tensor:
+    """A vocabulary has up to a billion weights, which take a CPU seconds to decode. A GPU gets them a slab at a time,
+    so that they need little of its memory, and a CPU in slabs that stay in its cache."""
+    out = torch.empty(table.shape, dtype=torch.float16)
+    step = max(1, (_CPU_SLAB if device.type == "cpu" else _GPU_SLAB) // table.shape[1])
+    try:
+        for rows in (slice(start, start + step) for start in range(0, len(out), step)):
+            out[rows] = as_dense(table.take_rows(rows).to(device), out.dtype)
+    except comfy.model_management.OOM_EXCEPTION:
+        return as_dense(table, out.dtype)
+    return out
+
+
+def _read(checkpoint: Checkpoint, own_layers: bool, device: torch.device) -> dict[str, Tensor]:
     if checkpoint.container == "gguf":
         values = llama_cpp.to_comfy(
             sd_cpp.text_encoder(gguf_blocks.read(checkpoint.tensors).values), checkpoint.metadata
@@ -57,8 +72,8 @@ def _read(checkpoint: Checkpoint, own_layers: bool) -> dict[str, Tensor]:
     else:
         return comfy.utils.convert_old_quants(checkpoint.tensors, "", checkpoint.metadata)[0]
     for name, value in values.items():
-        if _LOOKED_UP.search(name):
-            values[name] = as_dense(value, torch.float16)
+        if _LOOKED_UP.search(name) and isinstance(value, PackedWeight):
+            values[name] = _decoded_table(value, device)
     return stored(values, checkpoint.release_pages)
 
 
@@ -124,16 +139,19 @@ def _complete(clip: Any, encoders: list[_File], kind: str) -> None:
     clip.patcher.size = 0  # so that it is counted again
 
 
-def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, disable_dynamic: bool = False) -> Any:
+def load_text_encoder(
+    paths: tuple[Path, ...], kind: str, on_cpu: bool = False, compute: str = "exact", disable_dynamic: bool = False
+) -> Any:
     # Any shard opens them all, so several count once.
     chosen = {first_shard(path) or index: path for index, path in enumerate(paths)}.values()
     opened = [(path, _open(path)) for path in chosen]
     # The host reads its own formats itself. Its layers and ours cannot be mixed.
     own_layers = any(file.container == "gguf" or bitsandbytes.is_in(file.tensors) for _, file in opened)
-    files = []
+    files, device = [], comfy.model_management.text_encoder_device()
+    device = device if device.type == "cuda" and not on_cpu else torch.device("cpu")
     for path, checkpoint in opened:
         with naming(path):
-            files.append(_File(path, _read(checkpoint, own_layers)))
+            files.append(_File(path, _read(checkpoint, own_layers, device)))
     encoders = _with_towers(files)
     _refuse_strangers(encoders)
 
@@ -141,8 +159,8 @@ def load_text_encoder(paths: tuple[Path, ...], kind: str, on_cpu: bool = False, 
     clip = _build(encoders, kind, options | ({"custom_operations": Operations} if own_layers else {}), disable_dynamic)
     if own_layers:
         _complete(clip, encoders, kind)
-    clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu))
-    stock_nodes.attach(clip.patcher, paths[0].name, binding.Options("exact"), [])
+    clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu, compute))
+    stock_nodes.attach(clip.patcher, paths[0].name, binding.Options(compute), [])
     return clip
 
 

@@ -10,8 +10,10 @@ import gguf
 import pytest
 import torch
 
+from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.formats.errors import ModelFileError
+from comfyui_dyno.nodes.loading import loader_nodes, text_encoder_loader
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
@@ -65,6 +67,28 @@ def test_decoders(tmp_path, tiny_decoder, label):
     clip = load_text_encoder((tmp_path / "te.gguf",), DECODERS[label][1])
     assert len(engine_of(clip.patcher).layers) == 21
     assert relative_error(encode(clip), encode(stock(dense, DECODERS[label][1]))) < 2e-3
+
+
+def test_compute_is_exact_unless_it_is_set_and_outlasts_a_reload(tmp_path, tiny_decoder, monkeypatch):
+    write_decoder(tmp_path / "te.gguf", "qwen3", tiny_decoder("qwen3"))
+    monkeypatch.setattr(loader_nodes, "find_file", lambda _, name: tmp_path / name)
+    monkeypatch.setattr(dispatch._Planner, "_choose", lambda planner, names, _: planner._force(names, "int8"))
+    plain, fast = (
+        loader_nodes.DynoLoadTextEncoder.execute("te.gguf", "lumina2", **more) for more in ({}, {"compute": "fast"})
+    )
+    assert "21 layers exact" in plain.ui["dyno_status"][0] and "21 layers int8" in fast.ui["dyno_status"][0]
+    assert 1e-4 < relative_error(encode(fast.result[0]), encode(plain.result[0])) < 0.05
+    reload, arguments = fast.result[0].patcher.cached_patcher_init
+    assert engine_of(reload(*arguments, disable_dynamic=True)).compute == "fast"
+
+
+def test_a_table_that_is_decoded_in_slabs_is_what_the_gguf_package_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_encoder_loader, "_CPU_SLAB", 5 * 256)
+    monkeypatch.setattr(text_encoder_loader, "_GPU_SLAB", 5 * 256)
+    dense = encoders.write_gguf(tmp_path / "t.gguf", {"shared.weight": torch.randn(23, 256)}, lambda *_: "Q6_K")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    found = text_encoder_loader._read(text_encoder_loader._open(tmp_path / "t.gguf"), True, device)
+    assert torch.equal(found["shared.weight"], dense["shared.weight"].half())
 
 
 def test_qwen_reads_pictures_with_its_mmproj_and_says_so_without(tmp_path, tiny_decoder):
