@@ -12,6 +12,7 @@ from .kernels.selfcheck import keep_verdicts_in
 from .levers.attention.node import DynoAttention
 from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
+from .levers.vae.node import DynoFastVAE
 from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
 from .making.nodes import DynoQuantize
 from .measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
@@ -29,6 +30,7 @@ NODES = [
     DynoCompile,
     DynoAttention,
     DynoCache,
+    DynoFastVAE,
     DynoProfiler,
     DynoReport,
     DynoLayerBench,

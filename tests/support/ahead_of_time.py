@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 
 host.enter(["--cpu"])
 
-from comfyui_dyno.nodes.kernels import dequantise_triton, fused_triton, rope_triton, scaled_mm_triton
+from comfyui_dyno.nodes.kernels import dequantise_triton, fused_triton, rope_triton, scaled_mm_triton, vae_triton
 from comfyui_dyno.nodes.kernels.backends import triton_backend
 from comfyui_dyno.nodes.kernels.packed_weight import Segment
 from comfyui_dyno.nodes.kernels.quantise import FP8
@@ -77,6 +77,12 @@ def launches(card, everything):
         if card != 90 or everything:
             unpack("int4", dtype, (down, up))
             yield f"unpack SVDQuant to {dtype}"
+    picture, vector = empty(1, 256, 256, 512, dtype=half).movedim(-1, 1), empty(512, dtype=half)
+    for layout in (picture, empty(*picture.shape, dtype=half))[: 1 + (everything or card == 89)]:
+        vae_triton.group_norm(layout, 32, vector, vector, 1e-6, True)
+        yield from ("a VAE's group norm", "its moments", "its sums")
+        vae_triton.channel_norm(layout, vector, 1e-6, True)
+        yield "a VAE's RMS norm"
     if card == 90:  # the rest runs there
         return
     for rotation in (0, 256) if products else ():

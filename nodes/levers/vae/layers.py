@@ -1,0 +1,147 @@
+"""Finds the layers of a VAE that have a quicker equal, and gives a hook for each. No weight is changed or kept."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ...host.module_hooks import Hook
+from ...kernels import vae as reference
+from ...kernels.backends import runs_triton
+
+_STABLE_DIFFUSION = "comfy.ldm.modules.diffusionmodules.model"  # also SDXL's, FLUX's, FLUX.2's and HunyuanVideo's
+_LTX = "comfy.ldm.lightricks.vae"
+DECODERS = (
+    f"{_STABLE_DIFFUSION}.Decoder",
+    "comfy.ldm.wan.vae.Decoder3d",  # also Qwen-Image's
+    "comfy.ldm.wan.vae2_2.Decoder3d",
+    "comfy.ldm.hunyuan_video.vae_refiner.Decoder",
+    f"{_LTX}.causal_video_autoencoder.Decoder",
+)
+_GROUP_NORM, _PIXEL_NORM = "comfy.ops.disable_weight_init.GroupNorm", f"{_LTX}.pixel_norm.PixelNorm"
+_RMS_NORMS = ("comfy.ldm.wan.vae.RMS_norm", "comfy.ldm.hunyuan_video.vae_refiner.RMS_norm")
+_LEAST_SQUARED_LENGTH = 1e-24  # that `normalize` divides by
+
+
+def class_name(module: Any) -> str:
+    """A subclass may compute something else, so it does not count as its base."""
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _kernels() -> Any:
+    from ...kernels import vae_triton
+
+    return vae_triton
+
+
+@contextmanager
+def _weights(module: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """On the device and patched, wherever the host keeps them."""
+    weight, bias, stream = comfy.ops.cast_bias_weight(module, x, offloadable=True)
+    try:
+        yield weight, bias
+    finally:
+        comfy.ops.uncast_bias_weight(module, weight, bias, stream)
+
+
+def _is_norm(module: Any) -> bool:
+    name = class_name(module)
+    if name in _RMS_NORMS:
+        return getattr(module, "channel_first", True) and getattr(module, "bias", None) is None
+    return (name == _GROUP_NORM and module.affine) or (name == _PIXEL_NORM and module.dim == 1)
+
+
+def _activations(module: Any) -> list[tuple[nn.Module, nn.Module]]:
+    """Each child whose result goes straight into a SiLU module and nowhere else, with that module."""
+    name = class_name(module)
+    if type(module) is nn.Sequential:
+        pairs = list(pairwise(module))
+    elif name == f"{_STABLE_DIFFUSION}.ResnetBlock":
+        pairs = [(module.norm1, module.swish), (module.norm2, module.swish)]
+    elif name == f"{_LTX}.causal_video_autoencoder.ResnetBlock3D" and not module.timestep_conditioning:
+        pairs = [(module.norm1, module.non_linearity), (module.norm2, module.non_linearity)]
+    else:
+        return []
+    return [(first, second) for first, second in pairs if type(second) is nn.SiLU]
+
+
+class _Norms:
+    """A norm applies the activation too, and the activation then lets that tensor pass."""
+
+    activated: Callable[[], Tensor | None] | None = None
+
+    def norm(self, module: Any, silu: bool, _: Any, x: Tensor) -> Tensor:
+        if isinstance(module, nn.GroupNorm):
+            with _weights(module, x) as (weight, bias):
+                out = _kernels().group_norm(x, module.num_groups, weight, bias, module.eps, silu)
+        elif hasattr(module, "gamma"):
+            out = _kernels().channel_norm(x, module.gamma.to(x), _LEAST_SQUARED_LENGTH / x.shape[1], silu)
+        else:
+            out = _kernels().channel_norm(x, None, module.eps, silu)
+        self.activated = weakref.ref(out) if silu else None
+        return out
+
+    def activation(self, proceed: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return x if self.activated and self.activated() is x else proceed(x)
+
+
+def _norm_hooks(modules: list[nn.Module]) -> dict[nn.Module, Hook]:
+    norms, after = _Norms(), {first: silu for module in modules for first, silu in _activations(module)}
+    hooks: dict[nn.Module, Hook] = {}
+    for norm in filter(_is_norm, modules):
+        hooks[norm] = partial(norms.norm, norm, norm in after)
+        if norm in after:
+            hooks[after[norm]] = norms.activation
+    return hooks
+
+
+def _conv_after_doubling(module: Any) -> nn.Module | None:
+    """The convolution, if the module only doubles each pixel and convolves that."""
+    if class_name(module) == f"{_STABLE_DIFFUSION}.Upsample" and module.with_conv:
+        scale, conv = module.scale_factor, module.conv
+    elif type(module) is nn.Sequential and len(module) == 2 and type(module[0]) is nn.Upsample:
+        scale, conv = module[0].scale_factor if module[0].mode.startswith("nearest") else None, module[1]
+    else:
+        return None
+    if scale not in (2, (2, 2)) or type(conv) is not comfy.ops.disable_weight_init.Conv2d:
+        return None
+    if "_conv_forward" in vars(conv):  # as packs for seamless textures set it
+        return None
+    form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    return conv if form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") else None
+
+
+def _upsample(conv: nn.Module, _: Any, x: Tensor, *carried: Any, **named: Any) -> Tensor:
+    """Only a 3D convolution carries frames from one call to the next."""
+    with _weights(conv, x) as (weight, bias):
+        return reference.upsampled_conv(x, weight, bias)
+
+
+def _channels_last(proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """cuDNN computes in this format, and transposes any other on the way in and on the way out."""
+    layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    return proceed(x.contiguous(memory_format=layout), *args, **kwargs)
+
+
+def _pads_by_copying(module: nn.Module) -> bool:
+    """PyTorch's replicating and reflecting pads would undo channels-last before every convolution."""
+    is_carried = class_name(module) == f"{_STABLE_DIFFUSION}.CarriedConv3d"
+    return is_carried or getattr(module, "padding_mode", "zeros") != "zeros"
+
+
+def hooks_for(half: nn.Module, device: torch.device) -> dict[nn.Module, Hook]:
+    """`half` is the encoder or the decoder."""
+    modules = list(half.modules())
+    hooks = _norm_hooks(modules) if runs_triton(device) else {}
+    hooks |= {module: partial(_upsample, conv) for module in modules if (conv := _conv_after_doubling(module))}
+    if not any(map(_pads_by_copying, modules)):
+        hooks |= {module: _channels_last for module in modules if isinstance(module, (nn.Conv2d, nn.Conv3d))}
+    return hooks

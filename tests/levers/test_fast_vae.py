@@ -1,0 +1,161 @@
+"""Each result is held to the stock nodes'. Without a GPU the norms' references stand in for their kernels, which
+tests/kernels/test_vae_kernels.py holds to float64."""
+
+import copy
+import math
+from collections import Counter
+
+import comfy.model_management
+import comfy.sd
+import nodes
+import pytest
+import torch
+
+from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.kernels import vae as reference
+from comfyui_dyno.nodes.levers.vae import fast_vae, layers, probe
+from comfyui_dyno.nodes.levers.vae.node import DynoFastVAE
+from comfyui_dyno.profiling.quality import relative_error
+from support.profiles import lever
+from support.vaes import VAES, random_vae
+
+GPU = torch.cuda.is_available()
+CLOSE = 5e-3 if GPU else 1e-4  # cuDNN convolves float32 as TF32
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """Counts the calls of each quicker operation, and keeps what the node says. It always wins the race."""
+    seen, kernels = Counter(), layers._kernels() if GPU else reference
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *inputs: (seen.update([name]), real(*inputs))[1])
+
+    for owner, name in (kernels, "group_norm"), (kernels, "channel_norm"), (reference, "upsampled_conv"):
+        count(owner, name)
+    monkeypatch.setattr(layers, "_kernels", lambda: kernels)
+    monkeypatch.setattr(layers, "runs_triton", lambda device: True)
+    monkeypatch.setattr(probe, "CPU_PIXELS", 64)
+    monkeypatch.setattr(selfcheck, "verdicts", {})
+    monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: 1.0)
+    monkeypatch.setattr(selfcheck.Verdict, "slower", False)
+    seen.said = []
+    monkeypatch.setattr(fast_vae, "show_progress", seen.said.append)
+    return seen
+
+
+def latent_for(vae, frames=3, batch=1):
+    sides = [max(2, pixels // vae.spacial_compression_decode()) for pixels in (32, 48)]
+    shape = batch, vae.latent_channels, *[frames] * (vae.latent_dim == 3), *sides
+    return {"samples": torch.randn(shape, generator=torch.Generator().manual_seed(1))}
+
+
+def decode(vae, latent):
+    torch.manual_seed(0)  # LTX draws noise
+    return nodes.VAEDecode().decode(vae, latent)[0]
+
+
+def encode(vae, pixels):
+    return nodes.VAEEncode().encode(vae, pixels)[0]["samples"]
+
+
+@pytest.mark.parametrize("name", VAES)
+def test_each_vae_gives_the_stock_result_and_the_one_that_came_in_is_unchanged(calls, name):
+    stock = random_vae(name)
+    latent, fast = latent_for(stock, batch=2 if stock.latent_dim == 2 else 1), lever(DynoFastVAE, stock)
+    pixels = decode(stock, latent)
+    assert pixels.std() > 0.05
+    assert relative_error(found := decode(fast, latent), pixels) < CLOSE and found.device == pixels.device
+    assert relative_error(encode(fast, pixels), encode(stock, pixels)) < CLOSE
+    norm = "group_norm" if name in ("sd", "flux", "flux2", "hunyuan_video") else "channel_norm"
+    assert not calls.said and set(calls) == {norm} | (set() if name[:3] in ("hun", "ltx") else {"upsampled_conv"})
+    calls.clear()
+    assert torch.equal(decode(stock, latent), pixels) and not calls and type(stock) is comfy.sd.VAE
+
+
+def test_a_still_picture_in_a_video_vae_is_channels_last_with_every_silu_fused(calls):
+    stock = random_vae("wan")  # as Qwen-Image uses it
+    latent, fast = latent_for(stock, frames=1), lever(DynoFastVAE, stock)
+    assert relative_error(decode(fast, latent), decode(stock, latent)) < CLOSE
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        conv = torch.nn.functional.conv3d
+        patch.setattr(torch.nn.functional, "conv3d", lambda x, *rest: (seen.append(x.stride(1)), conv(x, *rest))[1])
+        patch.setattr(torch.nn.SiLU, "forward", None)
+        decode(fast, latent)
+    assert len(seen) > 20 and set(seen[1:]) == {1}  # the first is outside the decoder
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_tiles_when_asked_for_and_when_memory_runs_out(calls, monkeypatch, name):
+    stock = random_vae(name)
+    latent, fast = latent_for(stock, frames=2), lever(DynoFastVAE, stock)
+    pictures = [nodes.VAEDecodeTiled().decode(vae, latent, 64, 16)[0] for vae in (fast, stock)]
+    assert relative_error(*pictures) < CLOSE and calls.pop("upsampled_conv")
+    calls.clear()
+    latents = [nodes.VAEEncodeTiled().encode(vae, pictures[1], 64, 16)[0]["samples"] for vae in (fast, stock)]
+    assert relative_error(*latents) < CLOSE and calls
+
+    def after_running_out(vae):
+        def fail_once(_):
+            monkeypatch.setattr(stock.first_stage_model, "decode", real)
+            raise comfy.model_management.OOM_EXCEPTION("out of memory")
+
+        real = stock.first_stage_model.decode
+        monkeypatch.setattr(stock.first_stage_model, "decode", fail_once)
+        return decode(vae, latent)
+
+    decode(fast, latent)  # its self-check
+    calls.clear()
+    assert relative_error(after_running_out(fast), after_running_out(stock)) < CLOSE
+    assert calls["upsampled_conv"] and not calls.said
+
+
+@pytest.mark.parametrize("fault", ["was off by", "it took", "raised ImportError", "another node has hooked"])
+def test_it_steps_aside_and_says_why(calls, monkeypatch, fault):
+    stock = random_vae("flux")
+    if fault == "was off by":
+        real = reference.upsampled_conv
+        monkeypatch.setattr(reference, "upsampled_conv", lambda x, weight, bias: real(x, weight.flip(3), bias))
+    elif fault == "it took":
+        monkeypatch.setattr(selfcheck.Verdict, "slower", True)
+    elif fault == "raised ImportError":
+        monkeypatch.setattr(layers, "_kernels", lambda: (_ for _ in ()).throw(ImportError("No module named triton")))
+    else:
+        stock.first_stage_model.decoder.norm_out.register_forward_hook(lambda _, __, out: -out)
+    latent = latent_for(stock)
+    assert torch.equal(decode(lever(DynoFastVAE, stock), latent), decode(stock, latent))
+    assert len(calls.said) == 1 and fault in calls.said[0]
+
+
+def test_seamless_padding_and_patched_weights_keep_their_effect(calls):
+    stock = random_vae("sd")
+    latent = latent_for(stock)
+    plain, patched = decode(stock, latent), copy.copy(stock)
+    patched.patcher = stock.patcher.clone()
+    patched.patcher.add_patches({"decoder.norm_out.bias": (torch.ones(32),)})
+    first, second = (stock.first_stage_model.decoder.up[level].upsample.conv for level in (1, 2))
+    first.padding_mode = "circular"
+    second._conv_forward = lambda x, *weights: torch.conv2d(torch.nn.functional.pad(x, [1] * 4, "circular"), *weights)
+    expected = decode(patched, latent)
+    assert relative_error(decode(lever(DynoFastVAE, patched), latent), expected) < CLOSE and not calls.said
+    assert relative_error(plain, expected) > 0.05 and calls["upsampled_conv"]
+
+
+def test_a_broken_latent_leaves_no_verdict_against_it(calls):
+    stock = random_vae("flux")
+    decode(lever(DynoFastVAE, stock), {"samples": latent_for(stock)["samples"] * math.nan})
+    assert not calls.said
+
+
+def test_another_vae_passes_through_with_a_message():
+    stock = comfy.sd.VAE({"taesd_decoder.1.weight": torch.zeros(64, 4, 3, 3)})
+    output = DynoFastVAE.execute(stock)
+    assert output.result[0] is stock and "Passed through" in output.ui["dyno_status"][0]
+
+
+@pytest.mark.parametrize(("frames", "fits"), [(21, True), (61, False)])
+def test_only_frames_that_need_less_than_the_network_are_finished_on_the_device(frames, fits):
+    latent = torch.empty(1, 16, frames, 60, 104, device="meta")
+    assert fast_vae._fits_on_the_device(random_vae("wan", dtype=torch.bfloat16), latent) == fits
