@@ -65,7 +65,7 @@ def steps(chains: dict[str, Chain]) -> Measure:
     return measure
 
 
-def _prompt(chain: Chain, name: str) -> dict[str, Any]:
+def text_to_picture(chain: Chain, name: str) -> dict[str, Any]:
     """Text to saved picture, with new text of the same length each time."""
     loader = {"stock": "CLIPLoader", "peer": "CLIPLoaderGGUF"}.get(name, "DynoLoadTextEncoder")
     encoder = file_name("bf16" if name == "stock" else "gguf")
@@ -92,7 +92,7 @@ def prompts(chains: dict[str, Chain]) -> Measure:
     def measure(contender: Contender, name: str) -> dict[str, Any]:
         times, runs = [], []
         for _ in range({"dyno": 6, "stock": 4, "peer": 2}.get(name, 3)):
-            history, reports = contender.run(_prompt(chains[name], name))
+            history, reports = contender.run(text_to_picture(chains[name], name))
             stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
             times.append(stamps["execution_success"] - stamps["execution_start"])
             runs.append(reports[0]["runs"][0])

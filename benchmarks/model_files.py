@@ -16,6 +16,7 @@ import gguf
 import torch
 from architectures import Architecture, Shape, is_block_matrix
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
+from comfy.ldm.wan.vae import WanVAE
 from comfy.quant_ops import QuantizedTensor
 from comfy.text_encoders.llama import Qwen3_4B
 from torch import Tensor
@@ -144,6 +145,11 @@ def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
     labels = {"cap_pad_token": "lumina2", "token_embd.weight": "qwen3", "head.modulation": "wan"}
     label = next((label for name, label in labels.items() if name in shapes), "flux")
     writer, pieces, at = gguf.GGUFWriter(path, label), [], 0
+    if label == "qwen3":  # ComfyUI has its own copy of this vocabulary, but the header has to be read past it
+        tokens = range(shapes["token_embd.weight"][0])
+        writer.add_token_list([f"t{token}" for token in tokens])
+        writer.add_token_types([gguf.TokenType.NORMAL for _ in tokens])
+        writer.add_token_merges([f"t {token}" for token in tokens])
     for name, shape in shapes.items():
         in_encoder = label == "qwen3" and len(shape) == 2
         if in_encoder or (is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name):
@@ -193,19 +199,27 @@ def _shapes(module: torch.nn.Module, prefix: str = "") -> dict[str, Shape]:
     return {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def write_encoder_and_vae(models: Path) -> None:
-    """Z-Image's: Qwen3-4B as bf16 and as Q4_K_M, and FLUX.1's VAE."""
+def _write(path: Path, shapes: dict[str, Shape]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    _fill(path, _q4_k_m(path, shapes) if path.suffix == ".gguf" else _safetensors(path, dict(_tensors(shapes, "bf16"))))
+
+
+def write_vae(models: Path, kind: str) -> None:
+    """FLUX.1's, which is Z-Image's, or Wan 2.1's."""
     settings = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
     settings |= {"in_channels": 3, "out_ch": 3, "z_channels": 16}
     with torch.device("meta"):
+        flux = _shapes(Encoder(**settings), "encoder.") | _shapes(Decoder(**settings), "decoder.")
+        wan = _shapes(WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True]))
+    _write(models / "vae" / file_name("bf16" if kind == "flux" else kind), flux if kind == "flux" else wan)
+
+
+def write_encoder_and_vae(models: Path) -> None:
+    """Z-Image's: Qwen3-4B as bf16 and as Q4_K_M, and FLUX.1's VAE."""
+    with torch.device("meta"):
         encoder = _shapes(Qwen3_4B({}, torch.bfloat16, "meta", comfy.ops.disable_weight_init))
-        vae = _shapes(Encoder(**settings), "encoder.") | _shapes(Decoder(**settings), "decoder.")
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 36)
     as_in_llama_cpp = {table.get_name(name, try_suffixes=(".weight",)): shape for name, shape in encoder.items()}
-    for folder, format, shapes in (
-        ("text_encoders", "bf16", encoder),
-        ("text_encoders", "gguf", as_in_llama_cpp),
-        ("vae", "bf16", vae),
-    ):
-        (path := models / folder / file_name(format)).parent.mkdir(exist_ok=True)
-        _fill(path, _q4_k_m(path, shapes) if format == "gguf" else _safetensors(path, dict(_tensors(shapes, format))))
+    _write(models / "text_encoders" / file_name("bf16"), encoder)
+    _write(models / "text_encoders" / file_name("gguf"), as_in_llama_cpp)
+    write_vae(models, "flux")

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +124,13 @@ class Contender:
             shutil.copytree(pack, base / "custom_nodes" / "ComfyUI-Dyno", ignore=shutil.ignore_patterns(".*"))
         frontend = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(base)]
         device = [*flags, "--bf16-unet"] if GPU else ["--cpu"]
-        self.server = LocalServer(base, [*device, *frontend, "--cache-classic"], rig.environment)
+        self._launch = partial(LocalServer, base, [*device, *frontend, "--cache-classic"], dict(rig.environment))
+        self.server = self._launch()
+
+    def restart(self) -> None:
+        """With the caches that it has left on disk."""
+        self.server.stop()
+        self.server = self._launch()
 
     def resident_bytes(self) -> int:
         return psutil.Process(self.server.process.pid).memory_info().rss

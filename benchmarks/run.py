@@ -4,6 +4,8 @@
   formats     every format and lever (it needs 100 GB on the GPU, and 55 GB for the files)
   video, h3   HunyuanVideo-1.5 in int8, and MiniMax H3 in NVFP4
   cards       a --model on cards of 8, 12 and 16 GiB
+  prompt      Z-Image from text to picture: the first prompt, and 20 more of new lengths
+  vae         Dyno Fast VAE on the FLUX and Wan VAEs
   against     this checkout beside --other ones
   checkpoint  your own --file, on your own GPU
   psnr        what each format does to the demo model's pictures
@@ -42,6 +44,7 @@ def measure(arguments: argparse.Namespace) -> None:
     import cards
     import formats
     import parts
+    import whole_prompt
     from rig import Rig
 
     h3 = replace(known.MINIMAX_H3, settings=known.MINIMAX_H3.settings | {"num_layers": 4})
@@ -51,8 +54,9 @@ def measure(arguments: argparse.Namespace) -> None:
     wan = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
     models["wan"] = known.TINY["wan"].changed(((1, 16, 21, 60, 104),), (1, 512, 4096), **wan)
     if arguments.tiny:
+        picture = "flux" if arguments.part == "prompt" else "flux2"  # the first has the VAE's channels
         models = {
-            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3", "wan": "wan"}.get(name, "flux2")]
+            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3", "wan": "wan"}.get(name, picture)]
             for name in models
         }
     part, name = arguments.part, arguments.part if arguments.part in models else arguments.model
@@ -69,6 +73,10 @@ def measure(arguments: argparse.Namespace) -> None:
         elif part == "cards":
             other = next(iter(arguments.other), None)
             cards.cards(rig, name, sorted(arguments.cards), arguments.only, other, arguments.results)
+        elif part == "prompt":
+            whole_prompt.prompt(rig, arguments.card, arguments.tiny)
+        elif part == "vae":
+            whole_prompt.vae(rig, arguments.tiny)
         elif part == "against":
             parts.against(rig, arguments.other)
         elif part == "checkpoint":
@@ -78,8 +86,9 @@ def measure(arguments: argparse.Namespace) -> None:
     finally:
         rig.close()
         title = arguments.file.name if part == "checkpoint" else TITLES[name] + ", GGUF alone" * (part == "gguf")
+        title = "VAEs" if part == "vae" else title + (f", on {arguments.card} GiB" if arguments.card else "")
         content = {"title": title + " (tiny stand-in)" * arguments.tiny, "machine": rig.machine}
-        path = arguments.results / f"{part}-{name}.json"
+        path = arguments.results / f"{part}-{name}{f'-{arguments.card}' if arguments.card else ''}.json"
         earlier = json.loads(path.read_text()) if arguments.phases and path.exists() else {}
         kept = earlier["results"] if content.items() <= earlier.items() else {}  # the other phases, from this machine
         path.write_text(json.dumps(content | {"results": kept | rig.results}))
@@ -88,12 +97,14 @@ def measure(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "part", choices=["gguf", "formats", "video", "h3", "cards", "against", "checkpoint", "psnr", "table"]
+        "part",
+        choices=["gguf", "formats", "video", "h3", "cards", "prompt", "vae", "against", "checkpoint", "psnr", "table"],
     )
     parser.add_argument("--model", choices=TITLES, default="z_image", help="for checkpoint, it gives the input sizes")
     parser.add_argument("--phases", nargs="+", help="only these of the phases in formats.py")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
     parser.add_argument("--cards", type=int, nargs="+", default=[8, 12, 16], metavar="GIB", help="their sizes")
+    parser.add_argument("--card", type=int, default=0, metavar="GIB", help="in prompt: a small card's size")
     parser.add_argument("--only", nargs="+", default=[], help="in cards: dyno, uncompiled, stock, peer or other")
     parser.add_argument("--other", type=Path, nargs="+", default=[], metavar="DIR", help="other checkouts of Dyno")
     parser.add_argument("--file", type=Path, help="your checkpoint")

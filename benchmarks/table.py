@@ -59,6 +59,11 @@ def _card_rows(results: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _ratio_rows(ratios: dict[str, Any]) -> list[str]:
+    rows = (f"| {name} | {f'{value:.2f}' if isinstance(value, float) else value} |" for name, value in ratios.items())
+    return ["| Against stock bf16 | Dyno |", "|---|--:|", *rows]
+
+
 def table(folder: Path) -> str:
     scores = json.loads((folder / PSNR_FILE).read_text()) if (folder / PSNR_FILE).exists() else {}
     sections = []
@@ -71,5 +76,6 @@ def table(folder: Path) -> str:
         rows = (
             _card_rows(part["results"]) if path.name.startswith("cards") else [header, *_rows(part["results"], scores)]
         )
+        rows = _ratio_rows(part["results"]["ratios"]) if "ratios" in part["results"] else rows
         sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", *rows]))
     return "\n\n".join(sections)

@@ -101,3 +101,27 @@ class BenchOffloadHalf:
         model = model.clone()
         model.add_wrapper("prepare_sampling", prepare)
         return (model,)
+
+
+@_node({"images": "IMAGE"})
+class BenchDiscard:
+    """Ends a prompt without saving."""
+
+    def run(self, images: Any) -> Any:
+        return {}
+
+
+@_node({"vae": "VAE", "shape": "STRING"})
+class BenchDecode:
+    """Times what the stock decode node calls. The peak is of torch's own memory, the first call's included."""
+
+    def run(self, vae: Any, shape: str) -> Any:
+        latent, times = torch.randn(json.loads(shape), generator=torch.Generator().manual_seed(0)), []
+        for _ in range(6):
+            start = time.perf_counter()
+            vae.decode(latent)
+            comfy.model_management.synchronize()
+            times.append((time.perf_counter() - start) * 1e3)
+        peak = torch.cuda.max_memory_allocated() if vae.device.type == "cuda" else 0
+        machine = f"{comfy.model_management.get_torch_device_name(vae.device)}, torch {torch.__version__}."
+        return {"ui": {"bench": [{"ms": times, "peak_bytes": peak, "machine": machine}]}}
