@@ -22,6 +22,7 @@ from .storage import packed
 
 COMPUTE_MODES = ("auto", "exact", "fast")
 PRODUCTS = ("auto", "fp8", "int8", "4bit")
+_SAMPLED_ROWS = 16384
 _WORTH_MENTIONING = 0.9  # of the time
 
 Tried = tuple[Verdict, Matmul]
@@ -87,7 +88,9 @@ class _Planner:
         kind = _kind(self.weights[name]), self.weights[name].shape
 
         def load() -> PackedWeight:
-            return packed(self.layers[name].weight.to(self.device))
+            weight = packed(self.layers[name].weight.to(self.device))
+            is_vocabulary = weight.shape[0] > 4 * _SAMPLED_ROWS and len(weight.segments) == 1  # gigabytes when dense
+            return weight.take_rows(slice(_SAMPLED_ROWS)) if is_vocabulary else weight
 
         verdict = check(selfcheck.Sample(load, self.device, self.dtype, kind), subject)
         if verdict not in self.plan.verdicts:

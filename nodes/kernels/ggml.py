@@ -18,8 +18,8 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 def _planes(data: Tensor, bits: int, run: int) -> Tensor:
     """Split bytes into fields. Each `run` of bytes gives all its lowest fields, then the next ones up."""
-    runs = data.reshape(len(data), -1, run).contiguous()
-    return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=2).flatten(1)
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
+    return ((data.reshape(len(data), -1, 1, run) >> shifts) & (2**bits - 1)).flatten(1)
 
 
 def _spread(per_group: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from ..engine import binding, stock_nodes
+from ..engine.embedding import EncoderOperations, tie_output_layers
 from ..engine.layer import Linear, Operations
+from ..engine.storage import is_packed
 from ..formats import bitsandbytes, gguf_blocks, llama_cpp, mmproj, sd_cpp
 from ..formats.containers.checkpoint import Checkpoint
 from ..formats.containers.shards import first_shard
@@ -29,7 +31,8 @@ from . import completeness, identify
 from .model_loader import stored
 
 _LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias|mm_input_projection")  # tables, not linear layers
-_CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 24  # weights
+_VOCABULARIES = ("shared.weight", "model.embed_tokens.weight")
+_SLAB = 1 << 24  # weights at a time, so that they need little of a GPU's memory
 _STACKS = ("model.layers.", "model.language_model.layers.", "encoder.block.", "text_model.encoder.layers.")
 
 
@@ -48,16 +51,21 @@ def _open(path: Path) -> Checkpoint:
 
 
 def _decoded_table(table: PackedWeight, device: torch.device) -> Tensor:
-    """A vocabulary has up to a billion weights, which take a CPU seconds to decode. A GPU gets them a slab at a time,
-    so that they need little of its memory, and a CPU in slabs that stay in its cache."""
-    out = torch.empty(table.shape, dtype=torch.float16)
-    step = max(1, (_CPU_SLAB if device.type == "cpu" else _GPU_SLAB) // table.shape[1])
+    """Gemma's has up to a billion weights, which take a CPU seconds to decode."""
+    out, step = torch.empty(table.shape, dtype=torch.float16), max(1, _SLAB // table.shape[1])
     try:
         for rows in (slice(start, start + step) for start in range(0, len(out), step)):
             out[rows] = as_dense(table.take_rows(rows).to(device), out.dtype)
     except comfy.model_management.OOM_EXCEPTION:
         return as_dense(table, out.dtype)
     return out
+
+
+def _stays_packed(name: str, checkpoint: Checkpoint) -> bool:
+    """Gemma, and kinds that we know nothing of, may have an embedding layer of their own."""
+    is_gemma = str(checkpoint.metadata.get("general.architecture")).startswith("gemma")
+    is_known = "token_embd.weight" in checkpoint.tensors and not is_gemma
+    return is_known and name in _VOCABULARIES
 
 
 def _read(checkpoint: Checkpoint, own_layers: bool, device: torch.device) -> dict[str, Tensor]:
@@ -73,7 +81,8 @@ def _read(checkpoint: Checkpoint, own_layers: bool, device: torch.device) -> dic
         return comfy.utils.convert_old_quants(checkpoint.tensors, "", checkpoint.metadata)[0]
     for name, value in values.items():
         if _LOOKED_UP.search(name) and isinstance(value, PackedWeight):
-            values[name] = _decoded_table(value, device)
+            stays = _stays_packed(name, checkpoint)
+            values[name] = replace(value, activations="never") if stays else _decoded_table(value, device)
     return stored(values, checkpoint.release_pages)
 
 
@@ -156,9 +165,13 @@ def load_text_encoder(
     _refuse_strangers(encoders)
 
     options: dict[str, Any] = dict.fromkeys(("load_device", "offload_device") if on_cpu else (), torch.device("cpu"))
-    clip = _build(encoders, kind, options | ({"custom_operations": Operations} if own_layers else {}), disable_dynamic)
+    if own_layers:
+        tables = (file.tensors.get(name) for file in encoders for name in _VOCABULARIES)
+        options["custom_operations"] = EncoderOperations if any(map(is_packed, tables)) else Operations
+    clip = _build(encoders, kind, options, disable_dynamic)
     if own_layers:
         _complete(clip, encoders, kind)
+        tie_output_layers(clip.cond_stage_model)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu, compute))
     stock_nodes.attach(clip.patcher, paths[0].name, binding.Options(compute), [])
     return clip

@@ -208,7 +208,7 @@ def test_a_packed_t5_beside_a_clip_l_without_its_projection(tmp_path, flux_encod
         stored = encoders.write_gguf(path, {names[name]: weight for name, weight in t5.items()}, q8, "t5encoder")
         dense = {name: stored[theirs] for name, theirs in names.items()}
     ours, theirs = load_text_encoder((path, clip_path), "flux"), stock(dense, "flux", clip_l)
-    assert len(engine_of(ours.patcher).layers) == 14
+    assert len(engine_of(ours.patcher).layers) == 14 + (writer == "llama.cpp")  # its table stays packed
     results = [clip.encode_from_tokens(clip.tokenize(PROMPT), return_pooled=True) for clip in (ours, theirs)]
     for result, expected in zip(*results, strict=True):
         assert relative_error(result, expected) < 5e-3

@@ -16,7 +16,7 @@ from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading import loader_nodes, text_encoder_loader
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
-from support import encoders
+from support import encoders, llama_cpp
 from support.llama_cpp import PROMPT, encode, llama_cpp_names, q8, random_like, stock, umt5_tokenizer, write_decoder
 from support.models import write
 
@@ -83,12 +83,33 @@ def test_compute_is_exact_unless_it_is_set_and_outlasts_a_reload(tmp_path, tiny_
 
 
 def test_a_table_that_is_decoded_in_slabs_is_what_the_gguf_package_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_encoder_loader, "_CPU_SLAB", 5 * 256)
-    monkeypatch.setattr(text_encoder_loader, "_GPU_SLAB", 5 * 256)
+    monkeypatch.setattr(text_encoder_loader, "_SLAB", 5 * 256)
     dense = encoders.write_gguf(tmp_path / "t.gguf", {"shared.weight": torch.randn(23, 256)}, lambda *_: "Q6_K")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     found = text_encoder_loader._read(text_encoder_loader._open(tmp_path / "t.gguf"), True, device)
     assert torch.equal(found["shared.weight"], dense["shared.weight"].half())
+
+
+def test_a_table_that_stays_packed_is_looked_up_patched_and_multiplied_as_a_dense_one(
+    tmp_path, tiny_decoder, monkeypatch
+):
+    weights = tiny_decoder("qwen3")
+    monkeypatch.setattr(llama_cpp, "q8", lambda _, weight: "Q8_0" if weight.ndim == 2 else "F32")
+    dense = write_decoder(tmp_path / "te.gguf", "qwen3", weights)
+    clip, expected = load_text_encoder((tmp_path / "te.gguf",), "lumina2"), stock(dense, "lumina2")
+    assert len(engine_of(clip.patcher).layers) == 22
+    tokens, x = torch.tensor([[0, 7, 7, 151935]], device=clip.patcher.load_device), torch.randn(1, 1, 32)
+    rows = network_of(clip).get_input_embeddings()(tokens, out_dtype=torch.float32)
+    assert torch.equal(rows.cpu(), dense["model.embed_tokens.weight"].half().float()[tokens.cpu()])
+    logits = network_of(clip).logits(x.to(tokens.device)).cpu()
+    assert relative_error(logits, x @ dense["model.embed_tokens.weight"].T) < 2e-3
+    planner = dispatch._Planner(engine_of(clip.patcher).layers, tokens.device, torch.float32)
+    assert planner._check(list(planner.layers), lambda sample, _: sample.load().shape, None) == (16384, 32)
+    plain = encode(clip)
+    assert relative_error(plain, encode(expected)) < 2e-3
+    change = {"qwen3_4b.transformer.model.embed_tokens.weight": ("diff", (torch.randn(151936, 32) / 9,))}
+    assert clip.add_patches(change) and expected.add_patches(change)
+    assert relative_error(encode(clip), encode(expected)) < 2e-3 < relative_error(encode(clip), plain)
 
 
 def test_qwen_reads_pictures_with_its_mmproj_and_says_so_without(tmp_path, tiny_decoder):

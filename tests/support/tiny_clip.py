@@ -35,8 +35,9 @@ def write(folder, monkeypatch, family):
     weights = {name: weight.half().float() for name, weight in random_like(network).items()}
     names = llama_cpp_names(weights, architecture, 3)
     path = folder / f"{family}.gguf"
+    packed = ("enc.blk", "token_embd") if family == "t5" else "blk"  # Qwen's table takes the gguf package seconds
     dense = encoders.write_gguf(
         path, {names[name]: weight for name, weight in weights.items()},
-        lambda name, weight: "Q8_0" if "blk" in name and weight.shape[-1] % 32 == 0 < weight.ndim - 1 else "F32", label,
+        lambda name, w: "Q8_0" if name.startswith(packed) and w.shape[-1] % 32 == 0 < w.ndim - 1 else "F32", label,
     )  # fmt: skip
     return path, encoders.save(folder / f"{family}.safetensors", {n: dense[names[n]] for n in weights}), kind
