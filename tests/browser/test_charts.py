@@ -96,6 +96,7 @@ def test_the_charts_are_readable_and_keep_their_size(either_editor, server):
     (run,) = server.report(editor.run(), str(editor.node("DynoProfiler")))["runs"]
     expect(editor.find(".dyno-step")).to_have_count(3)
     expect(editor.find(".dyno-bar")).to_have_count(2)
+    expect(editor.find(".dyno-notice")).to_have_count(0)  # the prompt's end draws the table again, unsorted
     shown, unit = editor.find(".dyno-tiles b").first.inner_text().split()
     assert float(shown) * {"s": 1000, "ms": 1}[unit] == pytest.approx(run["statistics"]["mean_ms"], rel=0.01)
 

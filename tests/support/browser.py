@@ -106,8 +106,8 @@ class Editor:
         )
 
     def panel(self, type):
-        """On the node itself."""
-        self.node(type, f"void (node.widgets.at(-1).element.dataset.of = '{type}')")
+        """On the node itself. While a node reports its progress, the frontend has a widget of its own after ours."""
+        self.node(type, f"void (node.widgets.find(w => w.name === 'dyno_view').element.dataset.of = '{type}')")
         return self.page.locator(f"[data-of={type}] > .dyno")
 
     def command(self, name):
