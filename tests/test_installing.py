@@ -64,7 +64,7 @@ def test_a_git_url_installs_what_the_wheel_does_and_its_command_runs_the_demo(re
     site = tmp_path / "site"
     assert installed(f"git+{repository.as_uri()}", site) == installed(wheel, tmp_path / "from-wheel")
     environment = os.environ | {
-        "PYTHONPATH": str(site),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "COMFYUI_DIR": str(host.comfyui_dir()),
         "TRITON_INTERPRET": "0",
     }
