@@ -14,7 +14,7 @@ from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
 from .levers.vae.node import DynoFastVAE
 from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
-from .making.nodes import DynoQuantize
+from .making.nodes import DynoCalibrate, DynoQuantize, DynoQuantizeCheck, DynoSaveModel
 from .measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
 from .measuring.doctor.node import DynoDoctor
 from .measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
@@ -27,6 +27,9 @@ NODES = [
     DynoLoadCheckpoint,
     DynoLoadTextEncoder,
     DynoQuantize,
+    DynoCalibrate,
+    DynoSaveModel,
+    DynoQuantizeCheck,
     DynoCompile,
     DynoAttention,
     DynoCache,

@@ -10,6 +10,8 @@ import shutil
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +53,18 @@ def try_writing_in(folder: Path) -> None:
         probe.write(b"\n")  # a full disk still lets an empty file be made
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A link stays a link, and a pipe or a device is written into."""
-    data = content.encode() if isinstance(content, str) else content
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives the file to write, which then takes the place of `path` at once. A link stays a link, and a pipe or a
+    device is written into."""
     if path.exists() and not path.is_file():
-        path.write_bytes(data)
+        yield path
         return None
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        partial.write_bytes(data)
+        yield partial
         if path.exists():
             shutil.copymode(path, partial)
         for patience in (0.05, 0.2, 1.0, None):
@@ -73,6 +76,16 @@ def write_atomically(path: Path, content: str | bytes) -> None:
                 time.sleep(patience)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def safe_name(label: str) -> str:
+    """The same for the same label. Nothing in it can steer it to another folder."""
+    return re.sub(r"\W+", "-", label).strip("-")[:60] or "unnamed"
 
 
 def file_stem(label: str) -> str:

@@ -16,7 +16,7 @@ from .lora import Adapter
 from .storage import packed
 
 # Rounding may disturb a patched layer by this share of what its patches changed.
-_MAX_ROUNDING = 0.5
+MAX_ROUNDING = 0.5
 
 
 def layer_tensors(patcher: Any, name: str, layer: PackedLinear) -> dict[str, Tensor]:
@@ -32,7 +32,7 @@ def layer_tensors(patcher: Any, name: str, layer: PackedLinear) -> dict[str, Ten
     if adapter.patches:
         base, dense = dense, adapter.merged_into(dense.clone())
         # A LoRA is often smaller than a quantisation step, so take the smallest format that keeps it.
-        allowed = _MAX_ROUNDING * float((dense - base).norm()) if dense.shape == base.shape else 0.0
+        allowed = MAX_ROUNDING * float((dense - base).norm()) if dense.shape == base.shape else 0.0
         for format in dict.fromkeys((weight.format, "int8") if weight.format in FORMATS else ()):
             encoded = encode(dense, format)
             if (dequantise.dense(encoded) - dense.cpu()).norm() <= allowed and (tensors := native.write(encoded)):

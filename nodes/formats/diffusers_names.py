@@ -12,7 +12,7 @@ import torch
 
 from .state import Value, concatenate, take_rows
 
-_FLUX2 = {
+FLUX2 = {
     "time_guidance_embed.timestep_embedder.linear_1.weight": "time_in.in_layer.weight",
     "time_guidance_embed.timestep_embedder.linear_2.weight": "time_in.out_layer.weight",
     "time_guidance_embed.guidance_embedder.linear_1.weight": "guidance_in.in_layer.weight",
@@ -74,7 +74,7 @@ def _name_map(values: dict[str, Value]) -> dict[str, Any]:
         return comfy.utils.z_image_to_diffusers({"n_layers": depth("layers"), "dim": width})
     if "x_embedder.weight" in values and "context_embedder.weight" in values:
         config = {"depth": depth("transformer_blocks"), "depth_single_blocks": depth("single_transformer_blocks")}
-        return comfy.utils.flux_to_diffusers(config | {"hidden_size": values["x_embedder.weight"].shape[0]}) | _FLUX2
+        return comfy.utils.flux_to_diffusers(config | {"hidden_size": values["x_embedder.weight"].shape[0]}) | FLUX2
     if "transformer_blocks.0.attn.add_q_proj.weight" in values and "pos_embed.proj.weight" in values:
         heads = values["pos_embed.proj.weight"].shape[0] // 64
         return comfy.utils.mmdit_to_diffusers({"depth": heads, "num_blocks": depth("transformer_blocks")})

@@ -21,6 +21,8 @@ from .nunchaku_layers import Layer, read_layer
 from .state import State
 
 _OLD_NAMES = {"smooth": "smooth_factor", "lora_down": "proj_down", "lora_up": "proj_up"}
+# In `quantization_config`: each layer is stored in place, under ComfyUI's name. Only Dyno writes that.
+COMFY_NAMES = {"dyno_names": "comfyui"}
 _UNUSED = ("smooth_orig", "smooth_factor_orig")
 _AFTER_GELU = re.compile(r"transformer_blocks\.\d+\.(mlp_fc2|mlp_context_fc2|(ff|ff_context|\w+_mlp)\.net\.2)$")
 _FUSED = ("qkv_proj", "qkv_proj_context", "to_qkv", "to_added_qkv", "add_qkv_proj")
@@ -95,9 +97,8 @@ def _lite_destination(layer: str) -> list[tuple[str, int, int]]:
     return [(whole, int("qkv" not in whole), int(part))] if whole and part.isdecimal() else [(layer, 0, 0)]
 
 
-def _lite_modulations(metadata: dict[str, Any]) -> set[str]:
+def _lite_modulations(config: dict[str, Any]) -> set[str]:
     """The layers that a Lite file stores interleaved after all, which only its manifest can say."""
-    config = parse_json(metadata.get("quantization_config", "{}"), "its quantisation header")
     match config:
         case {"runtime_manifest": {"version": 1, "nunchaku_format_version": 1, "targets": list(targets)}}:
             known = [target for target in targets if isinstance(target, dict)]
@@ -125,16 +126,17 @@ def read(
 ) -> State:
     """Nunchaku's quantised layers come out under ComfyUI's names, all else under diffusers'."""
     flux = "context_embedder.weight" in tensors
-    state = State({})
+    config = parse_json(metadata.get("quantization_config", "{}"), "its quantisation header")
+    state, in_place = State({}), COMFY_NAMES.items() <= config.items()
     stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
         if f"{layer}.qweight" not in tensors:
-            state.values |= _dense_parts(name, tensor)
+            state.values |= {name: tensor} if in_place else _dense_parts(name, tensor)
         elif part not in _UNUSED:
             stored[layer][_OLD_NAMES.get(part, part)] = tensor
-    lite = not any(layer.endswith(_FUSED) for layer in stored)
-    interleaved = _lite_modulations(metadata) if lite else stored.keys()
+    lite = in_place or not any(layer.endswith(_FUSED) for layer in stored)
+    interleaved = _lite_modulations(config) if lite else stored.keys()
 
     found: dict[tuple[str, int], dict[int, Layer]] = defaultdict(dict)
     for layer, parts in stored.items():

@@ -30,6 +30,7 @@ _BYTE_SCALES = "N K n8 n4 n_4 k4", "N n_4 n4 n8 K k4"
 _SCALES = "N K n8 n4 n_2 n2", "N n8 n_2 n4 n2 K"
 _DOWN = "K R r8 k4 r2 k_2 k2", "R r2 r8 K k_2 k4 k2"
 _UP = "N R n8 r4 n2 r_2 r2", "N n2 n8 R r_2 r4 r2"
+_AWQ = "N K n4 k2 k4 k_2 k__2", "k_2 N n4 K k2 k__2 k4"
 
 
 def _vector(stored: Tensor) -> Tensor:
@@ -133,10 +134,7 @@ def read_awq(name: str, parts: dict[str, Tensor]) -> Layer:
     _require(name, parts, shapes, ("bias",))
 
     # A stored byte holds columns k and k + 8; we want k and k + 1.
-    stored = _reorder(
-        parts["qweight"].view(torch.uint8), "N K n4 k2 k4 k_2 k__2", "k_2 N n4 K k2 k__2 k4", N=rows // 4, K=groups
-    )
-    even, odd = stored
+    even, odd = _reorder(parts["qweight"].view(torch.uint8), *_AWQ, N=rows // 4, K=groups)
     codes = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-2).view(rows, cols // 2)
     scales, zeros = (parts[part][:groups].T.contiguous() for part in ("wscales", "wzeros"))
     weight = PackedWeight("svdquant", (Segment("uint4", codes, cols, scales=scales, zeros=zeros),), activations="never")
@@ -153,6 +151,23 @@ def read_modulation(name: str, parts: dict[str, Tensor]) -> Layer:
     bias = bias[order].view(-1, cols)
     bias[1::3] -= 1
     return weight.take_rows(order), bias.view(-1)
+
+
+def awq_in_tiles(segment: Segment, bias: Tensor | None, interleaved: bool) -> dict[str, Tensor]:
+    """The inverse of `read_modulation` if `interleaved`, and otherwise of `read_awq`."""
+    rows, cols = segment.rows, segment.cols
+    if interleaved and bias is not None:
+        order, bias = torch.arange(rows).view(-1, cols).T.reshape(-1), bias.view(-1, cols).clone()
+        bias[1::3] += 1
+        segment, bias = segment.take_rows(order), bias.view(-1)[order]
+    assert segment.scales is not None and segment.zeros is not None
+    first, second = segment.codes.view(rows, -1, 2, 4).unbind(2)
+    pairs = torch.stack([(first & 15) | (second << 4), (first >> 4) | (second & 240)])
+    codes = _reorder(pairs, _AWQ[1], _AWQ[0], N=rows // 4, K=cols // 64).view(rows // 4, -1).view(torch.int32)
+    padding = 0, 0, 0, -(cols // 64) % 16 * interleaved
+    scales, zeros = (torch.nn.functional.pad(part.T, padding).contiguous() for part in (segment.scales, segment.zeros))
+    tensors = {"qweight": codes, "wscales": scales, "wzeros": zeros}
+    return tensors if bias is None else tensors | {"bias": bias.to(scales.dtype)}
 
 
 def read_layer(name: str, parts: dict[str, Tensor], interleaved: bool, after_gelu: bool, device: torch.device) -> Layer:

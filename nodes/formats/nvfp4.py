@@ -13,8 +13,11 @@ import torch
 from comfy_kitchen.float_utils import from_blocked, roundup, swap_nibbles, to_blocked
 from torch import Tensor
 
-from ..kernels import quantise
+from ..kernels import quantise, rounding
+from ..kernels.dequantise import E2M1_VALUES
 from ..kernels.packed_weight import PackedWeight, Segment
+from ..kernels.rounding import Grid, Moments
+from ..kernels.w4a4 import nearest_e2m1
 from .errors import BadFile
 from .marked_layer import MarkedLayer, Written, by_the_host, one_scale
 
@@ -24,6 +27,7 @@ Layout = Literal["comfy", "modelopt"]
 _CLEAR_FIT = 8.0
 _SAMPLED_LAYERS = 8
 GROUP = 16
+_PEAK_CODES = (4.0, 4.5, 5.0, 5.5, 6.0, 6.5, 7.0)  # that a group's largest weight is tried at
 
 
 def _readings(codes: Tensor, scales: Tensor) -> dict[Layout, Tensor]:
@@ -104,3 +108,19 @@ def write(weight: PackedWeight) -> Written | None:
 
 def encode(matrix: Tensor) -> Written:
     return by_the_host(quantise.for_nvfp4(matrix), {"format": "nvfp4"}, "TensorCoreNVFP4Layout")
+
+
+def encode_calibrated(matrix: Tensor, moments: Moments) -> PackedWeight:
+    """The same layout. Each group takes the best of several scales, and columns make up for each other's errors."""
+    groups, whole = matrix.unflatten(1, (-1, GROUP)), quantise.nvfp4_scale(matrix)
+    peaks = groups.abs().amax(dim=2) / whole
+    choices = [quantise.narrow(peaks / code, quantise.FP8).float() for code in _PEAK_CODES]
+    grids = [Grid(scales * whole, None, nearest_e2m1) for scales in choices]
+    scales = rounding.picked(choices, rounding.best_of(groups, rounding.importance_of(moments, matrix, GROUP), grids))
+    values = rounding.rounded(matrix, Grid(scales * whole, None, nearest_e2m1), moments)
+    codes = torch.bucketize(values.abs(), matrix.new_tensor(E2M1_VALUES[:8]), out_int32=True) + 8 * (values < 0)
+    segment = Segment(
+        "e2m1_high_first", swap_nibbles(rounding.nibbles(codes)), matrix.shape[1], rows_share_scale=True,
+        scales=scales.to(quantise.FP8).view(torch.uint8), row_scale=whole.expand(len(matrix)).contiguous(),
+    )  # fmt: skip
+    return PackedWeight("nvfp4", (segment,))

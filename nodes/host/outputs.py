@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -35,6 +36,14 @@ def require_room() -> None:
             f"Dyno cannot write in {folder()}: {fault.strerror}. "
             "Make room in ComfyUI's output folder, or make it writable."
         ) from None
+
+
+def require_disk(path: Path, size: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(path.parent).free) < size:
+        raise OSError(
+            f"{path.name} needs {size / 2**30:.3g} GiB, and {path.parent} has {free / 2**30:.3g} free. Make room there."
+        )
 
 
 def new_path(label: str, suffix: str) -> Path:

@@ -30,12 +30,15 @@ def rounded_to_int4(x: Tensor, unsigned: bool) -> Tensor:
     return ((groups / step).round().clamp(least, most) * step).flatten(1)
 
 
+def nearest_e2m1(values: Tensor) -> Tensor:
+    spacing = values.abs().clamp(1, 4).log2().floor().exp2() / 2  # it has one bit of mantissa
+    return ((values / spacing).round() * spacing).clamp(-6, 6)
+
+
 def rounded_to_nvfp4(x: Tensor, tensor_scale: Tensor | float) -> Tensor:
     groups = x.unflatten(1, (-1, FP4_GROUP))
     step = (groups.abs().amax(dim=2, keepdim=True) / 6 / tensor_scale).clamp(max=448).to(FP8).float() * tensor_scale
-    values = groups / step.clamp(min=SMALLEST_PEAK)
-    spacing = values.abs().clamp(1, 4).log2().floor().exp2() / 2  # E2M1 has one bit of mantissa
-    return (((values / spacing).round() * spacing).clamp(-6, 6) * step).flatten(1)
+    return (nearest_e2m1(groups / step.clamp(min=SMALLEST_PEAK)) * step).flatten(1)
 
 
 def emulated(part: Part) -> Tensor:

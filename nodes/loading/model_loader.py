@@ -65,7 +65,7 @@ def read_network(checkpoint: Checkpoint, options: Options) -> Network:
     everything = checkpoint.tensors
     identify.refuse_lora(everything)
     looks_like_text_encoder = identify.is_text_encoder(everything)
-    checkpoint.tensors = identify.without_prefix(everything)
+    checkpoint.tensors = identify.without_prefix({n: t for n, t in everything.items() if not _BESIDE.match(n)})
     inside = set(map(id, checkpoint.tensors.values()))
     rest = {name: tensor for name, tensor in everything.items() if id(tensor) not in inside}
     beside = {name: rest.pop(name) for name in list(rest) if _BESIDE.match(name)}

@@ -1,13 +1,65 @@
 from __future__ import annotations
 
+import itertools
+from collections import Counter
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import folder_paths
 from comfy_api.latest import io
 
+from ...profiling.report import safe_name
 from ..engine.binding import Options
-from ..formats.encoding import FORMATS
+from ..host import outputs
+from ..kernels import ggml_encode
 from ..loading.loader_nodes import compute_inputs, status_ui
-from .quantising import choose_format, quantise
+from . import calibration as calibrations
+from . import plan, saving
+from .calibrating import calibrate
+from .quantising import Made, choose_format, quantise, room_on_the_card
+from .source import Source
+
+NONE = "none"
+THIS_CARD = -1.0
+_runs = itertools.count()
+
+
+def _format_input() -> Any:
+    return io.Combo.Input(
+        "format", options=["auto", *plan.FORMATS],
+        tooltip="auto quantises only if that is quicker on this GPU, or if the model does not fit. "
+        "With a size, it is gguf.",
+    )  # fmt: skip
+
+
+def _size_inputs() -> list[Any]:
+    return [
+        io.Float.Input(
+            "size_gib", default=0.0, min=THIS_CARD, max=1024.0, step=0.1, round=False, optional=True,
+            tooltip="The file's size at most. Bits go to the layers where they buy most. -1 fits this card, "
+            "and 0 packs the large layers of the blocks, whatever size that gives.",
+        ),
+        io.Combo.Input(
+            "gguf_type", options=list(ggml_encode.TYPES), default="Q4_K", optional=True, advanced=True,
+            tooltip="For gguf without a size.",
+        ),
+    ]  # fmt: skip
+
+
+def _request(model: Any, format: str, size_gib: float, gguf_type: str) -> plan.Request:
+    if size_gib < 0 and size_gib != THIS_CARD:
+        raise ValueError(f"size_gib is {size_gib:g}. Give a size, or -1 to fit this card, or 0 for none.")
+    size = room_on_the_card(model.load_device) if size_gib == THIS_CARD else int(size_gib * 2**30) if size_gib else None
+    return plan.Request("gguf" if format == "auto" and size is not None else format, gguf_type, size)
+
+
+def _summary(made: Made, request: plan.Request, calibration: str) -> list[str]:
+    types = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(row["type"] for row in made.layers).items()))
+    lines = [f"{made.file_bytes / 2**30:.3g} GiB as a file: {types}."]
+    if request.size and made.file_bytes < 0.97 * request.size:
+        lines.append(f"That is the largest {request.format} file within {request.size / 2**30:.3g} GiB.")
+    return [*lines, "Uncalibrated." if calibration == NONE else f"Calibrated by {calibration}."]
 
 
 class DynoQuantize(io.ComfyNode):
@@ -18,23 +70,140 @@ class DynoQuantize(io.ComfyNode):
             display_name="Dyno Quantize",
             category="Dyno",
             has_intermediate_output=True,
-            description="Makes a quantised copy of a dense model. The stock ModelSave node can write it to a file.",
+            description="Makes a quantised copy of a model, to a size if you wish, for Dyno Save Model to write.",
             inputs=[
-                io.Model.Input("model", tooltip="A dense model. It is left as it is."),
-                io.Combo.Input(
-                    "format",
-                    options=["auto", *FORMATS],
-                    tooltip="auto quantises only if that is quicker on this GPU, or if the dense model does not fit.",
-                ),
+                io.Model.Input("model", tooltip="In any format, with its LoRAs and merges. It is left as it is."),
+                _format_input(),
                 *compute_inputs(),
+                *_size_inputs(),
+                io.Combo.Input(
+                    "calibration", options=[NONE, *outputs.list_saved(calibrations.SUFFIX)], default=NONE,
+                    optional=True,
+                    tooltip="A file that Dyno Calibrate made with this model. It gives a closer picture at one size.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )  # fmt: skip
+
+    @classmethod
+    def validate_inputs(cls, calibration: str | None = NONE) -> bool | str:
+        return calibration == NONE or outputs.check_saved(calibration)
+
+    @classmethod
+    def fingerprint_inputs(cls, calibration: str | None = NONE, **_: Any) -> str:
+        return outputs.version_of_saved(calibration)
+
+    @classmethod
+    def execute(
+        cls, model: Any, format: str, compute: str = "auto", product: str = "auto", size_gib: float = 0.0,
+        gguf_type: str = "Q4_K", calibration: str = NONE,
+    ) -> io.NodeOutput:  # fmt: skip
+        request, chose = _request(model, format, size_gib, gguf_type), []
+        if request.format == "auto":
+            chosen, reason = choose_format(model)
+            if chosen is None:
+                return io.NodeOutput(model, ui={"dyno_status": [f"Left {reason}."]})
+            request, chose = request._replace(format=chosen), [f"Chose {chosen}: {reason}."]
+        found = (
+            None if calibration == NONE else calibrations.read(outputs.find_saved(calibration), Source(model).shapes)
+        )
+        made = quantise(model, request, Options(compute, product), found)
+        ui: dict[str, Any] = status_ui(made.model, *chose, *_summary(made, request, calibration))
+        return io.NodeOutput(made.model, ui=ui | {"dyno_layers": made.layers, "dyno_weight_error": [made.error]})
+
+
+class DynoCalibrate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoCalibrate",
+            display_name="Dyno Calibrate",
+            category="Dyno",
+            description="Put it before your sampler, and run a few prompts. Dyno Quantize can then use what it saw.",
+            inputs=[
+                io.Model.Input("model", tooltip="The model that you are going to quantise."),
+                io.String.Input(
+                    "label", default="model", optional=True, tooltip="Names the file. Each run adds to it."
+                ),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def execute(cls, model: Any, format: str, compute: str = "auto", product: str = "auto") -> io.NodeOutput:
-        chosen, reason = choose_format(model) if format == "auto" else (format, "")
-        if chosen is None:
-            return io.NodeOutput(model, ui={"dyno_status": [f"Left dense: {reason}."]})
-        result = quantise(model, chosen, Options(compute, product))
-        return io.NodeOutput(result, ui=status_ui(result, *([f"Chose {chosen}: {reason}."] if reason else [])))
+    def execute(cls, model: Any, label: str = "model") -> io.NodeOutput:
+        outputs.require_room()
+        model, path = model.clone(), outputs.folder() / f"{safe_name(label)}{calibrations.SUFFIX}"
+        calibrate(model, path)
+        return io.NodeOutput(
+            model, ui={"dyno_calibration": [outputs.entry(path)], "dyno_status": [f"Adds to {path.name}"]}
+        )
+
+
+def _new_path(prefix: str, ending: str) -> Path:
+    """Numbered as the host numbers its own files, so it never replaces one."""
+    folder, name, number, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
+    return Path(folder, f"{name}_{number:05}_{ending}")
+
+
+class DynoSaveModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoSaveModel",
+            display_name="Dyno Save Model",
+            category="Dyno",
+            description="Writes a model, or a text encoder, with its LoRAs, as a file that other loaders open too.",
+            inputs=[
+                io.String.Input("filename_prefix", default="diffusion_models/Dyno", tooltip="In the output folder."),
+                io.Model.Input("model", optional=True, tooltip="It is written in the format that it has."),
+                io.Clip.Input("clip", optional=True, tooltip="Each of its encoders is written, unquantised."),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, filename_prefix: str, model: Any = None, clip: Any = None) -> io.NodeOutput:
+        if model is None and clip is None:
+            raise ValueError("Dyno Save Model has nothing to save. Connect a model or a text encoder.")
+        new_path, root = partial(_new_path, filename_prefix), Path(folder_paths.get_output_directory())
+        paths = [] if model is None else [saving.save_model(model, new_path)]
+        paths += [] if clip is None else saving.save_text_encoders(clip, new_path)
+        sizes = {path.relative_to(root): path.stat().st_size for path in paths}
+        files = [
+            {"filename": p.name, "subfolder": p.parent.as_posix(), "type": "output", "bytes": n}
+            for p, n in sizes.items()
+        ]
+        lines = [f"Saved {path.as_posix()}, {size / 2**30:.3g} GiB." for path, size in sizes.items()]
+        return io.NodeOutput(ui={"dyno_saved": files, "dyno_status": lines})
+
+
+class DynoQuantizeCheck(io.ComfyNode):
+    """Lets `dyno quantize` refuse a job before it calibrates."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="DynoQuantizeCheck",
+            display_name="Dyno Quantize Check",
+            category="Dyno",
+            description="For the dyno command. It fails if the size cannot be reached, or the disk is too full.",
+            inputs=[io.Model.Input("model", tooltip="As on Dyno Quantize."), _format_input(), *_size_inputs()],
+            is_output_node=True,
+            is_dev_only=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return next(_runs)  # the disk may have filled
+
+    @classmethod
+    def execute(cls, model: Any, format: str, size_gib: float = 0.0, gguf_type: str = "Q4_K") -> io.NodeOutput:
+        source, request = Source(model), _request(model, format, size_gib, gguf_type)
+        size = request.size if request.size and request.size < 2 * model.model_size() else 0
+        size = max(size, plan.file_bytes(source, plan.smallest(source, request)))
+        outputs.require_room()
+        outputs.require_disk(outputs.folder() / "the file", size)
+        found = (path := source.file()) and path.stat()
+        return io.NodeOutput(
+            ui={"dyno_check": [{"bytes": size, "source": found and [found.st_size, found.st_mtime_ns]}]}
+        )

@@ -178,7 +178,8 @@ pack.__path__ = [str(host.ROOT)]
 NAMES = "levers.compile.compiled_kind", "engine.layer"
 kinds, layers = (importlib.import_module(f"{sys.argv[1]}.nodes.{n}") for n in NAMES)
 layer = layers.PackedLinear(256, 256, False)
-layer.adopt(importlib.import_module(f"{sys.argv[1]}.nodes.making.quantising")._packed(torch.eye(256), "int8", "cpu"))
+making = importlib.import_module(f"{sys.argv[1]}.nodes.making.quantising")
+layer.adopt(making.store(making.encode(torch.eye(256), "int8")))
 with torch.inference_mode():
     kinds.CompiledKind("block", "", kinds.CompileSettings())(layer, (torch.ones(2, 256),), {}, [], False)
 print(*(torch._dynamo.utils.counters["inductor"][f"fxgraph_cache_{what}"] for what in ("miss", "hit")))

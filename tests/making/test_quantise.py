@@ -107,11 +107,6 @@ def test_auto_leaves_a_model_dense_if_that_is_quicker_and_quantises_one_that_doe
         assert "does not fit" in output.ui["dyno_status"][0]
 
 
-def test_a_quantised_model_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="already quantised"):
-        quantised(load(write(tmp_path, "gguf")[0]), "int8")
-
-
 @pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4"])
 @pytest.mark.newest
 def test_model_save_writes_a_small_file_that_both_loaders_open(tmp_path, format):

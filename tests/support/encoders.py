@@ -42,25 +42,27 @@ def _ggml():
 
 
 @functools.lru_cache(256)
-def _ggml_blocks(content, shape, kind):
+def _ggml_blocks(content, shape, kind, importance=None):
     values = np.frombuffer(content, np.float32).reshape(shape)
     data = np.empty(gguf.quants.quant_shape_to_byte_shape(shape, kind), np.uint8)
     rows, cols = values.size // shape[-1], shape[-1]
-    _ggml().ggml_quantize_chunk(kind, values.ctypes.data, data.ctypes.data, 0, rows, cols, None)
+    _ggml().ggml_quantize_chunk(kind, values.ctypes.data, data.ctypes.data, 0, rows, cols, importance)
     return data, gguf.quants.dequantize(data, kind)
 
 
-def ggml_blocks(weight, kind):
+def ggml_blocks(weight, kind, importance=None):
     """llama.cpp's own quantiser, which is slow and so remembered, and what the gguf package reads back."""
     kind, values = GGML[kind], np.ascontiguousarray(weight.float().numpy())
     if kind in (GGML.F32, GGML.F16, GGML.BF16):
         data = gguf.quants.quantize(values, kind)
         return data, torch.tensor(gguf.quants.dequantize(data, kind))
-    data, dense = _ggml_blocks(values.tobytes(), values.shape, kind)
+    data, dense = _ggml_blocks(
+        values.tobytes(), values.shape, kind, None if importance is None else importance.numpy().tobytes()
+    )
     return data.copy(), torch.tensor(dense)
 
 
-def write_gguf(path, weights, kind_of, label="flux", extra=None, **options):
+def write_gguf(path, weights, kind_of, label="flux", extra=None, importance_of=lambda name: None, **options):
     writer, dense = gguf.GGUFWriter(path, label or "", **options), {}
     if label is None:
         writer.kv_data[0].clear()
@@ -68,7 +70,7 @@ def write_gguf(path, weights, kind_of, label="flux", extra=None, **options):
         extra(writer)
     for name, weight in weights.items():
         kind = kind_of(name, weight)
-        data, dense[name] = ggml_blocks(weight, kind)
+        data, dense[name] = ggml_blocks(weight, kind, importance_of(name))
         writer.add_tensor(name, data, raw_dtype=GGML[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

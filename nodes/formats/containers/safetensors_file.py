@@ -1,13 +1,20 @@
-"""Reads safetensors. The library refuses bytes after the last tensor, which published models have."""
+"""Reads and writes safetensors. The library refuses bytes after the last tensor, which published models have, and
+writes only what is all in memory."""
 
 from __future__ import annotations
 
 import json
+import math
 import mmap
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ....profiling.report import replacing
+from ...host.outputs import require_disk
 from ..errors import BadFile
 from .checkpoint import (
     MAX_HEADER_BYTES,
@@ -78,3 +85,25 @@ def read(memory: mmap.mmap) -> Checkpoint:
         checkpoint.tensors[name] = view(memory, spans[-1], DTYPES[kind]).view(shape)
     refuse_unfinished(memory, in_file_order(spans))
     return checkpoint
+
+
+def write(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]], metadata: dict[str, str]) -> None:
+    """`tensors` is gone through twice, since the header comes first."""
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    found = [(name, names[tensor.dtype], list(tensor.shape), tensor.nbytes) for name, tensor in tensors()]
+    header: dict[str, Any] = {"__metadata__": metadata | {"format": "pt"}}
+    size = 0
+    # The format allows no gaps, so this order keeps each tensor aligned, and large ones to 16 bytes for the kernels.
+    for name, kind, shape, length in sorted(found, key=lambda entry: -math.gcd(entry[3], 16)):
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [size, size := size + length]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 16)
+    require_disk(path, size)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors():
+            start, end = header[name]["data_offsets"]
+            if end - start != tensor.nbytes:
+                raise RuntimeError(f"{name} changed while {path.name} was being written. Run it again.")
+            file.seek(8 + len(text) + start)
+            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.nbytes else b"")

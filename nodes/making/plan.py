@@ -1,0 +1,195 @@
+"""Chooses what each layer is stored as: by its name, or so that the file has a size and the least error."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ..formats import encoding, nunchaku_layout, svdquant
+from ..formats.containers import gguf_writer
+from ..formats.nunchaku_layout import Layout
+from ..kernels import dequantise, ggml_encode
+from .calibrating import PROBE_SIZE
+from .calibration import Calibration
+from .source import Source
+
+FORMATS = (*encoding.FORMATS, "gguf", "svdquant")
+DENSE = "dense"
+NARROWEST = 256
+_MOST_RANK = 512
+_SAMPLED_ROWS = 128
+_HEADER_BYTES = 4096  # beside each tensor's entry
+
+# Modulation and embedding layers scale everything else, and are too small a share of the time to be worth it.
+_SENSITIVE = re.compile(r"mod(?!el)|adaln|norm|emb(?!eddings_connector)|time(?!_stack)|router|^(txt_in|final)", re.I)
+_IN_A_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
+# What one file can mix, smallest first.
+_MIXES = {"gguf": ggml_encode.TYPES, "nvfp4": ("nvfp4", "int8"), "int8": ("int8",), "fp8": ("fp8",)}
+
+
+class Request(NamedTuple):
+    format: str
+    gguf_type: str = "Q4_K"
+    size: int | None = None  # in bytes
+
+
+@dataclass
+class Plan:
+    format: str
+    kinds: dict[str, str] = field(default_factory=dict)  # by weight, of those that do not stay as they are
+    layout: Layout | None = None  # for SVDQuant, with the rank
+    rank: int = svdquant.RANK
+
+
+class Option(NamedTuple):
+    kind: str
+    size: int
+    cost: float = 0.0
+
+
+def is_sensitive(name: str) -> bool:
+    return not _IN_A_BLOCK.search(name) or bool(_SENSITIVE.search(name))
+
+
+def worth_packing(source: Source) -> list[str]:
+    shapes = {name: source.shapes[name] for name in source.layers if not is_sensitive(name)}
+    return [name for name, shape in shapes.items() if min(shape) >= NARROWEST and not any(n % 16 for n in shape)]
+
+
+def half_of(source: Source) -> torch.dtype:
+    """A 16-bit type that the network's weights fit."""
+    return torch.float16 if source.patcher.model.get_dtype_inference() == torch.float16 else torch.bfloat16
+
+
+def _tensor_bytes(source: Source, format: str, name: str, kind: str | None) -> int:
+    """With its share of the header, and its padding."""
+    shape, entry = source.shapes[name], len(name) + (64 if format == "gguf" else 112)
+    if kind in (None, DENSE):
+        dtype = source.dtype(name) if kind is None else half_of(source)
+        dtype = gguf_writer.stored_dtype(dtype, name in source.layers) if format == "gguf" else dtype
+        return entry + torch.Size(shape).numel() * dtype.itemsize
+    return encoding.encoded_bytes(shape, kind) + (entry if format == "gguf" else 4 * entry + 128)
+
+
+def file_bytes(source: Source, plan: Plan) -> int:
+    """No less than the saved file will have."""
+    outside = sum(len(name) + 128 + 4 * tensor.numel() for name, tensor in source.beside().items())
+    total = _HEADER_BYTES + outside + 2 * sum(map(len, source.metadata().values()))
+    packed = plan.layout.weights if plan.layout else set()
+    total += plan.layout.file_bytes(source.shapes, plan.rank) if plan.layout else 0
+    return total + sum(
+        _tensor_bytes(source, plan.format, n, plan.kinds.get(n)) for n in source.shapes if n not in packed
+    )
+
+
+def _by_name(source: Source, request: Request) -> Plan:
+    names = worth_packing(source)
+    if request.format == "svdquant":
+        whole_tiles = [name for name in names if not any(size % svdquant.TILE for size in source.shapes[name])]
+        layout = nunchaku_layout.layout_for(source.patcher.model.model_config, source.shapes, whole_tiles)
+        return Plan(request.format, dict.fromkeys(layout.weights, "svdquant"), layout)
+    kind = request.gguf_type if request.format == "gguf" else request.format
+    # Rows that hold no whole super-blocks take the one type with short blocks.
+    kinds = {name: kind if encoding.can_encode(source.shapes[name], kind) else "Q8_0" for name in names}
+    return Plan(request.format, {n: kind for n, kind in kinds.items() if encoding.can_encode(source.shapes[n], kind)})
+
+
+def _options(source: Source, format: str, name: str) -> list[Option]:
+    # ComfyUI reads a network's sizes from the stored shapes of its outer layers, and NVFP4 halves those.
+    kinds = [kind for kind in _MIXES[format] if kind != "nvfp4" or _IN_A_BLOCK.search(name)]
+    kinds = [kind for kind in kinds if encoding.can_encode(source.shapes[name], kind)]
+    return sorted(
+        (Option(kind, _tensor_bytes(source, format, name, kind)) for kind in (*kinds, DENSE)), key=lambda o: o.size
+    )
+
+
+def smallest(source: Source, request: Request) -> Plan:
+    """The plan for a request without a size, and the smallest for one with. It reads no weight, and refuses a size
+    that cannot be reached."""
+    if request.size is None or request.format == "svdquant":
+        plan = _by_name(source, request)
+        if request.size is not None:
+            plan.rank, plan.kinds = 16, dict.fromkeys(source.layers, DENSE) | plan.kinds
+    else:
+        plan = Plan(request.format, {name: _options(source, request.format, name)[0].kind for name in source.layers})
+    if set(plan.kinds.values()) <= {DENSE}:
+        raise ValueError("This model has no large linear layers in repeated blocks to quantise. Use it as it is.")
+    if request.size is not None and (least := file_bytes(source, plan)) > request.size:
+        other = "" if request.format == "gguf" else ", or take gguf, which goes down to 2.6 bits a weight"
+        raise ValueError(
+            f"The smallest {request.format} file of this model has {least / 2**30:.4g} GiB, so "
+            f"{request.size / 2**30:.4g} cannot be reached. Ask for more{other}."
+        )
+    return plan
+
+
+def _costed(
+    source: Source, name: str, options: list[Option], calibration: Calibration | None, sensitivity: float | None
+) -> list[Option]:
+    """The cost is the squared error that is expected in the model's output, from a sample of the layer's rows.
+    Without a measurement, a relative error counts alike in every layer."""
+    matrix = source.in_float32(name)
+    count = min(len(matrix), _SAMPLED_ROWS)
+    rows = matrix[torch.arange(count, device=matrix.device) * len(matrix) // count]
+    moments = calibration.moments(name, matrix.device) if calibration else None
+    if moments is None or sensitivity is None:
+        effect = calibration.typical_effect() / PROBE_SIZE**2 if calibration else 1.0
+        plain = with_feedback = torch.full_like(rows[0], effect / matrix.shape[1]) / matrix.square().mean().clamp(
+            min=1e-30
+        )
+    else:
+        plain, with_feedback = (values * sensitivity * len(matrix) for values in (moments.squares, moments.importance))
+
+    def cost(kind: str) -> torch.Tensor:
+        if kind == DENSE:
+            return rows.new_zeros(())
+        errors = (dequantise.dense(encoding.encode(rows, kind).to(rows.device)) - rows).square().mean(dim=0)
+        return (errors * (plain if kind in ("int8", "fp8") else with_feedback)).sum()
+
+    return [option._replace(cost=float(cost(option.kind))) for option in options]
+
+
+def allot(options: dict[str, list[Option]], spare: int) -> dict[str, str]:
+    """Starts each layer at its smallest option, and spends `spare` bytes wherever the next ones buy most."""
+    chosen = {name: its[0] for name, its in options.items()}
+    offers: list[tuple[float, str, Option]] = []
+
+    def offer(name: str) -> None:
+        now = chosen[name]
+        better = [o for o in options[name] if 0 < o.size - now.size <= spare and o.cost <= now.cost]
+        if better:
+            heapq.heappush(offers, min(((o.cost - now.cost) / (o.size - now.size), name, o) for o in better))
+
+    for name in options:
+        offer(name)
+    while offers:
+        _, name, option = heapq.heappop(offers)
+        if (price := option.size - chosen[name].size) <= spare:
+            chosen[name], spare = option, spare - price
+        offer(name)
+    return {name: option.kind for name, option in chosen.items()}
+
+
+def make_plan(
+    source: Source, request: Request, calibration: Calibration | None, after_layer: Callable[[], None]
+) -> Plan:
+    plan = smallest(source, request)
+    if request.size is None:
+        return plan
+    least = file_bytes(source, plan)
+    if plan.layout:  # Nunchaku has one rank for a file, and no other choice
+        per_step = plan.layout.file_bytes(source.shapes, 32) - plan.layout.file_bytes(source.shapes, 16)
+        plan.rank = min(_MOST_RANK, 16 + 16 * ((request.size - least) // per_step))
+        return plan
+    options, sensitivities = {}, calibration.sensitivities() if calibration else {}
+    for name in source.layers:
+        options[name] = _costed(
+            source, name, _options(source, request.format, name), calibration, sensitivities.get(name)
+        )
+        after_layer()
+    return Plan(request.format, allot(options, request.size - least))
