@@ -7,6 +7,7 @@ import contextlib
 import re
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -141,6 +142,9 @@ class Client:
 
     async def download(self, file: dict[str, str]) -> bytes:
         return await self._http.download("/view", **_place(file))
+
+    async def save(self, file: dict[str, Any], to: Path) -> None:
+        await self._http.save("/view", to, file["bytes"], **_place(file))
 
     async def report(self, file: dict[str, str]) -> Report:
         """Of a prompt that has ended."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
 
+from ..report import replacing
 from .address import Address
 from .errors import UserError
 
@@ -51,7 +53,10 @@ class Connection:
             return ServerLost(f"{said} Check the server and its proxy.", len(PAUSES) if self._has_answered else _FEW)
         return (NotFound if status == 404 else ServerLost)(f"{said} Check --server.", _FEW * self._has_answered)
 
-    async def _send(self, path: str, body: Any, query: dict[str, str]) -> tuple[int, bytes]:
+    async def _send(
+        self, path: str, body: Any, query: dict[str, str], take: Callable[[bytes], object] | None = None
+    ) -> tuple[int, bytes]:
+        """With `take`, the answer goes there in pieces."""
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -61,7 +66,11 @@ class Connection:
                 headers=self.address.headers,
                 allow_redirects=not self.address.headers,
             ) as reply:
-                return reply.status, await reply.read()
+                if take is None:
+                    return reply.status, await reply.read()
+                async for piece in reply.content.iter_chunked(1 << 20):
+                    take(piece)
+                return reply.status, b""
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as fault:
             raise self._lost(fault) from None
 
@@ -91,6 +100,22 @@ class Connection:
             return data
 
         return await patiently(once)
+
+    async def save(self, path: str, to: Path, size: int, **query: str) -> None:
+        """For a file that may be larger than memory."""
+
+        async def once() -> None:
+            with replacing(to) as partial, partial.open("wb") as file:
+                status, _ = await self._send(path, None, query, file.write)
+                if status != 200:
+                    raise self._odd(path, status)
+                if file.tell() != size:
+                    raise ServerLost(f"{self.url} sent {file.tell():,} of {size:,} bytes. Check its proxy.", _FEW)
+
+        try:
+            await patiently(once)
+        except OSError as fault:
+            raise UserError(f"{to} cannot be written: {fault.strerror}. The file is still on the server.") from None
 
     async def open_socket(self, **query: str) -> aiohttp.ClientWebSocketResponse:
         return await self._session.ws_connect(

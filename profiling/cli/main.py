@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from ..difference import MARGIN
 from ..report import Report, to_json
-from . import compare, destinations, doctor, gates, html, runner, signals, sweep_table, text
+from . import compare, destinations, doctor, gates, html, quantise, runner, signals, sweep_table, text
 from .address import parse_address, without_secrets
 from .destinations import Destination
 from .errors import UserError, unforeseen
@@ -122,6 +122,25 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _quantize(arguments: argparse.Namespace) -> int:
+    address, path = parse_address(arguments.server, arguments.header), arguments.calibrate
+    job = quantise.Job(
+        arguments.model, address, arguments.format, arguments.size, arguments.out, path and read_workflow(path)
+    )
+    quantise.check_out(job, path)
+    asyncio.run(quantise.run(job))
+    return 0
+
+
+def _gibibytes(value: str) -> float:
+    if value == "card":
+        return -1.0
+    with suppress(ValueError):
+        if 0 < (size := float(value.lower().removesuffix("gib"))) <= 1024:
+            return size
+    raise argparse.ArgumentTypeError(f"write {value} as a number of GiB up to 1024, such as 11.5, or as card")
+
+
 def _count(value: str) -> int:
     if not value.isdecimal() or int(value) < 1:
         raise argparse.ArgumentTypeError(f"{value} is not a whole number from 1 up")
@@ -198,6 +217,16 @@ def _parser() -> argparse.ArgumentParser:
     pair.add_argument("--min-psnr", type=_decibels, metavar="DB", help="exit 1 if a picture or video is less alike")
     pair.add_argument("--fail-noisy", action="store_true", help="exit 3, not 0, where it is too noisy to tell")
     pair.set_defaults(command=_compare)
+
+    make = commands.add_parser("quantize", help="make a quantised file of a model")
+    make.add_argument("model", metavar="MODEL", help="a file in the server's diffusion_models or checkpoints")
+    make.add_argument("--server", metavar="URL", default=DEFAULT_SERVER, help=f"default {DEFAULT_SERVER}")
+    _add_header(make)
+    make.add_argument("--out", type=Path, metavar="FILE", help="copy it here from the server's output folder")
+    make.add_argument("--format", choices=quantise.FORMATS, default="gguf", help="gguf is Q4_K, unless there is a size")
+    make.add_argument("--size", type=_gibibytes, default=0.0, metavar="GIB", help="at most; card fits the server's GPU")
+    make.add_argument("--calibrate", type=Path, metavar="WORKFLOW", help="one that you use this model in")
+    make.set_defaults(command=_quantize)
 
     check = commands.add_parser("doctor", help="check and time each fast path, for a bug report")
     check.add_argument("--server", metavar="URL", default=DEFAULT_SERVER, help=f"default {DEFAULT_SERVER}")

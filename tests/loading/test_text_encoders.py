@@ -15,6 +15,7 @@ from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.loading import loader_nodes, text_encoder_loader
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
+from comfyui_dyno.nodes.making.nodes import DynoSaveModel
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders, llama_cpp
 from support.llama_cpp import PROMPT, encode, llama_cpp_names, q8, random_like, stock, umt5_tokenizer, write_decoder
@@ -157,3 +158,11 @@ def test_what_is_not_a_supported_encoder_is_refused(tmp_path):
     encoders.write_gguf(tmp_path / "g.gguf", {"token_embd.weight": torch.ones(4, 4)}, q8, "phi3")
     with pytest.raises(ModelFileError, match='"g.gguf" is a text encoder of the kind "phi3"'):
         load_text_encoder((tmp_path / "g.gguf",), "lumina2")
+
+
+def test_dyno_save_model_writes_an_encoder_that_the_stock_loader_opens(tmp_path, tiny_decoder):
+    write_decoder(tmp_path / "te.gguf", "qwen3", tiny_decoder("qwen3"))
+    clip = load_text_encoder((tmp_path / "te.gguf",), "lumina2")
+    (file,) = DynoSaveModel.execute("te", clip=clip).ui["dyno_saved"]
+    again = comfy.sd.load_clip([str(tmp_path / "output" / file["filename"])], clip_type=comfy.sd.CLIPType.LUMINA2)
+    assert relative_error(encode(again), encode(clip)) < 2e-3

@@ -117,11 +117,18 @@ def test_which_layers_a_name_keeps_dense(name, is_packed):
 
 @pytest.mark.parametrize(
     ("format", "mebibytes"),
-    [("gguf", 1.3), ("gguf", 2.0), ("gguf", 3.5), ("nvfp4", 3.2), ("fp8", 4.0), ("svdquant", 5.0)],
+    [("gguf", 1.3), ("gguf", 2.0), ("gguf", 3.5), ("nvfp4", 3.2), ("fp8", 4.0)],
 )
 def test_a_file_is_no_larger_than_asked_and_close_to_it(format, mebibytes):
     size = saved(quantised(small(), format, size_gib=mebibytes * MIB)).stat().st_size / 2**20
     assert 0.97 * mebibytes <= size <= mebibytes
+
+
+def test_svdquant_takes_the_largest_rank_that_fits():
+    """Nunchaku has one rank for a file, in sixteens, and one such step is a twentieth of this tiny model."""
+    outputs = [DynoQuantize.execute(small(), "svdquant", size_gib=size * MIB) for size in (5.0, 5.25)]
+    smaller, larger = (saved(output.result[0]).stat().st_size / 2**20 for output in outputs)
+    assert smaller <= 5.0 < larger <= 5.25 and "largest svdquant file" in " ".join(outputs[0].ui["dyno_status"])
 
 
 def test_a_size_that_cannot_be_reached_is_refused_before_any_weight_is_read(monkeypatch):
@@ -249,7 +256,12 @@ def test_svdquant_has_nunchakus_names_and_a_saved_one_has_its_bytes(tmp_path, de
     assert shapes.items() >= {n: tuple(t.shape) for n, t in theirs.items() if "_refiner" not in n}.items()
     with torch.device("meta"):
         built = getattr(diffusers, network).from_config(json.loads(config)).state_dict()
-    outside = {name: tuple(t.shape) for name, t in built.items() if not re.search(r"(blocks|layers|refiner)\.", name)}
+    # diffusers' Z-Image embeds the time at a width of 1024, which a tiny one does not have.
+    outside = {
+        name: tuple(t.shape)
+        for name, t in built.items()
+        if not re.search(r"(blocks|layers|refiner|^t_embedder)\.", name)
+    }
     assert {name: shapes.get(name) for name in outside} == outside
     assert relative_error(sample(load(path), family), sample(model, family)) < 0.005
     assert relative_error(sample(model, family), sample(dense_model(family), family)) < 0.15

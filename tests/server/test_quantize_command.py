@@ -1,0 +1,98 @@
+"""`dyno quantize`, against a real server."""
+
+import re
+import shutil
+import signal
+from types import SimpleNamespace
+
+import pytest
+from architectures import TINY
+
+from comfyui_dyno.nodes.kernels import ggml_encode
+from comfyui_dyno.nodes.making import plan
+from comfyui_dyno.profiling.cli import quantise, rewiring
+from comfyui_dyno.profiling.cli.errors import UserError
+from support import encoders
+from support.command import finish, in_process, saved, start
+from support.server import demo_prompt, node, with_model
+
+pytestmark = pytest.mark.server
+
+NETWORK = TINY["flux2"].changed(TINY["flux2"].latents, TINY["flux2"].context, depth=1, depth_single_blocks=1)
+SIZE = 2.2 / 1024
+
+
+@pytest.fixture(scope="module")
+def source(server):
+    (folder := server.base / "models" / "diffusion_models" / "mine").mkdir(parents=True, exist_ok=True)
+    return encoders.save(folder / "fine tune.safetensors", dict(NETWORK.weights()))
+
+
+@pytest.fixture
+def workflow(tmp_path):
+    loader = node("UNETLoader", unet_name="mine\\fine tune.safetensors", weight_dtype="default")
+    prompt = demo_prompt(2) | {"2": loader}
+    return saved(tmp_path / "workflow.json", prompt)
+
+
+def test_it_calibrates_quantises_to_a_size_and_gives_a_file_that_loads(server, source, workflow, tmp_path, capsys):
+    before, out = set((server.base / "output").rglob("*.png")), tmp_path / "small.gguf"
+    options = "--server", server.url, "--size", SIZE, "--calibrate", workflow, "--out", out
+    printed, _ = in_process(capsys, "quantize", source.name, *options)
+    assert 0.97 * SIZE <= out.stat().st_size / 2**30 <= SIZE and f"({out.stat().st_size:,} bytes)" in printed
+    assert re.search(r"single_blocks\.\*\.linear1 +\d\.\d\d +\d+\.\d% +Q\d_[K0]", printed)
+    assert 20 < float(re.search(r"PSNR against the source is ([\d.]+) dB", printed)[1]) < 60
+    assert set((server.base / "output").rglob("*.png")) == before
+    shutil.copy(out, source.parent)
+    server.run(with_model(demo_prompt(1), node("DynoLoadModel", model_name="mine/small.gguf")))
+
+
+def test_without_a_workflow_it_says_that_it_is_uncalibrated(server, source, capsys):
+    printed, _ = in_process(capsys, "quantize", source, "--server", server.url, "--format", "nvfp4")
+    assert (
+        "Uncalibrated" in printed and (server.base / "output" / re.search(r"Saved (.+) in the", printed)[1]).is_file()
+    )
+
+
+def test_bad_jobs_are_refused_before_any_work(server, source, workflow, tmp_path, capsys, monkeypatch):
+    def refusal(*arguments):
+        _, said = in_process(capsys, "quantize", *arguments, "--server", server.url, "--calibrate", workflow, code=2)
+        assert "Calibrating" not in said
+        return said
+
+    (tmp_path / source.name).write_bytes(b"another")
+    assert "cannot be reached" in refusal(source.name, "--size", "0.0001")
+    assert "would replace the model" in refusal(source, "--format", "fp8", "--out", source)
+    assert "would replace the model" in refusal(source.name, "--format", "fp8", "--out", source)
+    assert "does not end in .gguf" in refusal(source.name, "--out", tmp_path / "a.safetensors")
+    assert "has no model nothing.gguf" in refusal("nothing.gguf")
+    assert "another file than" in refusal(tmp_path / source.name)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "Make room" in refusal(source.name, "--out", tmp_path / "a.gguf")
+
+
+def test_ctrl_c_cancels_the_servers_work(server, source, tmp_path):
+    prompt = demo_prompt(10000)
+    prompt["3"]["inputs"]["model"] = prompt.pop("2")["inputs"]["model"]
+    process = start(
+        "quantize", source.name, "--server", server.url, "--calibrate", saved(tmp_path / "long.json", prompt)
+    )
+    server.until(lambda: "DynoCalibrate" in str(server.get("/queue")["queue_running"]))
+    process.send_signal(signal.SIGINT)
+    assert "Cancelled" in finish(process, 2)
+    server.until(lambda: not server.get("/queue")["queue_running"], seconds=30)
+
+
+def test_the_commands_formats_are_the_nodes():
+    assert set(quantise.FORMATS) == {*plan.FORMATS, *ggml_encode.TYPES}
+
+
+def test_of_two_experts_the_named_one_is_rewired_and_a_video_is_previewed_as_frames(server):
+    types = server.get("/object_info")
+    prompt = demo_prompt() | {name: node("UNETLoader", unet_name=f"wan/{name}.safetensors") for name in ("high", "low")}
+    prompt |= {"v": node("CreateVideo", images=["4", 0]), "5": node("SaveVideo", video=["v", 0])}
+    assert rewiring.loader_of(prompt, types, "low.safetensors") == ["low", 0]
+    with pytest.raises(UserError, match="3 model loaders"):
+        rewiring.loader_of(prompt, types, "other.safetensors")
+    previewed = rewiring.previewed(prompt, types)
+    assert "5" not in previewed and node("PreviewImage", images=["4", 0]) in previewed.values()
