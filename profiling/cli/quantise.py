@@ -165,9 +165,7 @@ async def _make(client: Client, job: Job) -> None:
         print("Uncalibrated. With --calibrate WORKFLOW the pictures are closer at this size, and are measured.")
     elif expected:
         each = list(map(likeness.psnr, expected, await _pictures(client, made | unseen, "Sampling the result")))
-        print(
-            f"Calibrated. On a seed that calibration did not see, PSNR against the source is {statistics.fmean(each):.1f} dB."
-        )
+        print(f"Calibrated. On a new seed, PSNR against the source is {statistics.fmean(each):.1f} dB.")
     else:
         print("Calibrated. The workflow makes no pictures, so there is no PSNR.")
 

@@ -60,13 +60,14 @@ def test_bad_jobs_are_refused_before_any_work(server, source, workflow, tmp_path
         assert "Calibrating" not in said
         return said
 
-    (tmp_path / source.name).write_bytes(b"another")
+    (tmp_path / "mine").mkdir()
+    (namesake := tmp_path / "mine" / source.name).write_bytes(b"another")
     assert "cannot be reached" in refusal(source.name, "--size", "0.0001")
     assert "would replace the model" in refusal(source, "--format", "fp8", "--out", source)
     assert "would replace the model" in refusal(source.name, "--format", "fp8", "--out", source)
     assert "does not end in .gguf" in refusal(source.name, "--out", tmp_path / "a.safetensors")
     assert "has no model nothing.gguf" in refusal("nothing.gguf")
-    assert "another file than" in refusal(tmp_path / source.name)
+    assert "another file than" in refusal(namesake)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     assert "Make room" in refusal(source.name, "--out", tmp_path / "a.gguf")
 
