@@ -9,6 +9,7 @@ LPIPS is given where torchmetrics and timm are installed.
 from __future__ import annotations
 
 import argparse
+import math
 import re
 import statistics
 import tempfile
@@ -28,7 +29,8 @@ from comfyui_dyno.nodes.demo import nodes as demo
 from comfyui_dyno.nodes.demo import space
 from comfyui_dyno.nodes.making import calibration
 from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize, DynoSaveModel
-from comfyui_dyno.profiling.quality import psnr
+from comfyui_dyno.nodes.making.source import Source
+from comfyui_dyno.profiling.quality import psnr, relative_error
 from support import encoders, svdquant
 from support.models import diffusers_names, load
 
@@ -52,6 +54,12 @@ def lpips(found: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
     trained = timm.create_model("vgg16.tv_in1k", pretrained=True).features.state_dict()
     network.net.load_state_dict({name: trained[name.partition(".")[2]] for name in network.net.state_dict()})
     return f"{float(network(*(torch.cat(p).movedim(-1, 1) for p in (found, expected)), normalize=True).mean()):.4f}"
+
+
+def snr(model: Any, weights: dict[str, torch.Tensor]) -> float:
+    source = Source(model)
+    pairs = [(source.in_float32(name).cpu().flatten(), weights[name].flatten()) for name in source.layers]
+    return -20 * math.log10(relative_error(*map(torch.cat, zip(*pairs, strict=True))))
 
 
 def q4_k_m(name: str, weight: torch.Tensor) -> str:
@@ -97,9 +105,12 @@ def files(folder: Path, weights: dict[str, torch.Tensor], dense: Any) -> dict[st
         "Q4_K_M, llama.cpp with an importance matrix": partial(llama_cpp, q4_k_m, True),
         "mixed, Dyno": partial(ours, "gguf", False, "Q4_K_M, llama.cpp"),
         "mixed, Dyno, calibrated": partial(ours, "gguf", True, "Q4_K_M, llama.cpp"),
+        "every layer Q4_K, llama.cpp": partial(
+            llama_cpp, lambda name, w: "Q4_K" if w.shape[1:] and w.shape[1] % 256 == 0 else "F32"
+        ),
+        "mixed to that size, Dyno, calibrated": partial(ours, "gguf", True, "every layer Q4_K, llama.cpp"),
         "NVFP4, comfy-kitchen": partial(plain, lambda: encoders.with_markers(*encoders.native(weights, "nvfp4")[:2])),
         "NVFP4, Dyno, calibrated": partial(ours, "nvfp4", True),
-        "NVFP4, Dyno, calibrated and mixed": partial(ours, "nvfp4", True, "NVFP4, comfy-kitchen"),
         "SVDQuant, plain": partial(
             plain, lambda: svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]
         ),
@@ -119,13 +130,13 @@ def main() -> None:
         weights, seeds = quality.dense_weights(), range(100, 100 + arguments.seeds)
         dense = load(encoders.save(Path(scratch, "dense.safetensors"), weights))
         expected = pictures(dense, seeds, 3)
-        print("| File | Bytes | PSNR, dB | Worst | LPIPS |\n|---|--:|--:|--:|--:|")
+        print("| File | Bytes | Weights' SNR, dB | PSNR, dB | Worst | LPIPS |\n|---|--:|--:|--:|--:|--:|")
         for name, make in files(Path(scratch), weights, dense).items():
             if re.search("|".join(arguments.rows), name):
-                found = pictures(load(path := make()), seeds, 3)
+                found = pictures(model := load(path := make()), seeds, 3)
                 each = list(map(psnr, found, expected))
                 figures = f"{statistics.fmean(each):.1f} | {min(each):.1f} | {lpips(found, expected)}"
-                print(f"| {name} | {path.stat().st_size:,} | {figures} |", flush=True)
+                print(f"| {name} | {path.stat().st_size:,} | {snr(model, weights):.2f} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

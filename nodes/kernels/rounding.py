@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 WIDEST_BLOCK = 256
-_DAMPING = 0.05  # of the mean second moment. Less fits the calibration's own prompts too closely
-_STRETCHES = (0.8, 0.87, 0.94, 1.0, 1.06)  # of a group's range
+_DAMPING = 0.2  # of the mean second moment. Less fits the calibration's own prompts too closely
+_SPARE_CODES = (-0.9, -0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.3, 1.8)  # how far beyond the codes a group's range is tried
 
 
 def block_width(cols: int) -> int:
@@ -97,13 +97,22 @@ def importance_of(moments: Moments | None, matrix: Tensor, group: int) -> Tensor
     return found / found.mean(dim=1, keepdim=True)
 
 
+def _values(groups: Tensor, grid: Grid) -> Tensor:
+    values = _codes(groups, grid).mul_(grid.step[..., None])
+    return values if grid.offset is None else values.add_(grid.offset[..., None])
+
+
+def _lost_gain(groups: Tensor, importance: Tensor, grid: Grid) -> Tensor:
+    """Least squares shrinks a weight. That error is small in one layer, but has the same sign in all of them."""
+    weighted = groups * importance
+    return ((weighted * groups).sum(-1) * inverse((weighted * _values(groups, grid)).sum(-1))).clamp(1, 1.25)
+
+
 def best_of(groups: Tensor, importance: Tensor, grids: list[Grid]) -> Tensor:
     """For each group, the index of the grid that leaves the least error."""
 
     def error(grid: Grid) -> Tensor:
-        values = _codes(groups, grid).mul_(grid.step[..., None]).sub_(groups)
-        values = values if grid.offset is None else values.add_(grid.offset[..., None])
-        return values.square_().mul_(importance).sum(dim=-1)
+        return _values(groups, grid).sub_(groups).square_().mul_(importance).sum(dim=-1)
 
     return torch.stack(list(map(error, grids))).argmin(dim=0)
 
@@ -116,21 +125,22 @@ def fit_symmetric(groups: Tensor, importance: Tensor, least: int, most: int, any
     """Each group's step. A negative one gives the longer side of the range to the largest weight."""
     nearest, grids = between(least, most), []
     peak = groups.gather(-1, groups.abs().argmax(dim=-1, keepdim=True))[..., 0]
-    widest = peak / least if any_sign else peak.abs() / most
-    for stretch in _STRETCHES:
-        codes = _codes(groups, Grid(widest * (1 + (stretch - 1) * min(1, 7 / most)), None, nearest))
+    for spare in _SPARE_CODES:
+        step = peak / (least - spare) if any_sign else peak.abs() / (most + spare)
+        codes = _codes(groups, Grid(step, None, nearest))
         weighted = codes * importance
         grids.append(Grid((weighted * groups).sum(-1) * inverse((weighted * codes).sum(-1)), None, nearest))
-    return picked([grid.step for grid in grids], best_of(groups, importance, grids))
+    step = picked([grid.step for grid in grids], best_of(groups, importance, grids))
+    return step * _lost_gain(groups, importance, Grid(step, None, nearest))
 
 
 def fit_affine(groups: Tensor, importance: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Each group's step and offset, by least squares on the codes of several ranges. No offset is positive."""
     nearest, steps, offsets = between(0, most), [], []
     low, high, mean = groups.amin(dim=-1).clamp(max=0), groups.amax(dim=-1), (groups * importance).mean(dim=-1)
-    for stretch in _STRETCHES:
-        span = (high - low) * (1 + (stretch - 1) * min(1, 7 / most))
-        codes = _codes(groups, Grid(span / most, (low + high - span) / 2, nearest))
+    for index, spare in enumerate(_SPARE_CODES):
+        step = (high - low) / (most + spare)
+        codes = _codes(groups, Grid(step, high - most * step if index % 2 else low, nearest))
         weighted = codes * importance
         centre, squares, products = weighted.mean(-1), (weighted * codes).mean(-1), (weighted * groups).mean(-1)
         variance = squares - centre.square()
@@ -138,7 +148,9 @@ def fit_affine(groups: Tensor, importance: Tensor, most: int) -> tuple[Tensor, T
         offsets.append((mean - slope * centre).clamp(max=0))
         steps.append(((products - offsets[-1] * centre) * inverse(squares)).clamp(min=0))
     best = best_of(groups, importance, [Grid(*pair, nearest) for pair in zip(steps, offsets, strict=True)])
-    return picked(steps, best), picked(offsets, best)
+    step, offset = picked(steps, best), picked(offsets, best)
+    gain = _lost_gain(groups, importance, Grid(step, offset, nearest))
+    return step * gain, offset * gain
 
 
 def rounded(matrix: Tensor, grid: Grid, moments: Moments | None) -> Tensor:

@@ -43,9 +43,9 @@ class _File:
     tower: Path | None = None  # the mmproj file whose tensors have joined them
 
 
-def _open(path: Path) -> Checkpoint:
+def _open(path: Path, disable_dynamic: bool) -> Checkpoint:
     with naming(path):
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_checkpoint(path, disable_dynamic)
         identify.refuse_lora(checkpoint.tensors)
         return checkpoint
 
@@ -153,7 +153,7 @@ def load_text_encoder(
 ) -> Any:
     # Any shard opens them all, so several count once.
     chosen = {first_shard(path) or index: path for index, path in enumerate(paths)}.values()
-    opened = [(path, _open(path)) for path in chosen]
+    opened = [(path, _open(path, disable_dynamic)) for path in chosen]
     # The host reads its own formats itself. Its layers and ours cannot be mixed.
     own_layers = any(file.container == "gguf" or bitsandbytes.is_in(file.tensors) for _, file in opened)
     files, device = [], comfy.model_management.text_encoder_device()
