@@ -6,6 +6,7 @@
   cards       a --model on cards of 8, 12 and 16 GiB
   prompt      Z-Image from text to picture: the first prompt, and 20 more of new lengths
   vae         Dyno Fast VAE on the FLUX and Wan VAEs
+  quantise    Dyno Quantize on a --model: time and main memory
   against     this checkout beside --other ones
   checkpoint  your own --file, on your own GPU
   psnr        what each format does to the demo model's pictures
@@ -43,6 +44,7 @@ def measure(arguments: argparse.Namespace) -> None:
     import architectures as known
     import cards
     import formats
+    import making
     import parts
     import whole_prompt
     from rig import Rig
@@ -77,6 +79,8 @@ def measure(arguments: argparse.Namespace) -> None:
             whole_prompt.prompt(rig, arguments.card, arguments.tiny)
         elif part == "vae":
             whole_prompt.vae(rig, arguments.tiny)
+        elif part == "quantise":
+            making.quantise(rig, name, arguments.card, arguments.tiny)
         elif part == "against":
             parts.against(rig, arguments.other)
         elif part == "checkpoint":
@@ -98,13 +102,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "part",
-        choices=["gguf", "formats", "video", "h3", "cards", "prompt", "vae", "against", "checkpoint", "psnr", "table"],
+        choices=[
+            "gguf",
+            "formats",
+            "video",
+            "h3",
+            "cards",
+            "prompt",
+            "vae",
+            "quantise",
+            "against",
+            "checkpoint",
+            "psnr",
+            "table",
+        ],
     )
     parser.add_argument("--model", choices=TITLES, default="z_image", help="for checkpoint, it gives the input sizes")
     parser.add_argument("--phases", nargs="+", help="only these of the phases in formats.py")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
     parser.add_argument("--cards", type=int, nargs="+", default=[8, 12, 16], metavar="GIB", help="their sizes")
-    parser.add_argument("--card", type=int, default=0, metavar="GIB", help="in prompt: a small card's size")
+    parser.add_argument(
+        "--card", type=int, default=0, metavar="GIB", help="in prompt and quantise: a small card's size"
+    )
     parser.add_argument("--only", nargs="+", default=[], help="in cards: dyno, uncompiled, stock, peer or other")
     parser.add_argument("--other", type=Path, nargs="+", default=[], metavar="DIR", help="other checkouts of Dyno")
     parser.add_argument("--file", type=Path, help="your checkpoint")
