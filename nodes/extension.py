@@ -12,6 +12,7 @@ from .kernels.selfcheck import keep_verdicts_in
 from .levers.attention.node import DynoAttention
 from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
+from .levers.speed_up.node import DynoSpeedUp
 from .levers.vae.node import DynoFastVAE
 from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
 from .making.nodes import DynoCalibrate, DynoQuantize, DynoQuantizeCheck, DynoSaveModel
@@ -23,6 +24,7 @@ from .measuring.profiler.nodes import DynoProfiler, DynoReport
 from .measuring.remeasure import forget_change_markers
 
 NODES = [
+    DynoSpeedUp,
     DynoLoadModel,
     DynoLoadCheckpoint,
     DynoLoadTextEncoder,

@@ -14,7 +14,7 @@ const CHARTS = {
   DynoLayerBench: { View: ResultView, size: [640, 760] },
   DynoDoctor: { View: DoctorView, size: [560, 760] },
 };
-const STATUS_LINES = ["DynoLoadModel", "DynoLoadCheckpoint", "DynoLoadTextEncoder", "DynoFastVAE", "DynoQuantize", "DynoCalibrate", "DynoSaveModel", "DynoPreset", "DynoCapture", "DynoReplay"];
+const STATUS_LINES = ["DynoSpeedUp", "DynoLoadModel", "DynoLoadCheckpoint", "DynoLoadTextEncoder", "DynoFastVAE", "DynoQuantize", "DynoCalibrate", "DynoSaveModel", "DynoPreset", "DynoCapture", "DynoReplay"];
 
 let finished = new Map(); // by file name; they never change again
 

@@ -28,7 +28,9 @@ from .storage import packed
 from .streaming import add_encoder_streaming, add_streaming
 
 KEY = "dyno.loader"
-COMPUTE_OPTION = "dyno_compute"  # in a clone's model_options, it overrides the loader's choice
+# In a clone's model_options, these override the loader's choices.
+COMPUTE_OPTION = "dyno_compute"
+PRODUCT_OPTION = "dyno_product"
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,17 @@ class Engine:
     options: Options
     findings: list[Finding]
     layers: dict[str, PackedLinear]
-    plans: dict[tuple[torch.device, torch.dtype, str], Plan] = field(default_factory=dict)
+    plans: dict[tuple[torch.device, torch.dtype, str, str], Plan] = field(default_factory=dict)
     compute: str = "auto"
     uses_triton: bool = False
     bound: object = None  # what the layers were last configured for
 
     def bind(self, patcher: Any, hooks: Any = None) -> Plan:
         self.compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
-        place = patcher.load_device, _compute_dtype(patcher), self.compute
+        product = patcher.model_options.get(PRODUCT_OPTION, self.options.product)
+        place = patcher.load_device, _compute_dtype(patcher), self.compute, product
         if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
-            self.plans[place] = make_plan(self.layers, *place, self.options.product)
+            self.plans[place] = make_plan(self.layers, *place)
         plan = self.plans[place]
         self.uses_triton = any(path.backend is not REFERENCE for path in plan.paths.values())
         wanted = (place, patcher.patches_uuid, None if hooks is None else object())

@@ -70,3 +70,16 @@ def inside_network(network: Module, options: dict[str, Any]) -> bool:
         or is_patched(modules)
         or has_own_logic(modules)
     )
+
+
+def may_hold_the_network(patcher: Any) -> bool:
+    """Whether their code may refer to this very network, and so would not follow a copy of it."""
+    modules = list(patcher.model.diffusion_model.modules())
+    tables = (*patcher.wrappers.values(), *patcher.callbacks.values())
+    return bool(
+        "model_function_wrapper" in patcher.model_options
+        or any(name.startswith("diffusion_model") for name in patcher.object_patches)
+        or any(not is_dynos(code) for table in tables for codes in table.values() for code in codes)
+        or not all(map(is_known, map(type, (patcher, *modules))))
+        or is_patched(modules)
+    )

@@ -39,15 +39,20 @@ def _has_headers() -> bool:
     return libraries and Path(sysconfig.get_path("include"), "Python.h").is_file()
 
 
-def triton_remedy() -> str:
-    """From what this machine lacks, since a failed build says little more than its exit code."""
+def missing_for_triton() -> str | None:
+    """How to get what this machine lacks, or None if it seems to lack nothing."""
     if importlib.util.find_spec("triton") is None:
         return _install_triton()
     if not _has_headers():
         return _install_headers()
     if not _is_windows() and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "Install a C compiler (gcc), and restart ComfyUI."
-    return _install_triton()
+    return None
+
+
+def triton_remedy() -> str:
+    """From what this machine lacks, since a failed build says little more than its exit code."""
+    return missing_for_triton() or _install_triton()
 
 
 def remedy_for(failure: str, device: torch.device) -> str:

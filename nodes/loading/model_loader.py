@@ -30,7 +30,7 @@ from . import identify
 # What a configuration's `get_model` reads: Stable Audio's length embedders, Zero123's projection, how SDXL predicts.
 _BESIDE = re.compile(r"conditioner\.conditioners\.(seconds_|prompt\.padding_)|cc_projection\.|v_pred$|ztsnr$|edm_")
 # FLUX learns from this weight's shape that a control LoRA has widened it, so the host must merge into it. It is tiny.
-_WIDENED = "img_in.weight"
+WIDENED = "img_in.weight"
 
 
 def stored(values: dict[str, Value], after_layer: Callable[[], None], unpack: bool = False) -> dict[str, Tensor]:
@@ -76,8 +76,8 @@ def read_network(checkpoint: Checkpoint, options: Options) -> Network:
     try:
         state = read_state(checkpoint)
         state.values = diffusers_names.to_comfy(state.values)
-        if _WIDENED in state.values:
-            state.values[_WIDENED] = as_dense(state.values[_WIDENED])
+        if WIDENED in state.values:
+            state.values[WIDENED] = as_dense(state.values[WIDENED])
         tensors = stored(state.values, checkpoint.release_pages, options.keep_unpacked)
         config = identify.detect(tensors, metadata)
     except BadFile:

@@ -108,7 +108,8 @@ class DynoQuantize(io.ComfyNode):
             None if calibration == NONE else calibrations.read(outputs.find_saved(calibration), Source(model).shapes)
         )
         made = quantise(model, request, Options(compute, product), found)
-        ui: dict[str, Any] = status_ui(made.model, *chose, *_summary(made, request, calibration))
+        ui: dict[str, Any] = status_ui(made.model, *chose)
+        ui["dyno_status"] += _summary(made, request, calibration)
         return io.NodeOutput(made.model, ui=ui | {"dyno_layers": made.layers, "dyno_weight_error": [made.error]})
 
 

@@ -27,7 +27,7 @@ from ..kernels.packed_weight import PackedWeight, join
 from . import plan as planning
 from .calibration import Calibration
 from .plan import DENSE, Plan, Request
-from .rebuilding import rebuilt
+from .rebuilding import built, carried_over
 from .source import Source
 
 
@@ -107,7 +107,7 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
     for name in (name for name in source.shapes if name not in tensors):
         tensors[name] = source.dense(name, planning.half_of(source) if plan.kinds.get(name) == DENSE else None)
         advance()
-    model = rebuilt(source, tensors, f"quantised to {request.format}", options)
+    model = carried_over(source, built(source, tensors, f"quantised to {request.format}", options))
     return Made(model, planning.file_bytes(source, plan), layers, math.sqrt(missed / (total or 1)))
 
 
@@ -117,11 +117,15 @@ def room_on_the_card(device: torch.device) -> int:
     return int(memory.get_total_memory(device) - memory.minimum_inference_memory())
 
 
+def eight_bit_format(device: torch.device) -> str:
+    return "fp8" if "fp8" in cards.eight_bit_products(device) else "int8"
+
+
 def choose_format(patcher: Any) -> tuple[str | None, str]:
     """The format for `auto`, or None to leave the model as it is, and why."""
     device, source = patcher.load_device, Source(patcher, with_loras=False)
     size, room = patcher.model_size(), room_on_the_card(device)
-    eight_bit = "fp8" if "fp8" in cards.eight_bit_products(device) else "int8"
+    eight_bit = eight_bit_format(device)
     if size > room:
         format = eight_bit if sum(map(math.prod, source.shapes.values())) <= room else "nvfp4"
         return format, f"the model's {size / 2**30:.1f} GiB does not fit in {max(room, 0) / 2**30:.1f} GiB"

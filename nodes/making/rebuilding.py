@@ -54,7 +54,8 @@ def _build(recipe: _Recipe, disable_dynamic: bool = False) -> Any:
     return patcher
 
 
-def rebuilt(source: Source, tensors: dict[str, Tensor], origin: str, options: Options) -> Any:
+def built(source: Source, tensors: dict[str, Tensor], origin: str, options: Options) -> Any:
+    """A patcher without the source's patches."""
     old = source.patcher
     config = _copied(old.model.model_config)
     config.custom_operations, config.quant_config = Operations, None
@@ -65,9 +66,12 @@ def rebuilt(source: Source, tensors: dict[str, Tensor], origin: str, options: Op
     recipe = _Recipe(
         config, copy.deepcopy(sampling), tensors | source.beside(), source.metadata(), devices, origin, options
     )
-    fresh = _build(recipe, disable_dynamic=not old.is_dynamic())
+    return _build(recipe, disable_dynamic=not old.is_dynamic())
 
-    # Keep the LoRAs, wrappers and options of the input, and none of its identity.
+
+def carried_over(source: Source, fresh: Any) -> Any:
+    """The new network with the LoRAs, wrappers and options of the source, and none of its identity."""
+    old = source.patcher
     result = old.clone(model_override=fresh.get_clone_model_override())
     result.parent, result.size, result.hook_backup = None, 0, {}
     result.patches = {key: p for key, p in result.patches.items() if key.removeprefix(PREFIX) not in source.merged}

@@ -30,7 +30,9 @@ class CompileSettings:
     dynamic: bool = False
     coordinate_descent: bool = False
     max_autotune: bool = False
-    cuda_graphs: bool = field(default=True, repr=False)  # it changes no compiled code
+    # These change no compiled code.
+    cuda_graphs: bool = field(default=True, repr=False)
+    only_if_quicker: bool = field(default=False, repr=False)
 
 
 def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +65,9 @@ class CompiledKind:
     @property
     def deserves_another_try(self) -> bool:
         return self.failed_in_passing or not all(verdict.lasting for verdict in self.refusals.values())
+
+    def is_slower_at(self, size: int) -> bool:
+        return self.speedup is not None and self.speedup.most_ms < 0 and self.speedup.holds_for(size)
 
     def _stage(self, doing: str) -> None:
         """torch cannot be stopped inside a stage, so Cancel is heard between them."""

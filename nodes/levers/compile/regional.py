@@ -77,6 +77,7 @@ class _Run:
         self.recompiles: list[str] = []
         self.lengths = Lengths()  # of this model call
         self.eager: dict[str, str] = {}  # blocks that ran uncompiled, and why
+        self.slower: set[str] = set()  # kinds that ran uncompiled because that is quicker
         self.not_whole: str | None = None  # why scope = model compiled by block
 
     def _count(self, kind: CompiledKind, arguments: Arguments) -> None:
@@ -138,6 +139,9 @@ class _Run:
                 )
 
         replayed = self._replayed(block, options, run, bare) if alone else None
+        if replayed is None and self.settings.only_if_quicker and kind.is_slower_at(self.sizes[kind]):
+            self.slower.add(kind.name)
+            return proceed(*args, **kwargs)
         result = run(*bare) if replayed is None else replayed
         if traced is not given:  # a block may leave something in the options for those after it
             given.update({key: value for key, value in traced.items() if key != OVERRIDE})
@@ -192,6 +196,9 @@ class _Run:
             evidence = " ".join(f"{n} of {len(self.blocks)} blocks, because {why}." for why, n in reasons.items())
             remedy = "The picture is right. To have them compiled, bypass that node."
             found.append(Finding("blocks_not_compiled", "Some blocks ran uncompiled", evidence, remedy))
+        if self.slower:
+            evidence = f"On this GPU {', '.join(sorted(self.slower))} took longer compiled, and so ran uncompiled."
+            found.append(Finding("compile_stepped_aside", "Compiling does not pay here", evidence, remedy))
         if self.not_whole:
             title, remedy = "The model was compiled by block, not as one", "Set scope to blocks."
             found.append(Finding("compiled_by_block", title, f"{self.not_whole}.", remedy))

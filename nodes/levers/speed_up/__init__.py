@@ -1,0 +1,1 @@
+"""Dyno Speed Up: the levers that pay on this machine, at a chosen quality."""

@@ -1,0 +1,144 @@
+"""Puts a model from a stock loader on Dyno's 8-bit products, where one of its own layers shows that they are quicker.
+
+FP8 and int8 weights are taken as they are, with no copy. Dense ones are quantised."""
+
+from __future__ import annotations
+
+import copy
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import psutil
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..engine import matmul
+from ..engine.binding import Options
+from ..engine.dispatch import make_plan
+from ..engine.layer import PackedLinear
+from ..engine.selfcheck import COMPARED_ROWS, MAX_FAST_ERROR
+from ..engine.storage import store
+from ..formats import fp8, markers, native
+from ..formats.encoding import can_encode, encode
+from ..formats.marked_layer import MarkedLayer
+from ..host import other_packs
+from ..kernels.packed_weight import PackedWeight
+from ..kernels.selfcheck import TOKENS, Trial, random_source, self_check
+from ..loading.model_loader import WIDENED
+from .plan import worth_packing
+from .quantising import eight_bit_format
+from .rebuilding import built, carried_over
+from .source import Source
+
+_TAKEN_AS_THEY_ARE = (*fp8.MARKED_AS.values(), "int8_tensorwise")
+_MAX_ERROR = 2 * MAX_FAST_ERROR  # ComfyUI's layer may round its input too
+_SPARE_BYTES = 4 << 30
+
+# By the source's network, so that a new LoRA or strength quantises nothing again.
+_made: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class DoesNotPay(Exception):
+    """Its text says why."""
+
+
+def _stored_format(source: Source, name: str) -> str | None:
+    weight = source.unpatched(name)
+    if isinstance(weight, QuantizedTensor):
+        return getattr(source.layers[name], "quant_format", "another format")
+    return fp8.MARKED_AS.get(weight.dtype)
+
+
+def _as_it_is(source: Source, name: str) -> PackedWeight:
+    weight, format = source.unpatched(name), str(_stored_format(source, name))
+    tensors = source.layers[name].state_dict(prefix="layer.")  # its weight may have a LoRA in it just now
+    tensors |= weight.state_dict("layer.weight") if isinstance(weight, QuantizedTensor) else {"layer.weight": weight}
+    tensors = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+    marker = markers.extract(tensors, {}).get("layer")
+    return native.READERS[format](MarkedLayer(tensors, "layer", format, marker))
+
+
+def _on_the_card(source: Source, name: str) -> Any:
+    """The stock layer as it runs when nothing is paged or patched, without its bias."""
+    twin = copy.copy(source.layers[name])
+    vars(twin).pop("_v", None)
+    twin._parameters = twin._parameters | {"weight": source.unpatched(name), "bias": None}
+    for key, tensor in twin._parameters.items():
+        twin._parameters[key] = None if tensor is None else Parameter(tensor.to(source.device), False)
+    vars(twin).pop("forward", None)  # a bypass-mode LoRA's
+    vars(twin).update(weight_function=[], bias_function=[])
+    return twin
+
+
+def _race(source: Source, name: str, weight: PackedWeight) -> None:
+    device, dtype = source.device, source.patcher.model.get_dtype_inference()
+    (rows, cols), layer = weight.shape, PackedLinear(weight.shape[1], weight.shape[0], False)
+    layer.adopt(store(weight))
+    path = make_plan({"": layer}, device, dtype, "fast", "auto").paths[""]
+    if path.precision == "exact":
+        raise DoesNotPay("none is quicker on this GPU")
+
+    def trial() -> Trial:
+        x, placed = random_source(device, dtype)(TOKENS, cols), weight.to(device)
+        scale, stock = matmul.weight_scale(placed, path, dtype), _on_the_card(source, name)
+
+        def ours(x: Tensor) -> Tensor:
+            return matmul.linear(x, placed, None, path, scale)
+
+        few = x[:COMPARED_ROWS]
+        return Trial([(ours(few), stock(few))], partial(ours, x), partial(stock, x))
+
+    case = path.name, rows, cols, dtype, _stored_format(source, name)
+    if refusal := self_check("8 bits for a stock layer", trial, _MAX_ERROR, device, case).refusal:
+        raise DoesNotPay(f"on this model's largest layer {refusal}")
+
+
+def _layers(source: Source) -> tuple[list[str], Callable[[str], PackedWeight], bool]:
+    """Those to pack, how, and whether that takes memory."""
+    formats = {name: format for name in source.layers if (format := _stored_format(source, name))}
+    if others := set(formats.values()) - set(_TAKEN_AS_THEY_ARE):
+        raise DoesNotPay(f"ComfyUI multiplies its {min(others)} layers. To try Dyno's, open it with Dyno Load Model")
+    if not (large := worth_packing(source)):
+        raise DoesNotPay("this model has no large linear layers in repeated blocks")
+    if taken := [name for name in formats if can_encode(source.shapes[name], "fp8") and name != WIDENED]:
+        return taken, partial(_as_it_is, source), False
+    return large, lambda name: encode(source.in_float32(name), eight_bit_format(source.device)), True
+
+
+def _make(source: Source) -> Any:
+    names, pack, is_copied = _layers(source)
+    size = {name: math.prod(shape) for name, shape in source.shapes.items()}
+    needed = sum(is_copied * n if name in names else n * source.dtype(name).itemsize for name, n in size.items())
+    if needed + _SPARE_BYTES > (free := psutil.virtual_memory().available):
+        raise DoesNotPay(
+            f"a copy needs {needed / 2**30:.1f} GiB of main memory, and {free / 2**30:.1f} are free. "
+            "Make a smaller file with Dyno Quantize"
+        )
+    largest = max(set(names) & set(worth_packing(source)) or names, key=lambda name: (size[name], name))
+    _race(source, largest, pack(largest))
+    tensors, progress = {}, comfy.utils.ProgressBar(len(size))
+    for name in size:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        tensors[name] = store(pack(name)) if name in names else source.dense(name)
+        progress.update(1)
+    return built(source, tensors, "a stock loader's model, in 8 bits", Options("fast"))
+
+
+def in_eight_bits(patcher: Any) -> Any:
+    """Raises `DoesNotPay`."""
+    if any(hasattr(parameter, "tensor_type") for parameter in patcher.model.parameters()):
+        raise DoesNotPay("another pack has loaded this GGUF. Open it with Dyno Load Model")
+    if other_packs.may_hold_the_network(patcher):
+        raise DoesNotPay("another node's patch might not follow a copy. Open the file with Dyno Load Model")
+    source = Source(patcher, with_loras=False)
+    if source.merged:
+        raise DoesNotPay("this model is a merge. Put Dyno Quantize after the merge")
+    if patcher.model not in _made or _made[patcher.model].is_dynamic() != patcher.is_dynamic():
+        _made[patcher.model] = _make(source)
+    return carried_over(source, _made[patcher.model])

@@ -1,0 +1,219 @@
+"""What the node chooses on cards that we do not have, and that its results are the stock nodes' within each promise."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import comfy.sd
+import pytest
+import torch
+from comfy_extras.nodes_easycache import EasyCacheNode
+from comfy_extras.nodes_model_merging import ModelMergeSimple
+
+from comfyui_dyno.nodes.engine.binding import engine_of
+from comfyui_dyno.nodes.host.journal import Journal
+from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
+from comfyui_dyno.nodes.levers.compile.speedup import Speedup, size_of
+from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache
+from comfyui_dyno.nodes.levers.speed_up import choices
+from comfyui_dyno.nodes.levers.speed_up.node import DynoSpeedUp
+from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
+from comfyui_dyno.nodes.making import eight_bit
+from comfyui_dyno.profiling.quality import relative_error
+from support import cards, encoders, tiny_clip
+from support.models import dense_model, load, lora, sample, weights_of, with_lora, write
+
+RTX_20, RTX_30, RTX_40 = (7, 5), (8, 6), (8, 9)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Its clock also times a stock layer and Dyno's. Compiling is only noted, unless a test takes that back."""
+    be, stock = cards.pretend(monkeypatch), {"ours": 2.0, "theirs": 3.0}
+    by_path = selfcheck.time_calls
+
+    def clock(call, device, **more):
+        if getattr(call.func, "__name__", "") == "run":
+            return by_path(call, device, **more)
+        return stock["theirs" if isinstance(call.func, torch.nn.Module) else "ours"]
+
+    monkeypatch.setattr(selfcheck, "time_calls", clock)
+    monkeypatch.setattr(eight_bit, "TOKENS", 16)
+    monkeypatch.setattr(choices, "runs_triton", lambda device: True)
+    monkeypatch.setattr(choices, "missing_for_triton", lambda: None)
+    monkeypatch.setattr(choices, "regional", SimpleNamespace(KEY=regional.KEY, compiled=lambda model, _: model))
+    monkeypatch.setattr(choices, "DynoAttention", SimpleNamespace(execute=lambda m, *_: SimpleNamespace(result=[m])))
+    return lambda capability: SimpleNamespace(stock=stock, **vars(be(capability)))
+
+
+def sped_up(model, quality, **more):
+    output = DynoSpeedUp.execute(model, quality=quality, **more)
+    return output.result[0], "\n".join(output.ui["dyno_status"])
+
+
+def observed(model, **options):
+    journal = model.model.dyno_journal = Journal()
+    return sample(model, **options), journal
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+def test_on_a_cpu_same_gives_the_picture_and_says_what_it_left_off():
+    source, vae = dense_model(), object()
+    output = DynoSpeedUp.execute(source, vae)
+    found, journal = observed(output.result[0])
+    assert relative_error(found, sample(source)) < 1e-5 and list(journal.settings) == ["attention"]
+    assert output.result[1:] == (vae, None) and not source.wrappers
+    assert [line.split(",")[0].split(".")[0] for line in output.ui["dyno_status"]] == [
+        "On: attention", "Off: 8-bit products", "Off: compile", "Off: cache", "Off: fast VAE",
+    ]  # fmt: skip
+
+
+def test_draft_adds_the_cache_and_levers_that_are_wired_are_kept(monkeypatch):
+    monkeypatch.setattr(choices, "runs_triton", lambda device: False)
+    assert observed(sped_up(dense_model(), "draft")[0])[1].settings["cache"]["method"] == "forecast"
+    wired = DynoCache.execute(DynoAttention.execute(dense_model(), "flash").result[0], "first_block", 0.5).result[0]
+    model, said = sped_up(wired, "draft")
+    settings = observed(model)[1].settings
+    assert (settings["cache"]["threshold"], settings["attention"]["backend"]) == (0.5, "flash")
+    assert said.count("has its own") == 2
+    easy = EasyCacheNode.execute(dense_model(), 0.2, 0.15, 0.95, False).result[0]
+    assert "Off: cache, because the workflow has its own" in sped_up(easy, "draft")[1]
+
+
+@pytest.mark.parametrize(
+    ("capability", "quality", "product"),
+    [(RTX_20, "close", "fp16"), (RTX_30, "same", "exact"), (RTX_30, "close", "int8"), (RTX_40, "close", "fp8")],
+)
+def test_a_packed_model_takes_the_cards_product_and_its_input_keeps_its_own(
+    tmp_path, card, capability, quality, product
+):
+    card(capability)
+    source = load(write(tmp_path, "gguf")[0], "auto")
+    before = sample(source)
+    found, journal = observed(sped_up(source, quality)[0])
+    assert {path.split()[0] for path in journal.settings["loader"]["paths"]} == {product}
+    assert (0 < relative_error(found, before) < 0.05) == (product in ("int8", "fp8"))
+    assert torch.equal(sample(source), before)
+
+
+@pytest.mark.parametrize(("quality", "ms", "taken"), [("draft", 1.0, True), ("draft", 2.8, False), ("close", 1, False)])
+def test_only_draft_takes_four_bits_and_only_where_they_are_quicker(tmp_path, card, quality, ms, taken):
+    card(RTX_30).times["4bit (comfy-kitchen)"] = ms
+    model, said = sped_up(load(write(tmp_path, "svdquant")[0], "auto"), quality)
+    assert ("4bit (comfy-kitchen)" in cards.outcome(model)[0]) == ("On: 4-bit" in said) == taken
+
+
+@pytest.mark.parametrize("capability", [RTX_30, RTX_40])
+def test_a_dense_model_is_quantised_once_for_every_lora(card, capability, monkeypatch):
+    card(capability)
+    base, patch = dense_model(), lora(weights_of("flux2"), 0.3)
+    first, said = sped_up(with_lora(base, patch), "close")
+    assert f"On: {'int8' if capability == RTX_30 else 'fp8'} products" in said
+    monkeypatch.setattr(eight_bit, "encode", None)
+    second = sped_up(with_lora(base, patch, -1.0), "close")[0]
+    for model, strength in ((first, 1.0), (second, -1.0), (first, 1.0)):
+        assert 0 < relative_error(sample(model), sample(with_lora(base, patch, strength))) < 0.05
+    assert first.model is second.model is not base.model
+
+
+def test_the_copy_goes_with_its_source(card):
+    card(RTX_40)
+    source = dense_model()
+    made = weakref.ref(sped_up(source, "close")[0].model)
+    gc.collect()
+    assert made() is not None
+    del source
+    for _ in range(2):
+        gc.collect()
+    assert made() is None
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("format", ["fp8", "int8_rotated", "cast"])
+def test_a_stock_loaders_eight_bit_weights_are_taken_as_they_are(tmp_path, card, format):
+    card(RTX_40)
+    if format == "cast":
+        path = encoders.save(tmp_path / "dense.safetensors", weights_of("flux2"))
+        dense = {name: weight.to(torch.float8_e4m3fn).float() for name, weight in weights_of("flux2").items()}
+    else:
+        path, dense = write(tmp_path, format)
+    stock = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float8_e4m3fn} if format == "cast" else {})
+    source = with_lora(stock, patch := lora(dense, 0.3))
+    before = sample(source)  # the LoRA is now in the weights that are about to be read
+    model, said = sped_up(source, "close")
+    assert "On: fp8 products" in said or "On: int8 products" in said
+    for name, layer in engine_of(model).layers.items():
+        expected = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
+        assert relative_error(layer.weight.to(torch.float32).dequantize().cpu(), expected) < 1e-5
+    assert relative_error(sample(model), sample(with_lora(dense_model(weights=dense), patch))) < 0.05
+    assert torch.equal(sample(source), before)
+
+
+def wrapped(model):
+    model.set_model_unet_function_wrapper(lambda apply, call: apply(call["input"], call["timestep"], **call["c"]))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("case", "why"),
+    [
+        ("slower", "it took 2.000 ms where the plainer path took 1.000"),
+        ("no memory", "of main memory"),
+        ("no triton", "without compile they can be slower"),
+        ("wrapped", "might not follow a copy"),
+        ("merged", "is a merge"),
+        ("nvfp4", "ComfyUI multiplies its nvfp4 layers"),
+    ],
+)
+def test_a_stock_model_is_left_as_it_is_where_a_copy_would_not_pay(tmp_path, card, monkeypatch, case, why):
+    times, source = card(RTX_40), dense_model()
+    if case == "slower":
+        times.stock["theirs"] = 1.0
+    elif case == "no memory":
+        monkeypatch.setattr(eight_bit, "_SPARE_BYTES", 1 << 60)
+    elif case == "no triton":
+        monkeypatch.setattr(choices, "missing_for_triton", lambda: "Install it.")
+    elif case == "nvfp4":
+        source = comfy.sd.load_diffusion_model(str(write(tmp_path, case)[0]))
+    else:
+        source = wrapped(source) if case == "wrapped" else ModelMergeSimple().merge(source, dense_model(), 0.5)[0]
+    model, said = sped_up(source, "close")
+    assert model.model is source.model and why in said
+
+
+def test_a_packed_text_encoder_takes_eight_bits_from_close_on(tmp_path, card, monkeypatch):
+    card(RTX_30)
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    clip = load_text_encoder((path,), kind)
+
+    def encoded(clip):
+        return clip.encode_from_tokens_scheduled(clip.tokenize("a lighthouse"))[0][0]
+
+    before = encoded(clip)
+    same, close = (DynoSpeedUp.execute(dense_model(), clip=clip, quality=q).result[2] for q in ("same", "close"))
+    assert torch.equal(encoded(clip), before) and same is clip
+    assert 0 < relative_error(encoded(close), before) < 0.1
+    assert torch.equal(encoded(clip), before)
+
+
+def test_a_block_that_is_slower_compiled_runs_uncompiled(monkeypatch):
+    calls = []
+
+    def function(module, *args, **kwargs):
+        calls.append(module)
+        return module(*args, **kwargs)
+
+    monkeypatch.setattr(choices, "_why_no_triton", lambda device: None)
+    monkeypatch.setattr(compiled_kind.CompiledKind, "_function", staticmethod(function))
+    for saved_ms in (1.0, -1.0):
+        monkeypatch.setattr(regional, "_kinds", {})
+        monkeypatch.setattr(
+            compiled_kind, "time_speedup", lambda _, __, call, ms=saved_ms: Speedup(ms, ms, 5.0, size_of(call))
+        )
+        model = sped_up(dense_model(), "same")[0]
+        sample(model)
+        calls.clear()
+        found, journal = observed(model)
+        assert relative_error(found, sample(dense_model())) < 1e-5
+        assert bool(calls) == (saved_ms > 0) != ("compile_stepped_aside" in [each.id for each in journal.findings])
