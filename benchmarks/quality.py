@@ -1,6 +1,6 @@
 """What formats and caches do to the trained demo model's pictures.
 
-python benchmarks/quality.py formats|cache|short
+python benchmarks/quality.py formats|cache|short|attention
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from comfyui_dyno.nodes.demo import nodes as demo  # noqa: E402
 from comfyui_dyno.nodes.demo import space  # noqa: E402
 from comfyui_dyno.nodes.engine.storage import is_packed  # noqa: E402
 from comfyui_dyno.nodes.host.journal import Journal  # noqa: E402
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention  # noqa: E402
 from comfyui_dyno.nodes.levers.cache.node import DynoCache  # noqa: E402
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile  # noqa: E402
 from comfyui_dyno.profiling.quality import psnr  # noqa: E402
@@ -128,8 +130,21 @@ def short(_: Path) -> None:
                 )
 
 
+def attention(_: Path) -> None:
+    """`8bit` alone, forced on: the demo has too few tokens for sparsity."""
+    model, seeds = load(demo.WEIGHTS), SEEDS[:6]
+    expected = pictures(model, 20, seeds)
+    for max_error in (0.05, 0.01):
+        (ours,) = DynoAttention.execute(model, "8bit", max_error=max_error, force=True).result
+        ours.model.dyno_journal = journal = Journal()
+        found = pictures(ours, 20, seeds)
+        layers = journal.settings["attention"]["measured"]["layers"]
+        kernels = Counter(kernel for layer in layers for kernel in layer["kernel"])
+        score(f"8bit attention within {max_error:g}", found, expected, f"; the last picture ran {dict(kernels)}")
+
+
 def main() -> None:
-    parts = {"formats": formats, "cache": cache, "short": short}
+    parts = {"formats": formats, "cache": cache, "short": short, "attention": attention}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--json", type=Path, help="write each mean PSNR here")

@@ -6,6 +6,8 @@
   cards       a --model on cards of 8, 12 and 16 GiB
   prompt      Z-Image from text to picture: the first prompt, and 20 more of new lengths
   vae         Dyno Fast VAE on the FLUX and Wan VAEs
+  attention   one call of a video's attention on each 8-bit and sparse kernel, Dyno's and its peers'
+  sparse      8bit and sparse attention in a video --model (wan, video or h3), at 480p and 720p
   quantise    Dyno Quantize on a --model: time and main memory
   against     this checkout beside --other ones
   checkpoint  your own --file, on your own GPU
@@ -42,6 +44,7 @@ def measure(arguments: argparse.Namespace) -> None:
 
     host.enter(["--cpu"])
     import architectures as known
+    import attention
     import cards
     import formats
     import making
@@ -55,6 +58,9 @@ def measure(arguments: argparse.Namespace) -> None:
     models["qwen_image"] = replace(qwen_image, settings={"image_model": "qwen_image", "num_layers": 60})
     wan = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
     models["wan"] = known.TINY["wan"].changed(((1, 16, 21, 60, 104),), (1, 512, 4096), **wan)
+    if arguments.part == "sparse":  # a step of a whole model at 720p would take a quarter of a minute
+        models["wan"] = replace(models["wan"], settings=models["wan"].settings | {"num_layers": 8})
+        models["video"] = replace(models["video"], settings=models["video"].settings | {"depth": 8})
     if arguments.tiny:
         picture = "flux" if arguments.part == "prompt" else "flux2"  # the first has the VAE's channels
         models = {
@@ -79,6 +85,10 @@ def measure(arguments: argparse.Namespace) -> None:
             whole_prompt.prompt(rig, arguments.card, arguments.tiny)
         elif part == "vae":
             whole_prompt.vae(rig, arguments.tiny)
+        elif part == "attention":
+            attention.one_call(rig, arguments.tiny)
+        elif part == "sparse":
+            attention.steps(rig, name, arguments.tiny)
         elif part == "quantise":
             making.quantise(rig, name, arguments.card, arguments.tiny)
         elif part == "against":
@@ -90,7 +100,10 @@ def measure(arguments: argparse.Namespace) -> None:
     finally:
         rig.close()
         title = arguments.file.name if part == "checkpoint" else TITLES[name] + ", GGUF alone" * (part == "gguf")
-        title = "VAEs" if part == "vae" else title + (f", on {arguments.card} GiB" if arguments.card else "")
+        title = {"vae": "VAEs", "attention": "One attention call", "sparse": attention.TITLES.get(name)}.get(
+            part, title
+        )
+        title += f", on {arguments.card} GiB" if arguments.card and part != "vae" else ""
         content = {"title": title + " (tiny stand-in)" * arguments.tiny, "machine": rig.machine}
         path = arguments.results / f"{part}-{name}{f'-{arguments.card}' if arguments.card else ''}.json"
         earlier = json.loads(path.read_text()) if arguments.phases and path.exists() else {}
@@ -110,6 +123,8 @@ def main() -> None:
             "cards",
             "prompt",
             "vae",
+            "attention",
+            "sparse",
             "quantise",
             "against",
             "checkpoint",
@@ -139,6 +154,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.part == "checkpoint" and not (arguments.file and arguments.file.is_file()):
         parser.error("checkpoint needs --file, with the path of a model file")
+    if arguments.part == "sparse" and arguments.model not in ("wan", "video", "h3"):
+        parser.error("sparse needs --model wan, video or h3")
     arguments.results.mkdir(parents=True, exist_ok=True)
     if arguments.part == "psnr":
         subprocess.run(

@@ -64,6 +64,18 @@ def _ratio_rows(ratios: dict[str, Any]) -> list[str]:
     return ["| Against stock bf16 | Dyno |", "|---|--:|", *rows]
 
 
+def _own_rows(results: dict[str, Any]) -> list[str]:
+    """For a part whose figures are named as its columns are."""
+
+    def cell(value: Any) -> str:
+        return f"{value:.2f}" if isinstance(value, float) else str(value or "").partition("\n")[0][:120]
+
+    titles = list(dict.fromkeys(title for row in results.values() for title in row))
+    rows = [["", *titles], ["---"] * (1 + len(titles))]
+    rows += [[name, *(cell(row.get(title)) for title in titles)] for name, row in results.items()]
+    return [f"| {' | '.join(row)} |" for row in rows]
+
+
 def table(folder: Path) -> str:
     scores = json.loads((folder / PSNR_FILE).read_text()) if (folder / PSNR_FILE).exists() else {}
     sections = []
@@ -77,5 +89,6 @@ def table(folder: Path) -> str:
             _card_rows(part["results"]) if path.name.startswith("cards") else [header, *_rows(part["results"], scores)]
         )
         rows = _ratio_rows(part["results"]["ratios"]) if "ratios" in part["results"] else rows
+        rows = _own_rows(part["results"]) if path.name.startswith(("attention", "sparse")) else rows
         sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", *rows]))
     return "\n\n".join(sections)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Results of a run that sit among its settings, and differ from one run to the next.
-_NOT_SETTINGS = ("self_check", "races", "types", "bytes")
+_NOT_SETTINGS = ("self_check", "races", "measured", "types", "bytes")
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...profiling.finding import Finding
 from ...profiling.report import write_atomically
 from ..engine.binding import COMPUTE_OPTION
 from ..host.journal import journal_of
+from .attention.budget import BOUNDED, DEFAULT_MAX_ERROR
 from .attention.node import DynoAttention
 from .cache.node import DEFAULT_MAX_SKIPS, DynoCache
 from .compile.node import DynoCompile
@@ -33,10 +34,13 @@ class Levers:
     compile: bool = False
     cache: str | None = None
     threshold: float = 0.0
+    backend: str = "auto"  # of attention
+    max_error: float = DEFAULT_MAX_ERROR
 
     def __str__(self) -> str:
         cache = self.cache and f"{self.cache} {self.threshold:g}"
-        parts = (self.compute, self.attention and "attention", self.compile and "compile", cache)
+        attention = "attention" if self.backend == "auto" else f"{self.backend} attention {self.max_error:g}"
+        parts = (self.compute, self.attention and attention, self.compile and "compile", cache)
         return " + ".join(part for part in parts if part) or "baseline"
 
     def applied_to(self, model: Any) -> Any:
@@ -44,7 +48,7 @@ class Levers:
         if self.compute:
             model.model_options[COMPUTE_OPTION] = self.compute
         if self.attention:
-            (model,) = DynoAttention.execute(model).result
+            (model,) = DynoAttention.execute(model, self.backend, max_error=self.max_error).result
         if self.compile:
             (model,) = DynoCompile.execute(model).result
         if self.cache:
@@ -84,10 +88,16 @@ def _read(path: Path) -> tuple[Levers, dict[str, Any]]:
                 "compile": bool(compile),
                 "cache": None | str() as cache,
                 "threshold": int() | float() as threshold,
+                **more,
             },
             "made_for": dict(made_for),
         } if cache in (None, *DEFAULT_MAX_SKIPS) and 0 <= threshold <= 10:
-            return Levers(compute, attention, compile, cache, threshold), made_for
+            levers = Levers(compute, attention, compile, cache, threshold)
+            match more.get("backend", "auto"), more.get("max_error"):
+                case "auto", _:
+                    return levers, made_for
+                case str(backend), float(max_error) if backend in BOUNDED and 0 < max_error <= 1:
+                    return replace(levers, backend=backend, max_error=max_error), made_for
     raise ValueError(f'"{path.name}" is damaged, or is not a Dyno preset. Make one with Dyno Tune.')
 
 

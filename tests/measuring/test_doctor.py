@@ -37,7 +37,8 @@ def quickly(monkeypatch, traced):
 
     def untimed(path, trial, *rest):
         verdict = judge(path, trial._replace(candidate=None, baseline=None), *rest)
-        return verdict if verdict.problem else verdicts.Verdict(path, None, verdict.error, 1.0, 2.0)
+        ms = 0.5 if path.startswith(("8bit", "sparse")) else 1.0  # these are held to exact attention's own verdict
+        return verdict if verdict.problem else verdicts.Verdict(path, None, verdict.error, ms, 2 * ms)
 
     monkeypatch.setattr(verdicts, "_judge", untimed)
 
@@ -59,6 +60,9 @@ def test_on_an_rtx_40_every_kernel_is_checked(monkeypatch, quickly):
     expected |= {f"{name}, unpacking" for name in ("GGUF", "int8", "SVDQuant", "NVFP4")}
     expected |= {f"fused {name}" for name in ("rotary embedding", "gated norms", "quantising", "SwiGLU")}
     expected |= {"SVDQuant, 4bit (comfy-kitchen)", "repeated launches", "compile", "attention, comfyui"}
+    expected |= {
+        f"attention, {way}, {types} (Triton)" for way in ("8bit", "sparse") for types in ("int8+fp8", "fp8+fp8")
+    }
     assert {path: found.get(path) for path in expected} == dict.fromkeys(expected, "works"), text
     assert "failed" not in found.values() and "2.00x exact" in text and "NVFP4, 4bit: only on an RTX 50" in text
 

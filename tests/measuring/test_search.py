@@ -22,6 +22,8 @@ from comfyui_dyno.profiling.quality import psnr, ssim
 from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import before_each_call, findings, lever, profile, strict
 
+APPLIED_TO = presets.Levers.applied_to  # before `invented` replaces it
+
 
 class ThreeChannels:
     """A VAE that shows a latent's first channels."""
@@ -354,6 +356,24 @@ def test_when_nothing_beats_the_baseline_it_says_so(remembered, clock, smooth, l
     assert "Nothing beat the baseline" in result["conclusion"] and said in result["conclusion"]
 
 
+def test_lossy_attention_is_tried_only_when_asked_and_loosened_until_the_pictures_suffer(invented, monkeypatch):
+    def sample(trial, *args, **kwargs):
+        invented(trial, *args, **kwargs)
+        if "attention 0.2" in trial.label:
+            trial.pictures = {seed: picture + 0.5 for seed, picture in trial.pictures.items()}
+
+    costs = {"8bit": 90, "sparse attention 0.05": 70, "sparse attention 0.1": 50, "sparse attention 0.2": 30}
+    invented.ms = lambda label: next((ms for word, ms in costs.items() if word in label), 100)
+    monkeypatch.setattr(trials.Trial, "sample", sample)
+    assert tune(invented.model)[1]["winner"] == "baseline"
+    result = tune(invented.model, lossy_attention=True)[1]
+    assert result["winner"] == "sparse attention 0.1"
+    monkeypatch.setattr(presets.Levers, "applied_to", APPLIED_TO)
+    model = DynoPreset.execute(invented.model, result["preset"]).result[0]
+    settings = profile(TINY["flux"], model, steps=1)[1]["settings"]["attention"]
+    assert (settings["backend"], settings["max_error"]) == ("sparse", 0.1)
+
+
 GOOD = {
     "dyno_preset": 1,
     "made_for": {},
@@ -368,8 +388,9 @@ GOOD = {
         ("[" * 100000, "damaged"),
         (json.dumps(GOOD | {"dyno_preset": 2}), "newer Dyno"),
         (json.dumps(GOOD).replace('"cache": null', '"cache": "x"'), "damaged"),
+        (json.dumps(GOOD).replace('"cache": null', '"cache": null, "backend": "sparse", "max_error": 7.0'), "damaged"),
     ],
-    ids=["empty", "deep", "newer", "unknown cache"],
+    ids=["empty", "deep", "newer", "unknown cache", "error out of range"],
 )
 def test_a_bad_preset_is_named(content, said):
     outputs.folder().mkdir(parents=True)

@@ -5,6 +5,7 @@ Run as a script, since Triton's interpreter cannot be turned off again. Prints a
 
 # ruff: noqa: E402
 
+import itertools
 import json
 import os
 import re
@@ -24,7 +25,16 @@ from triton.backends.compiler import GPUTarget
 
 host.enter(["--cpu"])
 
-from comfyui_dyno.nodes.kernels import dequantise_triton, fused_triton, rope_triton, scaled_mm_triton, vae_triton
+from comfyui_dyno.nodes.host import cards
+from comfyui_dyno.nodes.kernels import (
+    attention,
+    attention_triton,
+    dequantise_triton,
+    fused_triton,
+    rope_triton,
+    scaled_mm_triton,
+    vae_triton,
+)
 from comfyui_dyno.nodes.kernels.backends import triton_backend
 from comfyui_dyno.nodes.kernels.packed_weight import Segment
 from comfyui_dyno.nodes.kernels.quantise import FP8
@@ -42,6 +52,9 @@ CODECS = {
 SCALES = {"int4": (64, torch.bfloat16), "uint4": (64, torch.bfloat16), "nf4": (64, torch.float32)}
 SCALES |= {"bnb_fp4": SCALES["nf4"], "mxfp8": (32, torch.uint8), "e2m1": (16, torch.uint8)}
 SCALES["e2m1_high_first"] = SCALES["e2m1"]
+# Attention's kernels take seconds each to compile, so each card gets the first alone unless all are asked for.
+ATTENTION = {86: ("int8+fp16",), 89: ("int8+fp8", "int8+fp16", "fp8+fp8"), 90: ("fp8+fp8", "int8+fp8", "int8+fp16")}
+ATTENTION[120] = ATTENTION[89]
 
 
 def empty(*shape, dtype=torch.float32):
@@ -57,8 +70,26 @@ def unpack(codec, dtype, factors=None):
     dequantise_triton.dequantise_into(empty(HIDDEN, WIDTH, dtype=dtype), segment, out_scale, factors)
 
 
+def attend(precision, width, sparse):
+    """One head of Wan at 480p. Nothing runs, so the blocks are ranked by whatever the memory held."""
+    q = empty(1, 32760, 40, width, dtype=torch.bfloat16).transpose(1, 2)[:, :1]
+    order = attention.TokenOrder(empty(32760, dtype=torch.int32), 255)
+    sparsity = attention.Sparsity(order, 0.25) if sparse else None
+    attention.attend(attention_triton.TRITON, attention.PRECISIONS[precision], q, q, q, None, sparsity)
+
+
+def attention_launches(card, everything):
+    cases = itertools.product(ATTENTION.get(card, ()), attention.WIDTHS[::-1], (True, False))
+    for precision, width, sparse in itertools.islice(cases, None if everything else 1):
+        attend(precision, width, sparse)
+        packing = ("V's means", "V", "Q's means", "K's means", "K") if sparse else ("V", "K")
+        name = f"{'sparse ' * sparse}attention in {precision}, {width} wide"
+        yield from (name, *(f"{name}: packing {what}" for what in packing))
+
+
 def launches(card, everything):
     """Yields a name after each."""
+    yield from attention_launches(card, everything)
     half, kernels, products = torch.float16 if card == 75 else torch.bfloat16, triton_backend(), PRODUCTS[card]
     x, wide = empty(TOKENS, WIDTH, dtype=half), empty(TOKENS, HIDDEN, dtype=half)
     down, up, hidden = empty(32, WIDTH, dtype=half), empty(HIDDEN, 32, dtype=half), empty(TOKENS, 32, dtype=half)
@@ -123,6 +154,7 @@ def main(everything):
         driver.get_current_target = lambda card=card: GPUTarget("cuda", card, 32)
         triton.runtime.driver.set_active(driver)
         scaled_mm_triton.tiling = lambda _, card=card: scaled_mm_triton.HOPPER if card == 90 else scaled_mm_triton.SMALL
+        cards.capability = lambda _, card=card: divmod(card, 10)
         for name in launches(card, everything):
             kernel = compiled.pop()
             facts = {

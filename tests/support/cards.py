@@ -1,5 +1,6 @@
 """GPUs that we do not have. The reference stands in for Triton, and models for the kernels that need such a GPU."""
 
+import functools
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -10,8 +11,9 @@ from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.formats import nunchaku_layers
 from comfyui_dyno.nodes.host import cards
-from comfyui_dyno.nodes.kernels import dequantise, selfcheck
+from comfyui_dyno.nodes.kernels import attention, dequantise, selfcheck
 from comfyui_dyno.nodes.kernels.backends import REFERENCE
+from comfyui_dyno.nodes.levers.attention import lossy
 
 RIVALS = "fp8 (torch._scaled_mm)", "int8 (comfy-kitchen)"
 TIMES = {"exact (PyTorch)": 9.0, "exact (Triton)": 3.0, "fp16 (Triton)": 2.0, "fp8 (Triton)": 2.0, "int8 (Triton)": 2.5}
@@ -40,6 +42,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(selfcheck, "verdicts", {})
     monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
     monkeypatch.setattr(dispatch, "triton_backend", lambda: kernels)
+    monkeypatch.setattr(lossy, "_triton", functools.partial(attention.attend, attention.REFERENCE))
     monkeypatch.setattr(selfcheck, "time_calls", lambda call, device, **_: times[call.args[0].name])
 
     def be(capability):

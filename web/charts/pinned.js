@@ -4,7 +4,7 @@ import { ENOUGH_RUNS, judge, judgeSteps, timedSteps } from "./difference.js";
 import { el, note } from "./dom.js";
 
 // As in profiling/fairness.py: results that sit among a run's settings.
-const NOT_SETTINGS = ["self_check", "races", "types", "bytes"];
+const NOT_SETTINGS = ["self_check", "races", "measured", "types", "bytes"];
 
 function flatten(values, prefix = "") {
   return Object.entries(values ?? {}).flatMap(([key, value]) => {

@@ -1,3 +1,4 @@
+import { attentionChart } from "./attention_chart.js";
 import { findingList, headline, networks, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
 import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { asPng, asReport } from "./downloads.js";
@@ -105,6 +106,7 @@ export class ProfileView {
       el("div", { class: "dyno-line" }, buttons),
       whereTimeWent(selected),
       streaming(run),
+      attentionChart(run),
       findingList(run),
       kernelView(run, this.fileUrl),
     ];

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ....profiling.kernel_capture.ceilings import SDPA_KERNELS
 from ...kernels.selfcheck import Trial, Verdict, self_check
+from . import peers
 from .context import Context
 
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
@@ -57,12 +58,6 @@ def _sdpa(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, scale: float | No
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
 
 
-def _sage(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Context) -> Tensor:
-    from sageattention import sageattn
-
-    return sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=scale)
-
-
 _ANY = (*_HALVES, torch.float32)
 BACKENDS = {
     backend.name: backend
@@ -70,7 +65,7 @@ BACKENDS = {
         Backend("cudnn", partial(_sdpa, SDPA_KERNELS["cudnn"]), {"cuda": _HALVES}, 256),
         Backend("flash", partial(_sdpa, SDPA_KERNELS["flash"]), {"cuda": _HALVES, "cpu": _ANY, "xpu": _HALVES}, 256),
         Backend("efficient", partial(_sdpa, SDPA_KERNELS["efficient"]), {"cuda": _ANY}),
-        Backend("sage", _sage, {"cuda": _HALVES}, 128, "sageattention", lossy=True, capturable=False),
+        Backend("sage", peers.sage, {"cuda": _HALVES}, 128, "sageattention", lossy=True, capturable=False),
     )
 }
 

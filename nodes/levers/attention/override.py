@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,17 +22,21 @@ from ...host.custom_ops import opaque_operator
 from ...host.journal import journal_of
 from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
+from . import budget_report
 from .backends import BACKENDS, EXACT, HOSTS, as_row, entrants, hosts_default, race
+from .budget import BOUNDED, Budget, Settings
 from .context import Context, token_grid
+from .token_order import grid_comes_last
 from .uncompiled import host_attention
 
 KEY = "dyno.attention"
-CHOICES = ("auto", *BACKENDS)
+CHOICES = ("auto", *BACKENDS, *BOUNDED)
 _NOTICEABLY_SLOWER = 1.1
 
 # Of the run that is sampling now. Compiled code reaches them through an operator, which takes no objects.
 races: dict[Hashable, dict[str, Any]] = {}
 context = Context()
+budget: Budget | None = None
 
 
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
@@ -41,8 +46,14 @@ def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, los
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> Tensor:
+    bounded = choice in BOUNDED
+    if bounded:  # what it has to beat, and what runs where it does not. Nothing would bound SageAttention there
+        choice, lossy = "auto", False
     if (key := (q.shape, k.shape, q.dtype, q.device, scale, choice, lossy)) not in races:
         races[key] = _race(q, k, v, scale, choice, lossy)
+    exact_ms = races[key]["tried"][0]["ms"]
+    if bounded and budget and (out := budget.attend(q, k, v, scale, exact_ms)) is not None:
+        return out
     if (chosen := races[key]["chosen"]) is None:
         return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
     return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, context)
@@ -93,7 +104,7 @@ class _Override:
             return host_attention(default, q, k, v, heads, mask, *args, **kwargs)
         if not kwargs.get("skip_reshape"):
             q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
-        may_be_lossy = self.backend == "auto" or BACKENDS[self.backend].lossy
+        may_be_lossy = self.backend not in BACKENDS or BACKENDS[self.backend].lossy
         backend = EXACT if may_be_lossy and not kwargs.get("low_precision_attention", True) else self.backend
         attend = _attention_op if torch.compiler.is_compiling() else _attend
         out = attend(q, k, v, kwargs.get("scale"), backend, self.lossy)
@@ -103,17 +114,27 @@ class _Override:
 def is_capturable(options: dict[str, Any]) -> bool:
     """Whether a CUDA graph can hold this model's attention."""
     override = options.get(OVERRIDE)
-    backends = entrants(override.backend, override.lossy) if isinstance(override, _Override) else []
+    if not isinstance(override, _Override):
+        backends = []
+    elif override.backend not in BOUNDED:
+        backends = entrants(override.backend, override.lossy)
+    elif budget and budget.active:  # it reads each call's error, and decides
+        return False
+    else:
+        backends = entrants("auto", False)
     hosts_is_sage = comfy.model_management.sage_attention_enabled()
     return all(b.capturable for b in backends) and not hosts_is_sage and not other_packs.attention_override(options)
 
 
 class _Run:
-    def __init__(self, override: _Override, network: Any) -> None:
+    def __init__(self, override: _Override, settings: Settings, network: Any) -> None:
         self.override, self.network, self.blocks = override, uncompiled(network), find_blocks(network)
         self.shared_with_another_pack = False
         self.preferred = layers_with_preferred_attention(self.network)
-        self.steps_aside = bool(self.preferred) and override.backend == "auto"
+        bounded = override.backend in BOUNDED
+        self.is_forced = settings.forced if bounded else override.backend != "auto"
+        self.steps_aside = bool(self.preferred) and not self.is_forced
+        self.budget = Budget(settings, context, grid_comes_last(self.network)) if bounded else None
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context.block = block.name
@@ -131,7 +152,10 @@ class _Run:
             return executor(*args, **kwargs)
         if other_packs.attention_override(options):  # it may have been set after ours, or for this call alone
             options[OVERRIDE], self.shared_with_another_pack = self.override.over(options[OVERRIDE]), True
-        context.grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
+        latent = (kwargs.get("latent_shapes") or [args[0].shape])[0]
+        context.grid = token_grid(getattr(self.network, "patchifier", self.network), latent)  # LTX's has the size
+        if self.budget:  # a UNet has no one grid, and most attend at half the latent's size
+            self.budget.start_call(math.prod(context.grid) if context.grid else math.prod(latent[2:]) // 4)
         with around_blocks(self.blocks, Depth.ATTENTION, self._block):
             return executor(*args, **kwargs)
 
@@ -156,7 +180,8 @@ class _Run:
     def findings(self, run: list[dict[str, Any]]) -> list[Finding]:
         if self.steps_aside:
             return [self._preference()]
-        return ([self._preference()] if self.preferred else []) + self._failures(run) + self._cost_of_forcing(run)
+        found = ([self._preference()] if self.preferred else []) + self._failures(run) + self._cost_of_forcing(run)
+        return found + (list(budget_report.findings_of(self.budget)) if self.budget and run else [])
 
     def _failures(self, run: list[dict[str, Any]]) -> list[Finding]:
         if not run:
@@ -171,13 +196,14 @@ class _Run:
         if failed := next((race for race in run if race["chosen"] is None), None):
             first = next(row for row in failed["tried"] if row["problem"])
             evidence = f"For the shape {failed['q']}, {first['backend']} failed: {first['problem']}."
-            auto = self.override.backend == "auto"
+            auto = self.override.backend not in BACKENDS
             remedy = "None is needed." if auto else "Set backend to auto, or install that back end for your torch."
             return [Finding("attention_fell_back", "Attention fell back to PyTorch's default", evidence, remedy)]
         return []
 
 
-def add_attention(patcher: Any, backend: str, lossy: bool) -> None:
+def add_attention(patcher: Any, settings: Settings, lossy: bool) -> None:
+    backend = settings.backend
     override, options = _Override(backend, lossy), patcher.model_options["transformer_options"]
     options[OVERRIDE] = override.over(options.get(OVERRIDE))
 
@@ -188,16 +214,20 @@ def add_attention(patcher: Any, backend: str, lossy: bool) -> None:
             context.step = step + 1
             return callback(step, *others, **named) if callback else None
 
-        run = _Run(override, guider.model_patcher.model.diffusion_model)
+        global budget
+        run = _Run(override, settings, guider.model_patcher.model.diffusion_model)
+        budget = run.budget
         races.clear()
         context.step, context.steps = 0, len(sigmas) - 1
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
             return executor(guider, sigmas, extra_args, step_ended, *rest, **more)
         finally:
+            budget = None
             journal, shown = journal_of(guider.model_patcher.model), list(races.values())[:16]
             chosen = sorted({race["chosen"] or "default" for race in shown})
             journal.settings["attention"] = {"backend": backend, "chosen": chosen, "races": shown}
+            journal.settings["attention"] |= budget_report.settings_of(run.budget) if run.budget else {}
             journal.findings += run.findings(shown)
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)

@@ -143,6 +143,12 @@ class DynoTune(io.ComfyNode):
                 limit(
                     "time_budget_s", Limits.time_budget_s, 86400.0, "No new setting is tried after this many seconds."
                 ),
+                io.Boolean.Input(
+                    "lossy_attention",
+                    default=Limits.lossy_attention,
+                    optional=True,
+                    tooltip="Also try 8bit and sparse attention, which are for video and large pictures.",
+                ),
             ],
             outputs=[io.Model.Output(), io.String.Output("json", display_name="json")],
             hidden=outputs.ORIGIN,

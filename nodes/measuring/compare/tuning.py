@@ -22,6 +22,7 @@ from .progress import Progress
 from .trials import Trial
 
 THRESHOLDS = (0.02, 0.04, 0.08, 0.16, 0.32)
+LOSSY_ATTENTION = (("8bit", 0.05), ("sparse", 0.05), ("sparse", 0.1), ("sparse", 0.2))  # with max_error
 SEEDS = 3  # to search on, and as many again to confirm on
 WORTH_KEEPING = 0.97  # a lever must bring the time down to this share
 # Seeds differ by 5 dB and more, so a handful that clear the floor do not show that the next one will.
@@ -36,6 +37,7 @@ class Limits:
     min_psnr: float = 30.0
     max_memory_gib: float = 0.0  # 0 for any
     time_budget_s: float = 600.0
+    lossy_attention: bool = False
 
 
 def other_compute(model: Any) -> str | None:
@@ -154,6 +156,15 @@ class Tuner:
         compute = other_compute(self.model)
         return self._quicker_of(best, replace(best, compute=compute)) if compute else best
 
+    def _with_lossy_attention(self, best: Levers) -> Levers:
+        """Ever looser, until the pictures suffer."""
+        for backend, max_error in LOSSY_ATTENTION:
+            candidate = replace(best, attention=True, backend=backend, max_error=max_error)
+            if not self._passes(candidate):
+                break
+            best = self._quicker_of(best, candidate)
+        return best
+
     def _cache_passes(self, levers: Levers) -> bool:
         if not self._passes(levers):
             return False
@@ -224,6 +235,7 @@ class Tuner:
 
     def run(self) -> Levers:
         best = self._best_without_cache()
+        best = self._with_lossy_attention(best) if self.limits.lossy_attention else best
         for method in cache_methods(self.model):
             self._bisect(best, method)
         leader = self._first_to_hold()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -20,16 +21,20 @@ from ...host.allocator import has_graphs
 from ...host.remedies import remedy_for, triton_remedy
 from ...host.transfers import Pinned
 from ...kernels import fused, rope
+from ...kernels.attention import BLOCK
 from ...kernels.backends import REFERENCE, Backend
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, random_source, self_check
 from ...levers.attention import backends as attention
+from ...levers.attention import lossy
 from ...levers.attention.context import Context
+from ...levers.attention.token_order import token_order
 from ...levers.compile.compiled_kind import CompiledKind, CompileSettings
 from ...levers.compile.cuda_graphs import Graphs
 from . import samples
 from .table import Row, judged, unavailable
 
 _HEAD = 128
+_VIDEO = 16, 32, 32  # tokens along time, height and width
 _COPIED_BYTES = 64 << 20
 _REPORT = "The plain code runs in its place. Please report this table."
 _CUDA_13 = "Install a torch that is built for CUDA 13. With an older one, ComfyUI turns comfy-kitchen's kernels off."
@@ -140,6 +145,17 @@ class Checks:
             else:
                 yield judged(path, verdicts[backend.name], "Dyno Attention takes another.")
 
+    def lossy_attention(self) -> Iterator[Row]:
+        grid = _VIDEO if self.on_gpu else (3, BLOCK)
+        q, k, v = self.random(3, 1, self.width // _HEAD, math.prod(grid), _HEAD)
+        if not (kernels := lossy.installed(q)):
+            yield unavailable("attention, 8bit and sparse", "only on an RTX 30 or later", "They step aside.")
+            return
+        exact = attention.race(attention.entrants("auto", False), q, k, v, None, Context())[0]
+        for _, _, verdict in lossy.race(kernels, q, k, v, None, token_order(q.shape[2], grid, True, self.device)):
+            remedy = "Dyno Attention takes another, or steps aside."
+            yield judged(f"attention, {verdict.path}", replace(verdict, baseline_ms=exact.ms), remedy, against="exact")
+
     def compiling(self) -> Iterator[Row]:
         network, x = samples.Network(256).to(self.device, self.dtype), self.random(1, 256, 256)
         kind, blocks = CompiledKind("doctor", "doctor", CompileSettings()), find_blocks(network)
@@ -188,5 +204,5 @@ class Checks:
         return {
             "a dense layer": self.dense, "unpacking": self.unpacking, "products": self.products,
             "fused kernels": self.fused_kernels, "repeated launches": self.routine, "attention": self.attention,
-            "compile": self.compiling, "streaming": self.streaming,
+            "8-bit and sparse attention": self.lossy_attention, "compile": self.compiling, "streaming": self.streaming,
         }  # fmt: skip

@@ -1,0 +1,199 @@
+"""Keeps each layer's attention within an error, as quickly as it can, for the length of one sampling run.
+
+Now and then a layer *looks*: from a sample of its rows it lists the plans that should fit the budget and would save
+time, best first. Every result is measured on such a sample. One that is over the budget is thrown away and the next
+plan runs, and after the last comes exact attention.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...kernels.attention import WIDTHS, Sparsity, TokenOrder
+from ...kernels.selfcheck import Verdict
+from . import lossy
+from .context import Context
+from .lossy import Kernel
+from .sample import Sample
+from .token_order import token_order
+
+BOUNDED = ("8bit", "sparse")
+DEFAULT_MAX_ERROR = 0.05
+LEAST_TOKENS = 8192  # below that, waiting for each call's error would cost what the kernel saves
+DENSITIES = tuple(n / 100 for n in (6, 8, 10, 12, 15, 18, 21, 25, 30, 35, 40, 45, 50, 55, 60, 65, 70, 75, 80, 90))
+AIM = 0.9  # of the budget. The rest is for the next steps' drift, and their other rows
+SPARE_AIM = 0.6  # for the plan that runs after a miss
+WORTH_TAKING = 0.95  # of exact attention's time. The rest pays for the looks
+PATIENCE = 3  # looks in a row that find nothing, after which ever more of them are skipped
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    max_error: float = DEFAULT_MAX_ERROR
+    density: float = 0.0  # 0 leaves it to the budget
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 < self.max_error <= 1 and 0 <= self.density <= 1):
+            raise ValueError("max_error must be above 0 and at most 1, and density from 0 to 1.")
+
+    @property
+    def fixed(self) -> bool:
+        return self.backend == "sparse" and self.density > 0
+
+    @property
+    def forced(self) -> bool:
+        return self.force or self.fixed
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    ms: float  # 0 for a reference, which is not timed
+    sparsity: Sparsity | None = None
+
+
+class Outcome(NamedTuple):
+    kernel: str = "exact"
+    density: float = 1.0
+    error: float | None = None
+    over_exact: float | None = None  # its estimated time, as a share of exact attention's
+
+
+@dataclass
+class Layer:
+    plans: list[Plan] = field(default_factory=list)
+    next_look: int = 0  # a step
+    steps: dict[int, Outcome] = field(default_factory=dict)
+
+    def note(self, step: int, outcome: Outcome) -> None:
+        """Of a step's calls, the one with the largest error."""
+        self.steps[step] = max(outcome, self.steps.get(step, outcome), key=lambda each: each.error or 0)
+
+
+@dataclass
+class Shape:
+    """The kernels that passed their self-checks on one shape of call, quickest first."""
+
+    order: TokenOrder | None
+    exact_ms: float
+    dense: list[Plan] = field(default_factory=list)
+    sparse: list[Plan] = field(default_factory=list)  # at `lossy.TIMED_DENSITY`
+    verdicts: list[Verdict] = field(default_factory=list)
+    layers: dict[str, Layer] = field(default_factory=dict)
+    fruitless: int = 0  # looks in a row
+    to_skip: int = 0
+
+
+def _at(plan: Plan, sparsity: Sparsity) -> Plan:
+    """Its time is overstated, since quantising and choosing do not grow with the density."""
+    timed = sparsity._replace(density=lossy.TIMED_DENSITY)
+    return Plan(plan.kernel, plan.ms * max(1.0, sparsity.share / timed.share), sparsity)
+
+
+class Budget:
+    def __init__(self, settings: Settings, context: Context, grid_last: bool = False) -> None:
+        self.settings, self.context, self.grid_last = settings, context, grid_last
+        self.shapes: dict[Hashable, Shape] = {}
+        self.active = False  # in this model call
+        self.misses = 0
+        self._unnamed = 0
+
+    def start_call(self, tokens: int) -> None:
+        """`tokens` is the latent's. It is known before any block runs, so a short model keeps its CUDA graphs."""
+        self.active, self._unnamed = self.settings.forced or tokens >= LEAST_TOKENS, 0
+
+    def _race(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, exact_ms: float | None) -> Shape:
+        sparse = self.settings.backend == "sparse"
+        order = token_order(q.shape[2], self.context.grid, self.grid_last, q.device) if sparse else None
+        shape = Shape(order, exact_ms or 0.0)
+        for kernel, is_sparse, verdict in lossy.race(lossy.installed(q), q, k, v, scale, order):
+            shape.verdicts.append(verdict)
+            if verdict.ms is not None:
+                (shape.sparse if is_sparse else shape.dense).append(Plan(kernel, verdict.ms))
+        if self.settings.forced and q.device.type == "cpu" and q.shape[3] in WIDTHS and not shape.verdicts:
+            shape.dense = [Plan(kernel, 0.0) for kernel in lossy.references()]
+            shape.sparse = shape.dense if order else []
+        shape.dense, shape.sparse = (self._paying(shape, plans) for plans in (shape.dense, shape.sparse))
+        return shape
+
+    def _paying(self, shape: Shape, plans: list[Plan]) -> list[Plan]:
+        paying = (plan for plan in plans if self.settings.forced or plan.ms < WORTH_TAKING * shape.exact_ms)
+        return sorted(paying, key=lambda plan: plan.ms)
+
+    def _look(self, shape: Shape, sample: Sample) -> list[Plan]:
+        @functools.cache
+        def rounding(kernel: Kernel) -> float:
+            """Its error over every block. A kernel that cannot show it is found out by its first result."""
+            inputs = sample.queries, sample.k, sample.v, sample.scale
+            return sample.error(kernel.attend(*inputs, None)) if kernel.dense else 0.0
+
+        budget = self.settings.max_error
+        if self.settings.fixed and shape.order and shape.sparse:
+            plan = min(shape.sparse, key=lambda plan: max(budget, rounding(plan.kernel)))
+            return [_at(plan, Sparsity(shape.order, self.settings.density))]
+        dense = next(([plan] for plan in shape.dense if rounding(plan.kernel) <= AIM * budget), [])
+        if not (shape.order and shape.sparse):
+            return dense
+        forecast, plans = sample.forecast(shape.order, DENSITIES), []
+        for aim in (AIM, SPARE_AIM):
+            fitting = []
+            for plan in shape.sparse:
+                errors = (math.hypot(error, rounding(plan.kernel)) for error in forecast)
+                if density := next((d for d, e in zip(DENSITIES, errors, strict=True) if e <= aim * budget), None):
+                    fitting.append(_at(plan, Sparsity(shape.order, density)))
+            quickest = self._paying(shape, fitting)[:1]
+            if quickest and (self.settings.force or not dense or quickest[0].ms < dense[0].ms):
+                plans += quickest
+        return plans + dense
+
+    def _renew(self, shape: Shape, layer: Layer, sample: Callable[[], Sample]) -> None:
+        step = self.context.step
+        if shape.to_skip and not layer.plans:
+            shape.to_skip, layer.next_look = shape.to_skip - 1, step + 1
+            return
+        layer.plans, layer.next_look = self._look(shape, sample()), 2 * step + 2  # attention changes most early on
+        shape.fruitless = 0 if layer.plans or self.settings.forced else shape.fruitless + 1
+        shape.to_skip = 2 ** (shape.fruitless - PATIENCE) if shape.fruitless >= PATIENCE else 0
+
+    def _layer_name(self) -> str:
+        if self.context.block is not None:
+            return self.context.block
+        self._unnamed += 1
+        return f"call {self._unnamed}"
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, exact_ms: float | None) -> Tensor | None:
+        """None where exact attention has to run."""
+        if not (self.active and q.shape == k.shape and (self.settings.forced or q.shape[2] >= LEAST_TOKENS)):
+            return None
+        if (key := (q.shape, q.dtype, q.device, scale, self.context.grid)) not in self.shapes:
+            self.shapes[key] = self._race(q, k, v, scale, exact_ms)
+        shape, step = self.shapes[key], self.context.step
+        if not (shape.dense or shape.sparse):
+            return None
+        layer = shape.layers.setdefault(self._layer_name(), Layer())
+        sample = functools.cache(functools.partial(Sample, q, k, v, scale, step))
+        if step >= layer.next_look:
+            self._renew(shape, layer, sample)
+        while layer.plans:
+            (kernel, ms, sparsity), rows = layer.plans[0], sample()
+            out = kernel.attend(q, k, v, scale, sparsity)
+            error = rows.error(rows.rows_of(out))
+            if error <= self.settings.max_error or (self.settings.fixed and math.isfinite(error)):
+                over_exact = ms / shape.exact_ms if ms and shape.exact_ms else None
+                layer.note(step, Outcome(kernel.name, sparsity.share if sparsity else 1.0, error, over_exact))
+                return out
+            del out, layer.plans[0]
+            self.misses += 1
+            if not kernel.dense:  # the forecast is of Dyno's blocks, and does not hold for this kernel's
+                shape.sparse = [plan for plan in shape.sparse if plan.kernel != kernel]
+                layer.plans = [plan for plan in layer.plans if plan.kernel != kernel]
+                layer.next_look = step + 1
+        layer.note(step, Outcome())
+        return None

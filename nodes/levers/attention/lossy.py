@@ -1,0 +1,115 @@
+"""The kernels behind `8bit` and `sparse`, Dyno's and its peers', and the self-check of each."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...host import cards
+from ...kernels import attention
+from ...kernels.attention import BLOCK, PRECISIONS, REFERENCE, Sparsity, TokenOrder
+from ...kernels.quantise import FP8
+from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source, self_check
+from . import peers
+from .backends import MAX_LOSSY_ERROR
+from .sample import Sample
+
+Attend = Callable[[Tensor, Tensor, Tensor, float | None, Sparsity | None], Tensor]
+
+TIMED_DENSITY = 0.25
+_CHECKED_BLOCKS = 8
+_FLASH = {"FlashAttention 2": "flash_attn", "FlashAttention 3": "flash_attn_interface"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    attend: Attend
+    dense: bool = True  # whether it runs over every block, and takes fewer queries than keys
+    sparse: bool = False
+    reference: Attend | None = None  # of the same arithmetic
+
+
+def _triton(precision: attention.Precision, *call: Tensor | float | Sparsity | None) -> Tensor:
+    from ...kernels.attention_triton import TRITON
+
+    return attention.attend(TRITON, precision, *call)  # type: ignore[arg-type]
+
+
+def _own(name: str, triton: bool) -> Kernel:
+    reference = partial(attention.attend, REFERENCE, PRECISIONS[name])
+    if triton:
+        return Kernel(f"{name} (Triton)", partial(_triton, PRECISIONS[name]), sparse=True, reference=reference)
+    return Kernel(f"{name} (PyTorch)", reference, sparse=True)
+
+
+def references() -> list[Kernel]:
+    """For a user who forces a back end where no kernel runs: slow, but with the error that the kernels would have."""
+    return [_own(name, triton=False) for name in ("int8+fp8", "int8+fp16")]
+
+
+def installed(q: Tensor) -> list[Kernel]:
+    """Those that could run on these queries."""
+    card, width, found = cards.capability(q.device), q.shape[3], []
+    if width in attention.WIDTHS and cards.eight_bit_products(q.device):
+        has_fp8 = card >= cards.SINCE["fp8"][0]
+        found += [_own(name, triton=True) for name, types in PRECISIONS.items() if has_fp8 or FP8 not in types]
+    if card == (0, 0) or q.dtype.itemsize != 2:
+        return found
+    if peers.kitchen_offers("int8_attention", q.device):
+        found.append(Kernel("int8 (comfy-kitchen)", peers.kitchen_int8))
+    if peers.kitchen_offers("sol_attn", q.device, width):
+        found.append(Kernel("sol_attn (comfy-kitchen)", peers.kitchen_sol, dense=False, sparse=True))
+    if importlib.util.find_spec("sageattention"):
+        found.append(Kernel("SageAttention", peers.sage))
+    flashes = ((name, module) for name, module in _FLASH.items() if importlib.util.find_spec(module))
+    return found + [Kernel(name, partial(peers.flash, module)) for name, module in flashes]
+
+
+def _against_float32(kernel: Kernel, like: Tensor, sparse: bool) -> tuple[Tensor, Tensor]:
+    """On noise, since a real layer that 8 bits do not suit would condemn the kernel for all the others."""
+    tokens = _CHECKED_BLOCKS * BLOCK
+    q, k, v = random_source(like.device, like.dtype)(3, 1, 2, tokens, like.shape[3])
+    sparsity = None
+    if sparse:  # each token then attends to itself, which any choice of blocks keeps
+        order = torch.arange(tokens, device=like.device, dtype=torch.int32).flip(0)
+        q, sparsity = 2 * k, Sparsity(TokenOrder(order, _CHECKED_BLOCKS - 1), TIMED_DENSITY)
+    expected = (q.float() @ k.float().mT * 0.11).softmax(dim=3) @ v.float()
+    return kernel.attend(q, k, v, 0.11, sparsity), expected
+
+
+def check(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder | None) -> Verdict:
+    """Over every block, or over a quarter of them in `order`. The time includes measuring the error."""
+    sparsity = Sparsity(order, TIMED_DENSITY) if order else None
+
+    def measured() -> float:
+        sample = Sample(q, k, v, scale, 0)
+        return sample.error(sample.rows_of(kernel.attend(q, k, v, scale, sparsity)))
+
+    def trial() -> Trial:
+        if kernel.reference is None:
+            return Trial([_against_float32(kernel, q, order is not None)], measured, calls=3)
+        last = slice(-1, None), slice(-1, None)  # the head with the highest addresses
+        found = kernel.attend(q, k, v, scale, sparsity)[last].clone()
+        return Trial([(found, kernel.reference(q[last], k[last], v[last], scale, sparsity))], measured, calls=3)
+
+    bound = MAX_KERNEL_ERROR if kernel.reference else MAX_LOSSY_ERROR
+    case = q.shape, q.stride(), q.dtype, scale, order and order.free
+    path = f"{'sparse' if order else '8bit'}, {kernel.name}"
+    return self_check(path, trial, bound, q.device, case, device_only=False)
+
+
+def race(
+    kernels: list[Kernel], q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder | None
+) -> Iterator[tuple[Kernel, bool, Verdict]]:
+    """Each in each way that it can run, with whether that is the sparse one."""
+    for kernel in kernels:
+        if kernel.dense:
+            yield kernel, False, check(kernel, q, k, v, scale, None)
+        if kernel.sparse and order:
+            yield kernel, True, check(kernel, q, k, v, scale, order)

@@ -1,0 +1,49 @@
+"""Other projects' kernels, called as `lossy.Kernel.attend` is. They are imported only when they run."""
+
+from __future__ import annotations
+
+import importlib
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+
+from ...kernels.attention import BLOCK, Sparsity, head_groups
+
+_SOL_BLOCK = 64
+_SOL_GROUPS = 12  # it needs ordered copies of q, k and v, and gives a result of its own
+
+
+def kitchen_offers(operation: str, device: torch.device, *more: int) -> bool:
+    """The comfy-kitchen that ComfyUI 0.30 installs has neither operation."""
+    is_available = getattr(comfy_kitchen, f"{operation}_is_available", None)
+    return is_available is not None and is_available(device, *more)
+
+
+def kitchen_int8(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Sparsity | None) -> Tensor:
+    return comfy_kitchen.int8_attention(q, k, v, scale=scale)
+
+
+def kitchen_sol(q: Tensor, k: Tensor, v: Tensor, scale: float | None, sparsity: Sparsity | None) -> Tensor:
+    """In Dyno's order, so that its blocks too hold neighbours, and the condition tokens are one range."""
+    assert sparsity is not None
+    out, order = torch.empty_like(q), sparsity.order.tokens.long()
+    dense = [sparsity.order.free * BLOCK // _SOL_BLOCK, -(-len(order) // _SOL_BLOCK)]
+    for heads in head_groups(q, _SOL_GROUPS):
+        ordered = (x[heads].transpose(0, 1).index_select(0, order)[None] for x in (q, k, v))
+        found = comfy_kitchen.sol_attn(
+            *ordered, scale=scale, sink_blocks=dense, sink_q=dense, topk_ratio=sparsity.density
+        )
+        out[heads].transpose(0, 1).index_copy_(0, order, found[0])
+    return out
+
+
+def sage(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: object) -> Tensor:
+    from sageattention import sageattn
+
+    return sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=scale)
+
+
+def flash(module: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Sparsity | None) -> Tensor:
+    function = importlib.import_module(module).flash_attn_func
+    return function(*(x.transpose(1, 2) for x in (q, k, v)), softmax_scale=scale).transpose(1, 2)
