@@ -1,4 +1,4 @@
-"""Sets up ComfyUI and the pack, then samples the demo model with the Profiler. Takes the options of `dyno demo`."""
+"""Sets up ComfyUI and the pack, then profiles the demo model and speeds it up. Takes the options of `dyno demo`."""
 
 import subprocess
 import sys

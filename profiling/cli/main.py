@@ -27,6 +27,7 @@ from .workflow import read_workflow
 
 DEFAULT_SERVER = "http://127.0.0.1:8188"
 DEMO = Path(__file__).with_name("demo_prompt.json")
+DEMO_COMPARISON = Path(__file__).with_name("demo_comparison.json")
 
 
 def _write(job: runner.Job, report: Report, files: dict[str, Destination], streams: bool) -> None:
@@ -43,7 +44,7 @@ def _write(job: runner.Job, report: Report, files: dict[str, Destination], strea
             job.problems.append(str(problem))
 
 
-def _profile(job: runner.Job, files: dict[str, Destination]) -> int:
+def _profile(job: runner.Job, files: dict[str, Destination], summary: Callable[..., str] = text.summary) -> int:
     stops: list[None] = []
 
     async def run_until_stopped() -> None:
@@ -64,7 +65,7 @@ def _profile(job: runner.Job, files: dict[str, Destination]) -> int:
         _write(job, report, files, streams=True)
         table = sweep_table.as_text(report, job.variants) if len(job.variants) > 1 else None
         taken = any(destination.path is None for destination in files.values())
-        print(text.summary(report, table), file=sys.stderr if taken else sys.stdout)
+        print(summary(report, table), file=sys.stderr if taken else sys.stdout)
     if job.problems:
         raise UserError("\n".join(dict.fromkeys(job.problems)))
     return 0
@@ -88,10 +89,11 @@ def _demo(arguments: argparse.Namespace) -> int:
             base = arguments.folder.resolve()
             url = stack.enter_context(LocalServer(base, device_flags())).url
         address = parse_address(url, arguments.header)
-        _profile(runner.Job(read_workflow(DEMO), [address]), {})
+        _profile(runner.Job(read_workflow(DEMO), [address]), {}, text.demo_summary)
+        _profile(runner.Job(read_workflow(DEMO_COMPARISON), [address]), {}, text.demo_summary)
         workflow = PACK / "example_workflows" / "Demo.json"
         if arguments.server is None:
-            print(f"\nThe picture and the report are in {base / 'output'}")
+            print(f"\nThe pictures and the reports are in {base / 'output'}")
         if arguments.serve or arguments.server:
             print(f"Open {address.url} in a browser, drop {workflow} on the page, and press Run.", flush=True)
         else:
@@ -179,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dyno", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="sample the demo model with the Profiler")
+    demo = commands.add_parser("demo", help="profile the demo model, then speed it up")
     demo.add_argument("--server", metavar="URL", help="use this running server instead of starting one")
     demo.add_argument("--serve", action="store_true", help="keep the server running, for the browser")
     demo.add_argument("--folder", type=Path, default=Path("dyno-demo"), help="where the server keeps its files")

@@ -133,3 +133,13 @@ def summary(report: Report, sweep_table: str | None = None) -> str:
     else:
         runs = [_run(run, len(machines) > 1) for run in report["runs"]]
     return "\n\n".join(filter(None, ["\n".join(lines), *runs, *map(_result, report.get("results") or ())]))
+
+
+def demo_summary(report: Report, _: None) -> str:
+    """A finding's remedy is a change to the workflow or the model, and the demo's are fixed. Only Triton on a GPU is
+    the user's to put right."""
+    if results := report.get("results"):
+        return "\n" + _result(results[0] | {"label": "The same seed, with and without Dyno Speed Up"})
+    kept = {"reference_path"} if report["environment"]["device"].startswith("cuda") else set()
+    runs = [run | {"findings": [each for each in run["findings"] if each["id"] in kept]} for run in report["runs"]]
+    return summary(report | {"runs": runs})

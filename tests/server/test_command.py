@@ -46,7 +46,8 @@ def test_a_png_that_comfyui_wrote_runs_again(server, tmp_path):
 
 def test_the_demo(server):
     printed = dyno("demo", "--server", server.url)
-    assert "median step" in printed and "Demo.json" in printed
+    assert "median step" in printed and "Demo.json" in printed and "!" not in printed
+    assert 25 < float(re.search(r"Speed Up \(draft\) .*x +([\d.]+) dB", printed)[1]) < 99
 
 
 @pytest.mark.parametrize(
