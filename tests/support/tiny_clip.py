@@ -40,4 +40,5 @@ def write(folder, monkeypatch, family):
         path, {names[name]: weight for name, weight in weights.items()},
         lambda name, w: "Q8_0" if name.startswith(packed) and w.shape[-1] % 32 == 0 < w.ndim - 1 else "F32", label,
     )  # fmt: skip
+    dense["token_embd.weight"] = dense["token_embd.weight"].half().float()  # as the host holds a table, packed or not
     return path, encoders.save(folder / f"{family}.safetensors", {n: dense[names[n]] for n in weights}), kind
