@@ -128,7 +128,7 @@ def smallest(source: Source, request: Request) -> Plan:
     return plan
 
 
-def _costed(
+def costed(
     source: Source, name: str, options: list[Option], calibration: Calibration | None, sensitivity: float | None
 ) -> list[Option]:
     """The cost is the squared error that is expected in the model's output, from a sample of the layer's rows.
@@ -188,7 +188,7 @@ def make_plan(
         return plan
     options, sensitivities = {}, calibration.sensitivities() if calibration else {}
     for name in source.layers:
-        options[name] = _costed(
+        options[name] = costed(
             source, name, _options(source, request.format, name), calibration, sensitivities.get(name)
         )
         after_layer()

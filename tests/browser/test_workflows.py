@@ -3,8 +3,10 @@
 import copy
 import itertools
 import json
+import urllib.parse
 from importlib.resources import files
 
+import folder_paths
 import pytest
 from check_templates import export, what_runs
 from playwright.sync_api import expect
@@ -38,6 +40,19 @@ def test_the_examples_are_in_the_template_browser(server):
     assert sorted(server.get("/api/workflow_templates")["ComfyUI-Dyno"]) == sorted(
         p.stem for p in EXAMPLES.glob("*.json")
     )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
+def test_an_example_has_a_thumbnail_and_says_where_its_files_are(server, name):
+    assert server.raw(f"/api/workflow_templates/ComfyUI-Dyno/{urllib.parse.quote(name)}.jpg").startswith(b"\xff\xd8")
+    notes = str([each["widgets_values"] for each in example(name)["nodes"] if each["type"] == "Note"])
+    for each in example(name)["nodes"]:
+        chosen = [v for v in each.get("widgets_values") or () if str(v).endswith((".safetensors", ".gguf"))]
+        models = each["properties"].get("models", [])
+        assert [model["name"] for model in models] == chosen
+        for model in models:
+            assert model["directory"] in folder_paths.folder_names_and_paths and model["name"] in model["url"]
+            assert not model["name"].endswith(".gguf") or model["url"] in notes  # the frontend offers none of these
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
