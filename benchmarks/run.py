@@ -8,6 +8,7 @@
   vae         Dyno Fast VAE on the FLUX and Wan VAEs
   attention   one call of a video's attention on each 8-bit and sparse kernel, Dyno's and its peers'
   sparse      8bit and sparse attention in a video --model (wan, video or h3), at 480p and 720p
+  speedup     Dyno Speed Up on a --model, against stock and against levers wired by hand
   quantise    Dyno Quantize on a --model: time and main memory
   against     this checkout beside --other ones
   checkpoint  your own --file, on your own GPU
@@ -34,6 +35,7 @@ TITLES = {
     "klein9b": "FLUX.2 klein-9B",
     "qwen_image": "Qwen-Image",
     "wan": "Wan 14B, 480p, 81 frames",
+    "sdxl": "SDXL",
     "video": "HunyuanVideo-1.5",
     "h3": "MiniMax H3, 4 of its 50 blocks",
 }
@@ -49,6 +51,7 @@ def measure(arguments: argparse.Namespace) -> None:
     import formats
     import making
     import parts
+    import speed_up
     import whole_prompt
     from rig import Rig
 
@@ -61,6 +64,7 @@ def measure(arguments: argparse.Namespace) -> None:
     if arguments.part == "sparse":  # a step of a whole model at 720p would take a quarter of a minute
         models["wan"] = replace(models["wan"], settings=models["wan"].settings | {"num_layers": 8})
         models["video"] = replace(models["video"], settings=models["video"].settings | {"depth": 8})
+    models["sdxl"] = known.SDXL
     if arguments.tiny:
         picture = "flux" if arguments.part == "prompt" else "flux2"  # the first has the VAE's channels
         models = {
@@ -89,6 +93,8 @@ def measure(arguments: argparse.Namespace) -> None:
             attention.one_call(rig, arguments.tiny)
         elif part == "sparse":
             attention.steps(rig, name, arguments.tiny)
+        elif part == "speedup":
+            speed_up.speed_up(rig, name, arguments.card)
         elif part == "quantise":
             making.quantise(rig, name, arguments.card, arguments.tiny)
         elif part == "against":
@@ -125,6 +131,7 @@ def main() -> None:
             "vae",
             "attention",
             "sparse",
+            "speedup",
             "quantise",
             "against",
             "checkpoint",
@@ -137,7 +144,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
     parser.add_argument("--cards", type=int, nargs="+", default=[8, 12, 16], metavar="GIB", help="their sizes")
     parser.add_argument(
-        "--card", type=int, default=0, metavar="GIB", help="in prompt and quantise: a small card's size"
+        "--card", type=int, default=0, metavar="GIB", help="in prompt, speedup and quantise: a small card's size"
     )
     parser.add_argument("--only", nargs="+", default=[], help="in cards: dyno, uncompiled, stock, peer or other")
     parser.add_argument("--other", type=Path, nargs="+", default=[], metavar="DIR", help="other checkouts of Dyno")

@@ -177,6 +177,13 @@ TINY = {
 }  # fmt: skip
 
 
+SDXL = TINY["sdxl"].changed(
+    ((1, 4, 128, 128),), (1, 77, 2048), model_channels=320, num_res_blocks=[2, 2, 2], channel_mult=[1, 2, 4],
+    transformer_depth=[0, 0, 2, 2, 10, 10], transformer_depth_middle=10, context_dim=2048,
+    transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10],
+)  # fmt: skip
+
+
 def is_block_matrix(name: str, shape: Shape) -> bool:
     """The layers that published quantised files pack."""
     in_block = any(part in name for part in ("layers.", "refiner.", "blocks."))

@@ -97,7 +97,8 @@ function addCharts(node, { View, size }) {
 }
 
 function addStatusLines(node) {
-  addPanel(node, { makeView: () => new StatusView(), label: "status", height: 84, fixed: true, changed: refresh });
+  const height = node.comfyClass === "DynoSpeedUp" ? 260 : 84; // it has a line for each lever
+  addPanel(node, { makeView: () => new StatusView(), label: "status", height, fixed: true, changed: refresh });
   node.setSize([340, node.computeSize()[1]]);
 }
 

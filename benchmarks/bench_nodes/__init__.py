@@ -34,9 +34,9 @@ class BenchInputs:
         context, *latents = json.loads(shapes)
         parts = [torch.zeros(shape) for shape in latents]
         latent = parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
-        return [[torch.randn(context, generator=torch.Generator().manual_seed(0)), {"pooled_output": None}]], {
-            "samples": latent
-        }
+        pooled = torch.zeros(1, 1280) if latents[0][1] == 4 else None  # SDXL cannot do without
+        text = torch.randn(context, generator=torch.Generator().manual_seed(0))
+        return [[text, {"pooled_output": pooled}]], {"samples": latent}
 
 
 @_node({"model": "MODEL", "serial": "INT"}, "MODEL")

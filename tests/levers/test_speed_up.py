@@ -12,7 +12,6 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.host.journal import Journal
-from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
 from comfyui_dyno.nodes.levers.compile.speedup import Speedup, size_of
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache
@@ -29,22 +28,11 @@ RTX_20, RTX_30, RTX_40 = (7, 5), (8, 6), (8, 9)
 
 @pytest.fixture
 def card(monkeypatch):
-    """Its clock also times a stock layer and Dyno's. Compiling is only noted, unless a test takes that back."""
-    be, stock = cards.pretend(monkeypatch), {"ours": 2.0, "theirs": 3.0}
-    by_path = selfcheck.time_calls
-
-    def clock(call, device, **more):
-        if getattr(call.func, "__name__", "") == "run":
-            return by_path(call, device, **more)
-        return stock["theirs" if isinstance(call.func, torch.nn.Module) else "ours"]
-
-    monkeypatch.setattr(selfcheck, "time_calls", clock)
-    monkeypatch.setattr(eight_bit, "TOKENS", 16)
-    monkeypatch.setattr(choices, "runs_triton", lambda device: True)
-    monkeypatch.setattr(choices, "missing_for_triton", lambda: None)
+    """Compile and attention are left out, unless a test takes that back."""
+    be = cards.pretend_for_speed_up(monkeypatch)
     monkeypatch.setattr(choices, "regional", SimpleNamespace(KEY=regional.KEY, compiled=lambda model, _: model))
     monkeypatch.setattr(choices, "DynoAttention", SimpleNamespace(execute=lambda m, *_: SimpleNamespace(result=[m])))
-    return lambda capability: SimpleNamespace(stock=stock, **vars(be(capability)))
+    return be
 
 
 def sped_up(model, quality, **more):
@@ -79,6 +67,15 @@ def test_draft_adds_the_cache_and_levers_that_are_wired_are_kept(monkeypatch):
     assert said.count("has its own") == 2
     easy = EasyCacheNode.execute(dense_model(), 0.2, 0.15, 0.95, False).result[0]
     assert "Off: cache, because the workflow has its own" in sped_up(easy, "draft")[1]
+
+
+@pytest.mark.parametrize(("quality", "backend"), [("same", "auto"), ("close", "8bit"), ("draft", "sparse")])
+def test_lossy_attention_is_never_forced(card, monkeypatch, quality, backend):
+    card(RTX_20)
+    monkeypatch.setattr(choices, "DynoAttention", DynoAttention)
+    found, journal = observed(sped_up(dense_model(), quality)[0])
+    assert journal.settings["attention"]["backend"] == backend
+    assert relative_error(found, sample(dense_model())) < 1e-5  # the sequence is too short for it to pay
 
 
 @pytest.mark.parametrize(
@@ -167,9 +164,9 @@ def wrapped(model):
     ],
 )
 def test_a_stock_model_is_left_as_it_is_where_a_copy_would_not_pay(tmp_path, card, monkeypatch, case, why):
-    times, source = card(RTX_40), dense_model()
+    times, source = card(RTX_40).times, dense_model()
     if case == "slower":
-        times.stock["theirs"] = 1.0
+        times["stock"] = 1.0
     elif case == "no memory":
         monkeypatch.setattr(eight_bit, "_SPARE_BYTES", 1 << 60)
     elif case == "no triton":

@@ -14,6 +14,8 @@ from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.nodes.kernels import attention, dequantise, selfcheck
 from comfyui_dyno.nodes.kernels.backends import REFERENCE
 from comfyui_dyno.nodes.levers.attention import lossy
+from comfyui_dyno.nodes.levers.speed_up import choices
+from comfyui_dyno.nodes.making import eight_bit
 
 RIVALS = "fp8 (torch._scaled_mm)", "int8 (comfy-kitchen)"
 TIMES = {"exact (PyTorch)": 9.0, "exact (Triton)": 3.0, "fp16 (Triton)": 2.0, "fp8 (Triton)": 2.0, "int8 (Triton)": 2.5}
@@ -49,6 +51,26 @@ def pretend(monkeypatch):
         monkeypatch.setattr(cards, "capability", lambda device: capability)
         return SimpleNamespace(kernels=kernels, times=times)
 
+    return be
+
+
+def pretend_for_speed_up(monkeypatch):
+    """The same, with Triton installed, and a clock that also times a stock layer against Dyno's."""
+    be, by_path = pretend(monkeypatch), selfcheck.time_calls
+    times = be((0, 0)).times
+    times |= {"stock": 3.0, "ours": 2.0}
+
+    def clock(call, device, **more):
+        function = getattr(call, "func", None)
+        if isinstance(function, torch.nn.Module):
+            return times["stock"]
+        name = getattr(function, "__name__", None)
+        return by_path(call, device, **more) if name == "run" else times["ours"]
+
+    monkeypatch.setattr(selfcheck, "time_calls", clock)
+    monkeypatch.setattr(eight_bit, "TOKENS", 16)
+    monkeypatch.setattr(choices, "runs_triton", lambda device: True)
+    monkeypatch.setattr(choices, "missing_for_triton", lambda: None)
     return be
 
 

@@ -23,7 +23,7 @@ from ..compile.compiled_kind import CompileSettings
 from ..vae.fast_vae import fast_vae, is_supported
 
 QUALITIES = ("same", "close", "draft")
-_BACKENDS = {"same": "auto", "close": "auto", "draft": "auto"}
+_BACKENDS = {"same": "auto", "close": "8bit", "draft": "sparse"}
 _WIRED = "the workflow has its own, which is kept"
 
 
@@ -115,8 +115,14 @@ class Choices:
     def _attention(self, model: Any) -> Any:
         if not self._takes("attention", "same", _WIRED if _has(model, override.KEY) else None):
             return model
-        self._turn_on("attention", "The back ends are raced on each shape, ComfyUI's own among them.")
-        return DynoAttention.execute(model, _BACKENDS[self.quality]).result[0]
+        if (backend := _BACKENDS[self.quality]) != "auto" and (why := _why_no_triton(model.load_device)):
+            self._leave_off(f"{backend} attention", why)
+            backend = "auto"
+        if backend == "auto":
+            self._turn_on("attention", "The exact back ends are raced on each shape, ComfyUI's own among them.")
+        else:
+            self._turn_on(f"{backend} attention", "It runs on long sequences where it is quicker than any exact one.")
+        return DynoAttention.execute(model, backend).result[0]
 
     def _cache(self, model: Any) -> Any:
         is_cached = _has(model, cache.KEY) or "easycache" in model.model_options["transformer_options"]
