@@ -22,6 +22,8 @@ from .measuring.inspect.nodes import DynoCapture, DynoLayerBench, DynoReplay
 from .measuring.profiler.node_clock import PromptEvents
 from .measuring.profiler.nodes import DynoProfiler, DynoReport
 from .measuring.remeasure import forget_change_markers
+from .measuring.tuning.node import DynoTuneTrial
+from .measuring.tuning.routes import add_routes
 
 NODES = [
     DynoSpeedUp,
@@ -43,6 +45,7 @@ NODES = [
     DynoReplay,
     DynoCompare,
     DynoTune,
+    DynoTuneTrial,
     DynoPreset,
     DynoDoctor,
     DynoDemoModel,
@@ -56,6 +59,7 @@ class DynoExtension(ComfyExtension):
             server.PromptServer, "instance", None
         ):  # there is none when nodes are loaded by a script
             instance.add_on_prompt_handler(forget_change_markers)
+            add_routes(instance)
             keep_verdicts_in(Store(Path(folder_paths.get_system_user_directory("dyno"), "verdicts")))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -6,6 +6,8 @@ import { StatusView } from "./charts/status_view.js";
 import { addPanel, hasPanel, replaceOldFrames, viewsOf } from "./panel_widget.js";
 import { followPrompts, live, offer, outputUrl, showing } from "./prompts.js";
 import { STORAGE_KEY, adoptOlderRecords, drop, edit, read, recordOf } from "./run_store.js";
+import { tuneWorkflow } from "./tuning_dialog.js";
+import { speedUpWorkflow } from "./workflow_edits.js";
 
 const CHARTS = {
   DynoProfiler: { View: ProfileView, size: [520, 640] },
@@ -102,8 +104,16 @@ function addStatusLines(node) {
   node.setSize([340, node.computeSize()[1]]);
 }
 
+const COMMANDS = [
+  { id: "Dyno.SpeedUp", label: "Speed up this workflow", icon: "pi pi-bolt", function: speedUpWorkflow },
+  { id: "Dyno.Tune", label: "Tune this workflow", icon: "pi pi-sliders-h", function: tuneWorkflow },
+];
+
 app.registerExtension({
   name: "Dyno",
+  commands: COMMANDS,
+  menuCommands: [{ path: ["Dyno"], commands: COMMANDS.map(({ id }) => id) }],
+  getCanvasMenuItems: () => [null, ...COMMANDS.map((command) => ({ content: command.label, callback: () => void command.function() }))],
   setup() {
     followPrompts(() => places().size > 0, refresh);
     window.addEventListener("storage", ({ key }) => key === STORAGE_KEY && refresh());

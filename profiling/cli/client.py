@@ -47,6 +47,12 @@ class Client:
     async def unload(self) -> None:
         await self._http.tell("/free", {"unload_models": True, "free_memory": True})
 
+    async def forget_prompt(self, prompt_id: str) -> None:
+        await self._http.tell("/history", {"delete": [prompt_id]})
+
+    async def forget_references(self, session: str) -> None:
+        await self._http.tell("/dyno/tuning/forget", {"session": session})
+
     async def _cancel(self, prompt_id: str, sending: asyncio.Future[Any]) -> None:
         """This prompt alone, whether it is waiting, running or still on its way."""
 

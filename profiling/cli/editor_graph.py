@@ -18,7 +18,7 @@ from .text import warn
 
 MUTED, BYPASSED = 2, 4
 MOST_NODES, DEEPEST = 100_000, 32
-_INPUTS, _OUTPUTS = "-10", "-20"  # the ids of a subgraph's two sides
+INPUTS, OUTPUTS = "-10", "-20"  # the ids of a subgraph's two sides
 _EDITORS_OWN = ("Note", "MarkdownNote", "Reroute", "PrimitiveNode", "SetNode", "GetNode")
 _EXPORT = "Open the workflow in ComfyUI, and choose File > Export (API)."
 
@@ -40,7 +40,7 @@ class Link(NamedTuple):
 Source = list[Any] | Value | None  # a link as the server takes it, a value, or nothing
 
 
-def _link(saved: Any) -> tuple[Any, Link]:
+def read_link(saved: Any) -> tuple[Any, Link]:
     keys = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
     fields = [saved[key] for key in keys] if isinstance(saved, dict) else saved
     number, origin, origin_slot, target, target_slot = fields[:5]
@@ -61,13 +61,13 @@ class Graph:
         library.count += len(saved["nodes"])
         if self.depth > DEEPEST or library.count > MOST_NODES:
             raise UserError(f"The workflow has over {MOST_NODES} nodes, or subgraphs over {DEEPEST} deep.")
-        self.links = dict(map(_link, filter(None, saved.get("links") or ())))
+        self.links = dict(map(read_link, filter(None, saved.get("links") or ())))
         self.nodes = {str(node["id"]): Node(node, self) for node in saved["nodes"]}
 
     def follow(self, link: Link | None, kind: Any) -> Source:
         if link is None:
             return None
-        if link.origin == _INPUTS and self.host:
+        if link.origin == INPUTS and self.host:
             return self.host.passed_in(link.origin_slot)
         origin = self.nodes.get(link.origin)
         return origin.output(link.origin_slot, kind) if origin else None
@@ -103,7 +103,7 @@ class Node:
         if self.mode == BYPASSED:
             return self._passed_through(slot, kind)
         if self.inner:
-            ends = (link for link in self.inner.links.values() if link[2:] == (_OUTPUTS, slot))
+            ends = (link for link in self.inner.links.values() if link[2:] == (OUTPUTS, slot))
             return self.inner.follow(next(ends, None), kind)
         if self.type == "GetNode":
             return self._setter().output(0, kind)
@@ -146,7 +146,7 @@ class Node:
         assert self.inner
         for node in self.inner.nodes.values():
             for name, socket in node.sockets.items():
-                if (link := self.inner.links.get(socket.get("link"))) and link[:2] == (_INPUTS, slot):
+                if (link := self.inner.links.get(socket.get("link"))) and link[:2] == (INPUTS, slot):
                     yield node, name
 
     def widget(self, name: str) -> Value | None:
@@ -154,20 +154,28 @@ class Node:
             return self._promoted.get(name)
         return Value(self._widgets[0][name][1]) if name in self._widgets[0] else None
 
-    @cached_property
-    def _promoted(self) -> dict[str, Value]:
-        """The widgets that a subgraph's node shows for its inputs."""
+    def _inner_widgets(self) -> dict[str, Value]:
         assert self.inner
         shown: dict[str, Value] = {}
         for slot, input in enumerate(self.inner.saved.get("inputs") or ()):
             if inner := next(filter(None, (node.widget(name) for node, name in self._targets(slot))), None):
                 shown[input["name"]] = inner
-        saved = self.saved.get("widgets_values") or []
-        proxies = (self.saved.get("properties") or {}).get("proxyWidgets")
-        names = [name if str(node) == "-1" else None for node, name, *_ in proxies] if proxies else list(shown)
-        return shown | {
-            name: Value(v) for name, v in zip(names, saved, strict=False) if name in shown and v is not None
-        }
+        return shown
+
+    def promoted_names(self) -> list[Any]:
+        """The input that each of a subgraph node's saved values is for."""
+        if proxies := (self.saved.get("properties") or {}).get("proxyWidgets"):
+            return [name if str(node) == "-1" else None for node, name, *_ in proxies]
+        return list(self._inner_widgets())
+
+    @cached_property
+    def _promoted(self) -> dict[str, Value]:
+        """The widgets that a subgraph's node shows for its inputs."""
+        shown, saved = (
+            self._inner_widgets(),
+            zip(self.promoted_names(), self.saved.get("widgets_values") or [], strict=False),
+        )
+        return shown | {name: Value(v) for name, v in saved if name in shown and v is not None}
 
     def passed_in(self, slot: int) -> Source:
         assert self.inner
@@ -190,7 +198,7 @@ class Node:
             if any(value not in (None, "", "image") for value in left_over):
                 warn(f"{name} was saved with more values than it has inputs. If they matter: {_EXPORT}")
 
-    def as_prompt(self) -> dict[str, Any]:
+    def as_prompt(self, strict: bool) -> dict[str, Any]:
         values = self._widgets[0]
         inputs = {name: widgets.as_sent(*widget) for name, widget in values.items()}
         if self.type == "CustomCombo":  # its index and its options are widgets that the editor adds
@@ -204,7 +212,7 @@ class Node:
                     inputs[name] = widgets.wrapped(value)
                 case list(link):
                     inputs[name] = link
-        if self.declared:
+        if self.declared and strict:
             self._check(inputs)
         title = self.saved.get("title") or (self.declared or {}).get("display_name") or self.type
         return {"inputs": inputs, "class_type": self.type, "_meta": {"title": title}}
@@ -224,19 +232,23 @@ class Library:
     count: int = 0
 
 
-def _subgraphs(saved: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def subgraphs_of(saved: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for subgraph in (saved.get("definitions") or {}).get("subgraphs") or ():
         yield subgraph
-        yield from _subgraphs(subgraph)
+        yield from subgraphs_of(subgraph)
 
 
-def to_prompt(saved: dict[str, Any], node_types: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def read_graph(saved: dict[str, Any], node_types: dict[str, Any]) -> Graph:
+    return Graph(saved, Library(node_types, {subgraph["id"]: subgraph for subgraph in subgraphs_of(saved)}))
+
+
+def to_prompt(saved: dict[str, Any], node_types: dict[str, Any], strict: bool = True) -> dict[str, dict[str, Any]]:
+    """Unless it is strict, only the links can be trusted."""
     try:
-        root = Graph(saved, Library(node_types, {subgraph["id"]: subgraph for subgraph in _subgraphs(saved)}))
-        nodes = [node for node in root.active() if not node.is_decoration]
-        if group := next((node for node in nodes if node.type.startswith(("workflow>", "workflow/"))), None):
+        nodes = [node for node in read_graph(saved, node_types).active() if not node.is_decoration]
+        if strict and (group := next((n for n in nodes if n.type.startswith(("workflow>", "workflow/"))), None)):
             raise UserError(f"Node {group.id} is a group node, which only the editor can unpack. {_EXPORT}")
-        return {node.id: node.as_prompt() for node in nodes}
+        return {node.id: node.as_prompt(strict) for node in nodes}
     except RecursionError:
         raise UserError("The workflow's links go round in a circle. Mend it in the editor.") from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as fault:

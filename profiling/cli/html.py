@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 from ..report import Report, to_json
 
@@ -14,9 +15,8 @@ _PAGE = """<!doctype html>
 <style>:root{{color-scheme:light dark}} body{{max-width:900px;margin:2em auto;padding:0 1em}}</style>
 <body><script type="application/json" id="report">{report}</script>
 <script type="module">{code}
-const view = new ProfileView({{}});
-document.body.append(view.root);
-view.show([{{ key: "report", report: JSON.parse(document.getElementById("report").textContent) }}]);
+const report = JSON.parse(document.getElementById("report").textContent);
+{start}
 </script></body></html>
 """
 
@@ -31,7 +31,16 @@ def _modules(name: str, found: dict[str, str]) -> dict[str, str]:
     return found
 
 
-def page(report: Report) -> str:
-    sources = _modules("profile_view.js", {}).values()
+def _page(module: str, start: str, report: dict[str, Any]) -> str:
+    sources = _modules(module, {}).values()
     code = re.sub(r"^import .*;\n|^export ", "", "\n".join(sources), flags=re.MULTILINE)
-    return _PAGE.format(report=to_json(report).replace("<", "\\u003c"), code=code)
+    return _PAGE.format(report=to_json(report).replace("<", "\\u003c"), code=code, start=start)
+
+
+def page(report: Report) -> str:
+    start = 'const view = new ProfileView({}); document.body.append(view.root); view.show([{ key: "report", report }]);'
+    return _page("profile_view.js", start, report)
+
+
+def tuning_page(outcome: dict[str, Any]) -> str:
+    return _page("tuning_view.js", "document.body.append(tuningPage(report));", outcome)

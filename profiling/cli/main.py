@@ -10,14 +10,16 @@ import io
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..difference import MARGIN
 from ..report import Report, to_json
-from . import compare, destinations, doctor, gates, html, quantise, runner, signals, sweep_table, text
+from ..tuning.levers import LEVERS
+from ..tuning.limits import Limits
+from . import compare, destinations, doctor, gates, html, quantise, runner, signals, sweep_table, text, tune
 from .address import parse_address, without_secrets
 from .destinations import Destination
 from .errors import UserError, unforeseen
@@ -28,6 +30,7 @@ from .workflow import read_workflow
 DEFAULT_SERVER = "http://127.0.0.1:8188"
 DEMO = Path(__file__).with_name("demo_prompt.json")
 DEMO_COMPARISON = Path(__file__).with_name("demo_comparison.json")
+_CANCELLED = "Cancelled. Other people's prompts were left alone."
 
 
 def _write(job: runner.Job, report: Report, files: dict[str, Destination], streams: bool) -> None:
@@ -44,21 +47,22 @@ def _write(job: runner.Job, report: Report, files: dict[str, Destination], strea
             job.problems.append(str(problem))
 
 
+async def _ends_unstopped(work: Coroutine[Any, Any, None], stops: list[None]) -> bool:
+    running = asyncio.ensure_future(work)
+    while not running.done() and not stops:
+        await asyncio.wait([running], timeout=0.1)
+    was_stopped = running.cancel()
+    with suppress(asyncio.CancelledError):
+        await running
+    return not was_stopped
+
+
 def _profile(job: runner.Job, files: dict[str, Destination], summary: Callable[..., str] = text.summary) -> int:
     stops: list[None] = []
-
-    async def run_until_stopped() -> None:
-        running = asyncio.ensure_future(runner.run(job))
-        while not running.done() and not stops:
-            await asyncio.wait([running], timeout=0.1)
-        if running.cancel():
-            job.problems.append("Cancelled. Other people's prompts were left alone.")
-        with suppress(asyncio.CancelledError):
-            await running
-
     # A second signal, which a shell or a CI job often sends, must not cut short the cancelling or the files.
     with signals.on_stop(lambda: stops.append(None)):
-        asyncio.run(run_until_stopped())
+        if not asyncio.run(_ends_unstopped(runner.run(job), stops)):
+            job.problems.insert(0, _CANCELLED)
         if job.runs:
             _write(job, report := job.report(), files, streams=False)
     if job.runs:
@@ -132,6 +136,31 @@ def _quantize(arguments: argparse.Namespace) -> int:
     quantise.check_out(job, path)
     asyncio.run(quantise.run(job))
     return 0
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    servers = [parse_address(url, arguments.header) for url in arguments.server or [DEFAULT_SERVER]]
+    path, stops = arguments.workflow, list[None]()
+    limits = Limits(arguments.min_psnr, arguments.max_lpips, arguments.max_memory, arguments.budget)
+    workflow, files = read_workflow(path), tune.check_files(path, arguments.out, arguments.html)
+    job = tune.Job(path, workflow, servers, limits, arguments.without, files)
+    with signals.on_stop(lambda: stops.append(None)):
+        if not asyncio.run(_ends_unstopped(tune.run(job), stops)):
+            raise UserError(_CANCELLED)
+    return 0
+
+
+def _positive(value: str) -> float:
+    with suppress(ValueError):
+        if 0 < (number := float(value)) < math.inf:
+            return number
+    raise argparse.ArgumentTypeError(f"write {value} as a plain number above 0")
+
+
+def _levers(value: str) -> list[str]:
+    if unknown := set(names := [name.strip() for name in value.split(",")]) - set(LEVERS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)} is not one of {', '.join(LEVERS)}")
+    return names
 
 
 def _gibibytes(value: str) -> float:
@@ -219,6 +248,25 @@ def _parser() -> argparse.ArgumentParser:
     pair.add_argument("--min-psnr", type=_decibels, metavar="DB", help="exit 1 if a picture or video is less alike")
     pair.add_argument("--fail-noisy", action="store_true", help="exit 3, not 0, where it is too noisy to tell")
     pair.set_defaults(command=_compare)
+
+    search = commands.add_parser("tune", help="find a workflow's quickest settings that keep its outputs")
+    search.add_argument("workflow", type=Path, help="as the editor saves or exports it, or a PNG that ComfyUI wrote")
+    search.add_argument(
+        "--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to share the runs"
+    )
+    _add_header(search)
+    search.add_argument("--out", metavar="FILE", help="the tuned workflow; default NAME.tuned.json beside yours")
+    search.add_argument("--html", metavar="FILE", help="the page; default beside the tuned workflow")
+    search.add_argument(
+        "--min-psnr", type=_decibels, default=Limits.min_psnr, metavar="DB", help="of every output; default %(default)g"
+    )
+    search.add_argument("--max-lpips", type=_positive, metavar="X", help="of pictures; the server needs lpips")
+    search.add_argument("--max-memory", type=_positive, metavar="GIB", help="the prompt's peak")
+    search.add_argument("--budget", type=_positive, metavar="SECONDS", help="for the whole search; default no limit")
+    search.add_argument(
+        "--without", type=_levers, action="extend", default=[], metavar="LEVERS", help=f"any of {','.join(LEVERS)}"
+    )
+    search.set_defaults(command=_tune)
 
     make = commands.add_parser("quantize", help="make a quantised file of a model")
     make.add_argument("model", metavar="MODEL", help="a file in the server's diffusion_models or checkpoints")

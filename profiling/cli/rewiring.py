@@ -9,10 +9,10 @@ from .errors import UserError
 from .workflow import Workflow
 
 Link = list[Any]  # a node's id, and which of its outputs
-_SEEDS = ("seed", "noise_seed")
+SEEDS = ("seed", "noise_seed")
 
 
-def _is_link(value: Any) -> bool:
+def is_link(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
@@ -25,7 +25,7 @@ def loader_of(prompt: Workflow, node_types: dict[str, Any], file: str) -> Link:
     models = {
         i: _gives(node, node_types).index("MODEL") for i, node in prompt.items() if "MODEL" in _gives(node, node_types)
     }
-    loaders = [i for i in models if not any(_is_link(v) and v[0] in models for v in prompt[i]["inputs"].values())]
+    loaders = [i for i in models if not any(is_link(v) and v[0] in models for v in prompt[i]["inputs"].values())]
     name = PureWindowsPath(file).name  # it splits at either slash
 
     def names_it(node: str) -> bool:
@@ -48,18 +48,17 @@ def reseeded(prompt: Workflow, by: int) -> Workflow:
         return ((seed if isinstance(seed, int) else 0) + by) % 2**31
 
     return {
-        i: n | {"inputs": {k: moved(v) if k in _SEEDS else v for k, v in n["inputs"].items()}}
-        for i, n in prompt.items()
+        i: n | {"inputs": {k: moved(v) if k in SEEDS else v for k, v in n["inputs"].items()}} for i, n in prompt.items()
     }
 
 
 def previewed(prompt: Workflow, node_types: dict[str, Any]) -> Workflow:
     """Its pictures and frames go to the server's temporary folder. Where it has none, it ends at its latents."""
-    used = {value[0] for node in prompt.values() for value in node["inputs"].values() if _is_link(value)}
+    used = {value[0] for node in prompt.values() for value in node["inputs"].values() if is_link(value)}
     ends = {i for i, node in prompt.items() if node_types[node["class_type"]].get("output_node") and i not in used}
     framing = [n for i, n in prompt.items() if i in ends or "VIDEO" in _gives(n, node_types)]
     previews = [
-        ("PreviewImage", {"images": n["inputs"]["images"]}) for n in framing if _is_link(n["inputs"].get("images"))
+        ("PreviewImage", {"images": n["inputs"]["images"]}) for n in framing if is_link(n["inputs"].get("images"))
     ]
     samplers = [
         i

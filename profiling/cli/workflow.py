@@ -16,16 +16,19 @@ PROFILER = "DynoProfiler"
 Workflow = dict[str, Any]
 
 
-def _is_editors(content: Any) -> bool:
+def is_editors(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(content.get("nodes"), list)
 
 
 def read_workflow(path: Path) -> Workflow:
     """One that the editor saved stays as it is, until `as_prompt` has a server's node types to read it by."""
-    content = read_json(path)
+    return checked_workflow(read_json(path), path)
+
+
+def checked_workflow(content: Any, path: Path | str) -> Workflow:
     if isinstance(content, dict) and isinstance(content.get("prompt"), dict) and "class_type" not in content["prompt"]:
         content = content["prompt"]
-    if _is_editors(content):
+    if is_editors(content):
         if not content["nodes"]:
             raise UserError(f"{path} has no nodes. Save the workflow again.")
         return content
@@ -45,7 +48,7 @@ def read_workflow(path: Path) -> Workflow:
 
 
 def as_prompt(workflow: Workflow, node_types: dict[str, Any], url: str) -> Workflow:
-    prompt = to_prompt(workflow, node_types) if _is_editors(workflow) else workflow
+    prompt = to_prompt(workflow, node_types) if is_editors(workflow) else workflow
     if missing := sorted(({node["class_type"] for node in prompt.values()} | {PROFILER}) - node_types.keys()):
         pack = "ComfyUI-Dyno" if all(name.startswith("Dyno") for name in missing) else "the pack that has it"
         raise UserError(f"The server at {url} has no node {', '.join(missing)}. Install {pack}, and restart it.")

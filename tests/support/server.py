@@ -10,6 +10,7 @@ import urllib.request
 
 import torch
 from PIL import Image
+from stand_in_switch import SWITCH
 
 from comfyui_dyno.profiling.cli.local_server import LocalServer
 from comfyui_dyno.profiling.cli.main import DEMO
@@ -106,6 +107,7 @@ class Server(LocalServer):
     def __init__(self, base, *flags):
         (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
         (base / "custom_nodes" / "helpers.py").write_text(HELPERS)
+        (base / "custom_nodes" / "stand_in_switch.py").write_text(SWITCH)
         if not importlib.util.find_spec("comfyui_frontend_package"):
             flags = (*flags, "--front-end-root", str(base))
         device = [] if torch.cuda.is_available() else ["--cpu"]

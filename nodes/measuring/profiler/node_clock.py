@@ -22,6 +22,7 @@ from ....profiling.memory import Peak
 from ....profiling.prompt_marker import MARKER
 from ....profiling.recorder import timestamp
 from ....profiling.timers import synchronise
+from ....profiling.tuning.trial_prompt import TRIAL
 from .prompt_report import save_unsampled
 
 PROFILER = "DynoProfiler"
@@ -141,7 +142,7 @@ class PromptEvents(Caching.CacheProvider):
         graph = progress.get_progress_state().dynprompt
         nodes = [graph.get_node(node_id) for node_id in graph.all_node_ids()]
         marked = any(MARKER in node.get("inputs", ()) for node in nodes)
-        if marked or any(node.get("class_type") == PROFILER for node in nodes):
+        if marked or any(node.get("class_type") in (PROFILER, TRIAL) for node in nodes):
             NodeClock.current = clock = NodeClock(prompt_id, graph, started)
             progress.add_progress_handler(clock)
             if marked:

@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from comfy_api.latest import io
+
+from ....profiling.tuning.limits import IDENTICAL_DB
+from ....profiling.tuning.trial_prompt import MOST_OUTPUTS, NO_REFERENCE, TRIAL
+from ..profiler.node_clock import NodeClock
+from . import references
+from .previews import previews_of
+from .signals import NO_LPIPS, has_lpips, signals_of, worst_lpips, worst_psnr
+
+
+def _cost() -> dict[str, Any]:
+    """Of the prompt so far. It is taken first, so that comparing is no part of it."""
+    if (clock := NodeClock.current) is None:
+        raise RuntimeError("This ComfyUI does not tell Dyno when nodes run. Update ComfyUI-Dyno.")
+    ms: dict[str, float] = defaultdict(float)
+    for node, spent in clock.times.items():
+        ms[clock.graph.get_real_node_id(node)] += spent  # a loop's nodes count for the one that made them
+    peak = clock.peak.highest
+    return {"ms": dict(ms), "peak_bytes": peak["device_bytes"] or peak["process_bytes"]}
+
+
+class DynoTuneTrial(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        output = io.AnyType.Input("output", tooltip="Pictures, masks, a video, sound or a latent.")
+        outputs = io.Autogrow.TemplatePrefix(output, "output", min=1, max=MOST_OUTPUTS)
+        return io.Schema(
+            node_id=TRIAL,
+            display_name="Dyno Tune Trial",
+            category="Dyno",
+            description="For dyno tune. It stands in for a workflow's saving nodes, and compares what they would get.",
+            inputs=[
+                io.Autogrow.Input("outputs", outputs, tooltip=output.tooltip),
+                io.String.Input("reference", tooltip="Names the tuning and the seed."),
+                io.Boolean.Input("original", tooltip="Keeps the outputs as the reference, if there is none yet."),
+                io.Boolean.Input("lpips", tooltip="Measures LPIPS too."),
+                io.Boolean.Input("previews", tooltip="Sends samples of the outputs back."),
+            ],
+            is_input_list=True,
+            is_output_node=True,
+            is_dev_only=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, lpips: list[bool], outputs: Any = None) -> bool | str:
+        return not lpips[0] or has_lpips() or NO_LPIPS
+
+    @classmethod
+    def execute(
+        cls, outputs: dict[str, list[Any]], reference: list[str], original: list[bool], lpips: list[bool],
+        previews: list[bool],
+    ) -> io.NodeOutput:  # fmt: skip
+        cost, path = _cost(), references.path_of(reference[0])
+        signals = [signal for values in outputs.values() for value in values for signal in signals_of(value)]
+        if not signals:
+            raise ValueError("The workflow's outputs are empty.")
+        if not path.exists():
+            if not original[0]:
+                raise FileNotFoundError(NO_REFERENCE)
+            references.save(path, [signal.values for signal in signals])
+        if len(expected := references.load(path)) != len(signals):
+            raise ValueError(f"There are {len(signals)} outputs, and the original has {len(expected)}.")
+        pairs = list(zip(signals, expected, strict=True))
+        found: dict[str, Any] = {"psnr": min(IDENTICAL_DB, *(worst_psnr(*pair) for pair in pairs)), "lpips": None}
+        if lpips[0]:
+            if not (pictures := [(ours.values, theirs) for ours, theirs in pairs if ours.kind == "pictures"]):
+                raise ValueError("LPIPS is for pictures, and this workflow makes none. Leave that limit out.")
+            found["lpips"] = max(worst_lpips(*pair) for pair in pictures)
+        found["previews"] = previews_of(signals) if previews[0] else []
+        return io.NodeOutput(ui={"dyno_trial": [cost | found]})

@@ -1,0 +1,107 @@
+"""What "Speed up this workflow" and "Tune this workflow" ask for. They take workflows and limits, and nothing else."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from ....profiling.cli.errors import UserError, unforeseen
+from ....profiling.cli.workflow import as_prompt, checked_workflow, is_editors
+from ....profiling.tuning.limits import Limits
+from ....profiling.tuning.speed_up import sped_up
+from ....profiling.tuning.tuner import Tuner
+from ...host.own_queue import node_types
+from . import references
+from .job import Job
+from .signals import NO_LPIPS, has_lpips
+
+_LIMITS = {field.name for field in dataclasses.fields(Limits)}
+
+
+async def _body(request: web.Request, *keys: str) -> dict[str, Any]:
+    try:
+        body = await request.json()
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict) or body.keys() - set(keys):
+        raise UserError(f"Send a JSON object with nothing but {', '.join(keys)}.")
+    return body
+
+
+def _limits(given: Any) -> Limits:
+    if not isinstance(given, dict) or given.keys() - _LIMITS:
+        raise UserError(f"The limits are {', '.join(sorted(_LIMITS))}.")
+    for name, value in given.items():
+        if type(value) not in (int, float) or not (0 < value < math.inf or (name, value) == ("min_psnr", 0)):
+            raise UserError(f"The limit {name} must be a number above 0.")
+    if "max_lpips" in given and not has_lpips():
+        raise UserError(NO_LPIPS)
+    return Limits(**given)
+
+
+class _Routes:
+    def __init__(self, instance: Any) -> None:
+        self.instance = instance
+        self.job: Job | None = None  # the last one. Two at once would spoil each other's times
+
+    async def speed_up(self, request: web.Request) -> Any:
+        workflow = checked_workflow((await _body(request, "workflow")).get("workflow"), "This workflow")
+        if not is_editors(workflow):
+            raise UserError("Send the workflow as the editor saves it.")
+        return {"workflow": await asyncio.to_thread(sped_up, workflow, await node_types(self.instance, request))}
+
+    async def start(self, request: web.Request) -> Any:
+        """`prompt` is the editor's own export of the workflow, which knows other packs' widgets."""
+        body, types = await _body(request, "workflow", "prompt", "limits"), await node_types(self.instance, request)
+        limits, workflow = _limits(body.get("limits", {})), checked_workflow(body.get("workflow"), "This workflow")
+        exported = body.get("prompt", workflow) if is_editors(workflow) else workflow
+        prompt = as_prompt(checked_workflow(exported, "This workflow"), types, request.host)
+        tuner = await asyncio.to_thread(Tuner, workflow, prompt, types, limits)
+        if self.job and not self.job.task.done():
+            raise UserError("Another tuning is running on this server. Wait for it, or cancel its prompt in the queue.")
+        self.job = Job(self.instance, tuner, self.job)
+        return {"id": self.job.id}
+
+    def _named(self, request: web.Request) -> Job:
+        if self.job is None or self.job.id != request.match_info["id"]:
+            raise UserError("The server no longer has this tuning: it was restarted, or has begun another.")
+        return self.job
+
+    async def progress(self, request: web.Request) -> Any:
+        return self._named(request).describe()
+
+    async def cancel(self, request: web.Request) -> Any:
+        job = self._named(request)
+        job.task.cancel()
+        await asyncio.wait([job.task])
+        return job.describe()
+
+    async def forget(self, request: web.Request) -> Any:
+        await asyncio.to_thread(references.forget, (await _body(request, "session")).get("session"))
+        return {}
+
+
+def _answering(handle: Callable[[web.Request], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def answer(request: web.Request) -> web.Response:
+        try:
+            return web.json_response(await handle(request))
+        except UserError as problem:
+            return web.json_response({"problem": str(problem)}, status=400)
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as fault:
+            return web.json_response({"problem": unforeseen(fault)}, status=400)
+
+    return answer
+
+
+def add_routes(instance: Any) -> None:
+    routes = _Routes(instance)
+    instance.routes.post("/dyno/speed_up")(_answering(routes.speed_up))
+    instance.routes.post("/dyno/tuning")(_answering(routes.start))
+    instance.routes.post("/dyno/tuning/forget")(_answering(routes.forget))
+    instance.routes.get("/dyno/tuning/{id}")(_answering(routes.progress))
+    instance.routes.post("/dyno/tuning/{id}/cancel")(_answering(routes.cancel))

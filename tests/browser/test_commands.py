@@ -1,0 +1,74 @@
+"""The menu's two commands, in the real frontend."""
+
+import pytest
+import tune_templates
+from playwright.sync_api import expect
+
+from support.browser import assert_readable, example
+
+pytestmark = pytest.mark.browser
+
+
+def kinds(prompt):
+    return [node["class_type"] for node in prompt.values()]
+
+
+def speed_up(editor):
+    editor.js("() => app.extensionManager.command.execute('Dyno.SpeedUp')")
+    editor.settle()
+    editor.note_changes()
+
+
+def undo(editor):
+    editor.js("() => app.extensionManager.command.execute('Comfy.Undo')")
+
+
+@pytest.mark.parametrize(("name", "models"), [("video_wan2_2_14B_t2v", 2), ("sdxl_simple_example", 2)])
+def test_speed_up_goes_after_each_models_last_patch_and_one_undo_takes_it_out(editor, name, models):
+    editor.open(tune_templates.read(name))
+    before = editor.exported()
+    speed_up(editor)
+    after = editor.exported()
+    assert kinds(after).count("DynoSpeedUp") == models and len(after) == len(before) + models
+    for node_id, node in before.items():
+        for input, value in node["inputs"].items():
+            now = after[node_id]["inputs"][input]
+            if now != value or (input == "model" and node["class_type"].startswith("KSampler")):
+                assert ["model", "vae", "clip"][now[1]] == input and after[now[0]]["inputs"][input] == value
+
+    speed_up(editor)
+    expect(editor.page.get_by_text("already passes through").last).to_be_visible()
+    undo(editor)
+    assert editor.exported() == before
+
+
+def test_tuning_shows_progress_is_cancelled_goes_on_and_is_applied(editor):
+    editor.open(example("Demo"))
+    editor.set("KSampler", steps=3, denoise=0.05)  # every seed is then well clear of the floor, so few are needed
+    speed_up(editor)
+    editor.set("DynoSpeedUp", quality="draft")  # which leaves only the steps to search
+    before, dialog = editor.exported(), editor.page.get_by_role("dialog", name="Tune this workflow")
+
+    def press(name):
+        dialog.get_by_role("button", name=name).click()
+
+    editor.command("Dyno.Tune")
+    dialog.get_by_label("Lowest PSNR").fill("1")
+    press("Start")
+    expect(dialog.get_by_role("cell", name="original")).to_be_visible()
+    press("Cancel")
+    expect(dialog.get_by_role("alert")).to_contain_text("Cancelled")
+    editor.server.until(lambda: not any(editor.server.get("/queue").values()))
+
+    expect(dialog.get_by_label("Lowest PSNR")).to_have_value("1")
+    press("Start")
+    expect(dialog.locator(".dyno-conclusion")).to_contain_text("Best: 1 step.")
+    assert dialog.locator("img").evaluate_all("all => all.map(img => img.naturalWidth)") == [128, 128]
+    assert_readable(dialog.locator(".dyno"))
+    assert editor.exported() == before
+    press("Apply")
+    editor.page.wait_for_function("app.rootGraph.findNodesByType('KSampler')[0]?.widgets[2].value === 1")
+    editor.settle()
+    editor.note_changes()
+    undo(editor)
+    assert editor.exported() == before

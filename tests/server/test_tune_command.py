@@ -1,0 +1,152 @@
+"""`dyno tune` and its wiring, against a real server."""
+
+import asyncio
+import json
+import math
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tune_templates
+
+from comfyui_dyno.profiling.cli.client import Client, new_session
+from comfyui_dyno.profiling.cli.editor_graph import to_prompt
+from comfyui_dyno.profiling.cli.errors import UserError
+from comfyui_dyno.profiling.tuning.levers import ORIGINAL, Setting
+from comfyui_dyno.profiling.tuning.limits import Limits
+from comfyui_dyno.profiling.tuning.tuner import Tuner
+from comfyui_dyno.profiling.tuning.writing import with_edits
+from support.command import finish, in_process, saved, start
+from support.proxy import Proxy
+from support.server import demo_prompt, node, unsampled_prompt, with_more_samplers
+
+pytestmark = pytest.mark.server
+
+ONLY_STEPS = ("--without", "attention,compile,vae,cache,products")
+
+
+@pytest.fixture(scope="module")
+def known(server):
+    paid = {"input": {"required": {"image": ["IMAGE"]}}, "output": ["IMAGE"], "api_node": True}
+    return server.get("/object_info") | {"Paid": paid}
+
+
+def files_of(server):
+    return {path for name in ("output", "temp") for path in (server.base / name).rglob("*") if path.is_file()}
+
+
+def test_it_is_stopped_resumes_on_two_servers_and_writes_a_workflow_as_good_as_it_says(server, tmp_path, capsys):
+    workflow = demo_prompt(3)
+    workflow["3"]["inputs"]["denoise"] = 0.05  # every seed is then well clear of the floor, so few are needed
+    workflow["3"]["_meta"] = {"title": "Échantillon 采样"}
+    path, before, history = saved(tmp_path / "<img src=x> é.json", workflow), files_of(server), server.get("/history")
+    progress, arguments = tmp_path / f"{path.stem}.tuned.progress", ("tune", path, "--min-psnr", 1, *ONLY_STEPS)
+
+    process = start(*arguments, "--server", server.url)
+    server.until(lambda: progress.exists() and len(json.loads(progress.read_bytes())["runs"]) >= 3)
+    process.send_signal(signal.SIGINT)
+    assert finish(process, 2).startswith("Cancelled")
+
+    with Proxy(server) as second:
+        url = f"http://me:hunter2@{second.address}"
+        out, errors = in_process(capsys, *arguments, "--server", server.url, "--server", url)
+    assert "Resuming with" in errors and "Best: 1 step." in out and not progress.exists()
+    assert any(request[:2] == ("POST", "/prompt") for request in second.seen)
+    assert files_of(server) == before and len(server.get("/history")) <= len(history) + 1  # the one that was stopped
+
+    tuned, page = (
+        json.loads((tmp_path / f"{path.stem}.tuned.json").read_bytes()),
+        (tmp_path / f"{path.stem}.tuned.html").read_text("utf-8"),
+    )
+    assert tuned == workflow | {"3": workflow["3"] | {"inputs": workflow["3"]["inputs"] | {"steps": 1}}}
+    assert "<img src=x>" not in page and "hunter2" not in page + out + errors
+    found = json.loads(re.search(r'id="report">(.*?)</script>', page)[1])
+    (row,) = (row for row in found["rows"] if row["winner"])
+
+    def psnr(seed):
+        pictures = []
+        for prompt in (workflow, tuned):
+            prompt["3"]["inputs"]["seed"] = seed
+            pictures.append(np.frombuffer(server.pixels(server.run(prompt)), np.uint8).astype(float))
+        return 10 * math.log10(255**2 / np.mean((pictures[0] - pictures[1]) ** 2))
+
+    assert row["psnr"] <= psnr(1) + 1e-3 < row["psnr"] + 10  # the worst of its seeds, of which this is one
+    assert len(found["outputs"]) == 1 and found["outputs"][0]["original"] != found["outputs"][0]["tuned"]
+
+
+def test_bad_input_is_refused_before_anything_runs(server, tmp_path, capsys):
+    history, path = server.get("/history"), saved(tmp_path / "a.json", unsampled_prompt())
+    with Proxy(server) as proxy:
+        assert (
+            f"{path}: The workflow has no sampler" in in_process(capsys, "tune", path, "--server", proxy.url, code=2)[1]
+        )
+    assert "would overwrite the workflow" in in_process(capsys, "tune", path, "--out", path, code=2)[1]
+    assert server.get("/history") == history and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("more", [{"path": "/tmp/x"}, {"limits": {"server": 1}}, {"limits": {"min_psnr": "high"}}])
+def test_the_route_takes_a_workflow_and_limits_only(server, more):
+    with pytest.raises(AssertionError, match="nothing but|The limit"):
+        server.get("/dyno/tuning", {"workflow": demo_prompt()} | more)
+
+
+def trial_of(prompt, known, seed=0):
+    return Tuner(prompt, prompt, known, Limits()).trial.of(ORIGINAL, seed)
+
+
+@pytest.mark.parametrize("costly", [node("Paid", image=["4", 0]), node("ImageInvert", image=["4", 0], api_key="k-123")])
+def test_a_paid_node_is_never_run(known, costly):
+    after = with_more_samplers(demo_prompt(), 1) | {"p": costly, "5": node("SaveImage", images=["p", 0])}
+    trial = trial_of(after, known)
+    assert trial.keys() == {"1", "3", "s0", "4", "dyno_trial"}  # nor the Profiler, which would write a report
+    assert trial["dyno_trial"]["inputs"]["outputs.output0"] == ["4", 0]
+
+    between = after | {"e": node("VAEEncode", pixels=["p", 0], vae=["1", 4]), "5": node("SaveLatent", samples=["t", 0])}
+    between["t"] = node("KSampler", **after["3"]["inputs"] | {"latent_image": ["e", 0]})
+    with pytest.raises(UserError, match=r"would run node p \(\w+\) dozens of times") as refusal:
+        trial_of(between, known)
+    assert "k-123" not in str(refusal.value)
+
+
+def test_a_saving_node_in_the_middle_saves_nothing_and_only_samplers_get_new_seeds(known):
+    prompt = demo_prompt() | {"6": node("ImageInvert", image=["5", 0]), "7": node("PreviewImage", images=["6", 0])}
+    prompt["1"]["inputs"]["seed"] = 7
+    trial = trial_of(prompt, known, seed=2)
+    assert "5" not in trial and trial["6"]["inputs"]["image"] == ["4", 0]
+    assert (trial["1"]["inputs"]["seed"], trial["3"]["inputs"]["seed"]) == (7, 3)
+
+
+def test_two_experts_hand_over_at_the_same_share_of_fewer_steps(known):
+    workflow = tune_templates.read("video_wan2_2_14B_t2v")
+    prompt = to_prompt(workflow, known)
+    tuner = Tuner(workflow, prompt, known, Limits())
+    fewest = next(ladder[-1] for ladder in tuner.ladders if ladder[0].lever == "steps")
+    tuned = to_prompt(with_edits(workflow, Setting((fewest,)).edits, known), known)
+    changes = [
+        (value, tuned[i]["inputs"][name])
+        for i, old in prompt.items()
+        for name, value in old["inputs"].items()
+        if value != tuned[i]["inputs"][name]
+    ]
+    assert sorted(changes) == [(10, 4), (20, 8)]
+
+
+def test_official_templates_are_wired_and_tuned_on_tiny_networks(server, known):
+    """Two experts behind switches, and sound. scripts/tune_templates.py does all of them."""
+
+    async def check():
+        async with new_session() as session:
+            client = Client(server.url, session)
+            names = ("video_wan2_2_14B_t2v", "audio_stable_audio_example")
+            return [await tune_templates.verdict(client, name, [], known) for name in names]
+
+    server.get("/stand_ins", True)
+    try:
+        with ThreadPoolExecutor() as thread:  # Playwright may be running a loop in this one
+            verdicts = thread.submit(asyncio.run, check()).result()
+    finally:
+        server.get("/stand_ins", False)
+        server.get("/free", {"free_memory": True})  # the cache holds stand-ins' values under real nodes' names
+    assert [stage for stage, _ in verdicts] == [tune_templates.PASSED] * 2, verdicts
