@@ -87,7 +87,7 @@ def test_a_table_that_is_decoded_in_slabs_is_what_the_gguf_package_reads(tmp_pat
     monkeypatch.setattr(text_encoder_loader, "_SLAB", 5 * 256)
     dense = encoders.write_gguf(tmp_path / "t.gguf", {"shared.weight": torch.randn(23, 256)}, lambda *_: "Q6_K")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    found = text_encoder_loader._read(text_encoder_loader._open(tmp_path / "t.gguf"), True, device)
+    found = text_encoder_loader._read(text_encoder_loader._open(tmp_path / "t.gguf", False), True, device)
     assert torch.equal(found["shared.weight"], dense["shared.weight"].half())
 
 
