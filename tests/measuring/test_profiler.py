@@ -1,3 +1,4 @@
+import mmap
 import time
 from types import SimpleNamespace
 
@@ -142,11 +143,11 @@ def test_an_output_folder_that_cannot_be_written_is_named_before_sampling(model,
 def test_memory_that_is_freed_again_counts_in_the_peak():
     peak = memory.Peak(torch.device("cpu"))
     before = peak.result()["process_bytes"]
-    with peak.watching():
-        held, deadline = torch.ones(50 << 20), time.monotonic() + 30
+    # Pages of its own: malloc may hand out some that earlier tests left resident.
+    with peak.watching(), mmap.mmap(-1, 200 << 20) as held:
+        held[:: mmap.PAGESIZE], deadline = b"x" * (len(held) // mmap.PAGESIZE), time.monotonic() + 30
         while peak.highest["process_bytes"] < before + (190 << 20) and time.monotonic() < deadline:
             time.sleep(0.01)
-        del held
     assert peak.result()["process_bytes"] - before >= 190 << 20
 
 
