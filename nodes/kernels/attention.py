@@ -106,21 +106,22 @@ def attend_into(
     device, last, stored = q.device, blocks_of(keys) - 1, k.codes.shape[1]
     head, k_codes, v_codes = torch.arange(len(q), device=device)[:, None], k.codes.float(), v.codes.float()
     order = torch.arange(q.shape[1], device=device) if selection is None else selection.order
+    masked = stored - last  # the last block and the means, which are visited first
     for block, rows in enumerate(order.split(BLOCK)):
-        visited = torch.arange(stored, device=device).expand(len(q), -1)
-        bias = torch.full((len(q), (stored - last) * BLOCK), -math.inf, device=device)  # from the last block on
+        visited = torch.arange(stored, device=device).roll(masked).expand(len(q), -1)
+        bias = torch.full((len(q), masked * BLOCK), -math.inf, device=device)
         bias[:, : keys - last * BLOCK] = 0
         if selection is not None:
             free = selection.dropped.shape[2]
             chosen = selection.ranked[:, block, : selection.visits if block < free else last]
-            visited = torch.cat([chosen, visited[:, last:]], dim=1)
+            visited = torch.cat([visited[:, :masked], chosen], dim=1)
             bias[:, BLOCK : BLOCK + free] = (selection.dropped[:, block] * float(BLOCK)).log2()
         x = q[:, rows].float() * (scale * math.log2(math.e))
         q_scale = x.abs().amax(dim=2, keepdim=True).clamp(min=SMALLEST_PEAK) / LARGEST[k.codes.dtype]
         scores = k_codes[head, visited] @ narrow(x * q_scale.reciprocal(), k.codes.dtype).float().mT[:, None]
         power = v.scales[head, visited][..., None, None]
         scores = scores.mul_(k.scales[head, visited][..., None, None] * q_scale.mT[:, None]).add_(power)
-        scores[:, last - stored :] += bias.view(len(q), -1, BLOCK, 1)
+        scores[:, :masked] += bias.view(len(q), -1, BLOCK, 1)
         top = scores.amax(dim=2, keepdim=True).ceil().cummax(dim=1).values
         weights, fade = scores.sub_(top - HEADROOM).exp2_(), (top - top[:, -1:]).exp2()
         total = (weights.sum(dim=2, keepdim=True) * fade / power.exp2()).sum(dim=1).mT

@@ -28,14 +28,17 @@ class Tiling(NamedTuple):
     sparse_stages: int  # half of them go to fetching the list of blocks
 
 
-# For weights in FP8 and in float16. With 64 rows two programs share a multiprocessor, so that one's softmax runs beside
-# the other's products. Only Hopper has the registers for a whole block of keys, since it leaves them in shared memory.
-HOPPER = Tiling(64, 128, 4, 3, 3), Tiling(64, 64, 4, 3, 3)
-SMALL = Tiling(64, 64, 4, 3, 5), Tiling(128, 64, 8, 3, 5)
+# Two programs share a multiprocessor, so that one's softmax runs beside the other's products.
+HOPPER = Tiling(64, 128, 4, 3, 3)
+# Other cards hold K and V in registers too, so a whole block would spill. With fewer rows than the head is wide,
+# Triton would split each row among the warps there, and the loop would be half as long again.
+SMALL = Tiling(128, 64, 8, 3, 5)
 
 
 def tiling(device: torch.device, values: torch.dtype) -> Tiling:
-    return (HOPPER if cards.capability(device)[0] == cards.HOPPER else SMALL)[values == torch.float16]
+    if cards.capability(device)[0] != cards.HOPPER:
+        return SMALL
+    return HOPPER._replace(keys=64) if values == torch.float16 else HOPPER
 
 
 @triton.jit(do_not_specialize=["tokens", "stored"])
@@ -118,21 +121,23 @@ def dyno_attention(
 
     result, total = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), -float("inf"), tl.float32)
-    for turn in range(visits * PARTS):
-        block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS)
-        key = turn % PARTS * KEYS + tl.arange(0, KEYS)
-        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None)
-    # The last block may be short, and those after it hold means. Only these few need a mask.
-    for turn in tl.range(last * PARTS, stored * PARTS, num_stages=1):
-        block, key = turn // PARTS, turn % PARTS * KEYS + tl.arange(0, KEYS)
+    # The last block may be short, and those after it hold means. Only these few need a mask, which takes registers,
+    # so they go first, and in halves.
+    for turn in tl.range(2 * last * PARTS, 2 * stored * PARTS, num_stages=1):
+        block, key = turn // (2 * PARTS), turn % (2 * PARTS) * (KEYS // 2) + tl.arange(0, KEYS // 2)
         bias = tl.where(key + block * BLOCK < keys, 0.0, -float("inf"))
         if order is not None:
             pooled = (block - last - 1) * BLOCK + key
             stands_in = tl.load(dropped + pooled, mask=(pooled >= 0) & (pooled < free), other=0)
             bias = tl.where(stands_in != 0, LOG2_BLOCK, bias)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias)
+    for turn in range(visits * PARTS):
+        block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS)
+        key = turn % PARTS * KEYS + tl.arange(0, KEYS)
+        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None)
 
     result = result * (1.0 / total)[:, None] + tl.load(v_mean + head * WIDTH + col)
+    token = place if order is None else token  # which needs no register through the loops
     out += head * out_head + token.to(tl.int64)[:, None] * out_token + col
     tl.store(out, result.to(out.dtype.element_ty), mask=place[:, None] < queries)
 

@@ -73,6 +73,31 @@ def verdicts_against_the_first(page):
     return [run.locator(".dyno-difference").all_inner_texts() for run in page.locator(".dyno-run").all()]
 
 
+def test_attentions_density_and_error_are_drawn_by_layer_and_step(page):
+    layers = [
+        {"name": "blocks.0", "kernel": ["exact", "exact", None], "density": [1, 1, None], "error": [None] * 3},
+        {
+            "name": "blocks.1",
+            "kernel": ["int8+fp8 (Triton)"] * 3,
+            "density": [0.5, 0.3, 0.2],
+            "error": [0.03, 0.041, 0.02],
+        },
+    ]
+    measured = {"layers": layers, "misses": 1, "kernels": []}
+    settings = {"attention": {"backend": "sparse", "max_error": 0.05, "density": None, "measured": measured}}
+    report = new_report(MACHINE, [run_of("video", [100, 100], settings=settings)], "success")
+    panel = show(page, report=strict(json.dumps(report)))
+    for part in ("sparse, 60% of the blocks", "error is 4.1%. The limit is 5.0%", "computed again: 1"):
+        assert part in panel.inner_text()
+    densities, errors = (each.locator("rect") for each in page.locator(".dyno-maps svg").all())
+    assert densities.count() == errors.count() == 5 and page.locator(".dyno-exact").count() == 4
+    shades = [[float(cell.get_attribute("fill-opacity")) for cell in cells.all()[2:]] for cells in (densities, errors)]
+    assert shades[0] == sorted(shades[0], reverse=True) and shades[1][2] < shades[1][0] < shades[1][1]
+    errors.nth(3).hover()
+    expect(panel).to_contain_text("blocks.1, step 2: 30% of the blocks, 4.1% off, int8+fp8 (Triton)")
+    assert_readable(panel, 220)
+
+
 def test_the_rule_in_the_charts_is_the_commands_rule(page):
     dice, cases = random.Random(0), []
 

@@ -73,7 +73,7 @@ def test_large_means_and_blocks_of_very_different_sizes_cost_no_precision():
     assert not by_both("int8+fp8", 0 * q, 0 * k, 0 * v).any()
 
 
-@pytest.mark.parametrize("tiling", [attention_triton.SMALL[1], attention_triton.HOPPER[0]])
+@pytest.mark.parametrize("tiling", [attention_triton.SMALL, attention_triton.HOPPER])
 def test_blocks_that_are_left_out_count_by_their_means(monkeypatch, tiling):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(attention_triton, "tiling", lambda *_: tiling)

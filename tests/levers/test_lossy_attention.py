@@ -163,6 +163,14 @@ def test_a_fixed_density_holds_whatever_the_error_which_is_still_measured(card):
     assert error > 0.1 and said.error == pytest.approx(error, rel=0.2)
 
 
+@on_the_cpu
+def test_a_prompt_of_another_length_needs_no_new_race_and_no_second_row(card):
+    called(budget := started("8bit"), LOCAL)
+    raced = len(selfcheck.verdicts)
+    assert called(budget, [x[:, :, 1:] for x in LOCAL])[0] < 0.05 and len(selfcheck.verdicts) == raced == 3
+    assert len(budget_report.settings_of(budget)["measured"]["layers"]) == 1
+
+
 def _sol_attn(q, k, v, tau=1.0, scale=None, sink_blocks=None, sink_q=None, key_bias=None, topk_ratio=0.0):
     """Its layout, its blocks of 64 and its ranges. This one drops the other blocks."""
     q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))

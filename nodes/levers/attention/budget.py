@@ -70,6 +70,7 @@ class Outcome(NamedTuple):
 class Layer:
     plans: list[Plan] = field(default_factory=list)
     next_look: int = 0  # a step
+    rounding: dict[str, float] = field(default_factory=dict)  # each kernel's error over every block
     steps: dict[int, Outcome] = field(default_factory=dict)
 
     def note(self, step: int, outcome: Outcome) -> None:
@@ -127,12 +128,13 @@ class Budget:
         paying = (plan for plan in plans if self.settings.forced or plan.ms < WORTH_TAKING * shape.exact_ms)
         return sorted(paying, key=lambda plan: plan.ms)
 
-    def _look(self, shape: Shape, sample: Sample) -> list[Plan]:
-        @functools.cache
+    def _look(self, shape: Shape, layer: Layer, sample: Sample) -> list[Plan]:
         def rounding(kernel: Kernel) -> float:
-            """Its error over every block. A kernel that cannot show it is found out by its first result."""
-            inputs = sample.queries, sample.k, sample.v, sample.scale
-            return sample.error(kernel.attend(*inputs, None)) if kernel.dense else 0.0
+            """A kernel that cannot show it is found out by its first result."""
+            if kernel.dense and kernel.name not in layer.rounding:
+                rows = kernel.attend(sample.queries, sample.k, sample.v, sample.scale, None)
+                layer.rounding[kernel.name] = sample.error(rows)
+            return layer.rounding.get(kernel.name, 0.0)
 
         budget = self.settings.max_error
         if self.settings.fixed and shape.order and shape.sparse:
@@ -149,8 +151,8 @@ class Budget:
                 if density := next((d for d, e in zip(DENSITIES, errors, strict=True) if e <= aim * budget), None):
                     fitting.append(_at(plan, Sparsity(shape.order, density)))
             quickest = self._paying(shape, fitting)[:1]
-            if quickest and (self.settings.force or not dense or quickest[0].ms < dense[0].ms):
-                plans += quickest
+            beats_dense = quickest and (self.settings.force or not dense or quickest[0].ms < dense[0].ms)
+            plans += quickest if beats_dense and quickest != plans else []
         return plans + dense
 
     def _renew(self, shape: Shape, layer: Layer, sample: Callable[[], Sample]) -> None:
@@ -158,7 +160,10 @@ class Budget:
         if shape.to_skip and not layer.plans:
             shape.to_skip, layer.next_look = shape.to_skip - 1, step + 1
             return
-        layer.plans, layer.next_look = self._look(shape, sample()), 2 * step + 2  # attention changes most early on
+        layer.plans = self._look(shape, layer, sample())
+        layer.next_look = 2 * step + 2  # attention changes most in the early steps
+        if not layer.plans:
+            layer.rounding.clear()
         shape.fruitless = 0 if layer.plans or self.settings.forced else shape.fruitless + 1
         shape.to_skip = 2 ** (shape.fruitless - PATIENCE) if shape.fruitless >= PATIENCE else 0
 
@@ -191,6 +196,7 @@ class Budget:
                 return out
             del out, layer.plans[0]
             self.misses += 1
+            layer.rounding.clear()
             if not kernel.dense:  # the forecast is of Dyno's blocks, and does not hold for this kernel's
                 shape.sparse = [plan for plan in shape.sparse if plan.kernel != kernel]
                 layer.plans = [plan for plan in layer.plans if plan.kernel != kernel]

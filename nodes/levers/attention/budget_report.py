@@ -9,7 +9,7 @@ from typing import Any
 from ....profiling.finding import Finding
 from ...kernels.attention import WIDTHS
 from .backends import as_row
-from .budget import LEAST_TOKENS, Budget, Outcome, Shape
+from .budget import LEAST_TOKENS, Budget, Layer, Outcome, Shape
 
 _MOSTLY = 0.5
 
@@ -17,8 +17,11 @@ _MOSTLY = 0.5
 def settings_of(budget: Budget) -> dict[str, Any]:
     """`measured` holds the results, which are no setting."""
     settings, shapes = budget.settings, budget.shapes.values()
-    layers = [(name, layer) for shape in shapes for name, layer in shape.layers.items()]
-    steps = range(max([budget.context.steps, *(step + 1 for _, layer in layers for step in layer.steps)]))
+    layers: dict[str, Layer] = {}  # a negative prompt of another length is another shape, but the same layer
+    for name, layer in (item for shape in shapes for item in shape.layers.items()):
+        for step, outcome in layer.steps.items():
+            layers.setdefault(name, Layer()).note(step, outcome)
+    steps = range(max([budget.context.steps, *(step + 1 for layer in layers.values() for step in layer.steps)]))
 
     def row(name: str, outcomes: list[Outcome | None]) -> dict[str, Any]:
         def rounded(value: float | None) -> float | None:
@@ -32,7 +35,7 @@ def settings_of(budget: Budget) -> dict[str, Any]:
         }
 
     measured = {
-        "layers": [row(name, list(map(layer.steps.get, steps))) for name, layer in layers],
+        "layers": [row(name, list(map(layer.steps.get, steps))) for name, layer in layers.items()],
         "misses": budget.misses,
         "kernels": [as_row(verdict) for shape in shapes for verdict in shape.verdicts],
     }

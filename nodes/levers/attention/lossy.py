@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -99,7 +100,9 @@ def check(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, 
         return Trial([(found, kernel.reference(q[last], k[last], v[last], scale, sparsity))], measured, calls=3)
 
     bound = MAX_KERNEL_ERROR if kernel.reference else MAX_LOSSY_ERROR
-    case = q.shape, q.stride(), q.dtype, scale, order and order.free
+    # Lengths within 2% share a verdict, or each new prompt would pay for a race.
+    length, free = round(32 * math.log2(q.shape[2])), order and round(32 * order.free * BLOCK / q.shape[2])
+    case = q.shape[:2], length, q.shape[3], q.stride(1) > q.stride(2), q.dtype, scale, free
     path = f"{'sparse' if order else '8bit'}, {kernel.name}"
     return self_check(path, trial, bound, q.device, case, device_only=False)
 

@@ -14,7 +14,7 @@ from ...kernels.attention import BLOCK, Sparsity, TokenOrder, head_groups, rank_
 
 ROWS = 128  # of each head. A dense kernel takes as long over fewer
 _GOLDEN = (5**0.5 - 1) / 2
-_GROUPS = 16  # a forecast holds five tensors of a head's size at once
+_GROUPS = 10  # a forecast holds eight tensors of a head's size, in the room that the result takes afterwards
 
 
 def _stride(tokens: int) -> int:
