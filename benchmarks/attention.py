@@ -29,13 +29,13 @@ QUARTER = 0.25
 TITLES = {
     "wan": "Wan 14B, 8 of its 40 blocks, 81 frames",
     "video": "HunyuanVideo-1.5, 8 of its 54 blocks, 81 frames",
-    "h3": "MiniMax H3, 4 of its 50 blocks, 21 latent frames",
+    "h3": "MiniMax H3, 4 of its 50 blocks, 37 latent frames",
 }
 # The latent's frames, height and width.
 SIZES = {
     "wan": {"480p": (21, 60, 104), "720p": (21, 90, 160)},
     "video": {"480p": (21, 30, 52), "720p": (21, 45, 80)},
-    "h3": {"480p": (21, 30, 52), "720p": (21, 44, 80)},
+    "h3": {"480p": (37, 30, 52), "720p": (37, 44, 80)},
 }
 
 

@@ -30,14 +30,14 @@ class Tiling(NamedTuple):
 
 # Two programs share a multiprocessor, so that one's softmax runs beside the other's products.
 HOPPER = Tiling(64, 128, 4, 3, 3)
-# Other cards hold K and V in registers too, so a whole block would spill. With fewer rows than the head is wide,
+# Other cards hold K and V in registers too, so a block of wide heads would spill. With fewer rows than the head is wide,
 # Triton would split each row among the warps there, and the loop would be half as long again.
 SMALL = Tiling(128, 64, 8, 3, 5)
 
 
-def tiling(device: torch.device, values: torch.dtype) -> Tiling:
+def tiling(device: torch.device, values: torch.dtype, width: int) -> Tiling:
     if cards.capability(device)[0] != cards.HOPPER:
-        return SMALL
+        return SMALL if width > 64 else SMALL._replace(keys=128)
     return HOPPER._replace(keys=64) if values == torch.float16 else HOPPER
 
 
@@ -155,7 +155,7 @@ def pack_into(
 def attend_into(
     out: Tensor, q: Tensor, k: Packed, v: Packed, v_mean: Tensor, keys: int, scale: float, selection: Selection | None
 ) -> None:
-    (heads, queries, width), tile = q.shape, tiling(q.device, v.codes.dtype)
+    (heads, queries, width), tile = q.shape, tiling(q.device, v.codes.dtype, q.shape[2])
     order, ranked, dropped, count = selection or (None, None, None, 0)
     sizes = (
         scale * math.log2(math.e), queries, keys, k.codes.shape[1], dropped.shape[2] if selection else 0, count,

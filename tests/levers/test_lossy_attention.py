@@ -260,7 +260,9 @@ def test_each_family_runs_in_8_bits_and_sparsely(family):
     assert 0 < relative_error(close, stock) < 0.02 and set(measured(run, "density")) == {1}
     draft, run = profile(architecture, lever(DynoAttention, model, **SPARSE))
     assert relative_error(close, stock) < relative_error(draft, stock) < 0.3
-    assert sum(density < 0.8 for density in measured(run, "density")) >= 3
+    # Each free block of queries keeps one free block of keys. FLUX's text is allowed for at both ends.
+    free, blocks = {"hunyuan_video": (4, 5), "minimax_h3": (4, 5), "flux": (3, 5)}.get(family, (3, 4))
+    assert set(measured(run, "density")) == {round(1 - free * (free - 1) / blocks**2, 5)}
 
 
 @pytest.mark.parametrize("backend", budgets.BOUNDED)
@@ -285,7 +287,8 @@ def test_without_a_kernel_it_steps_aside_and_says_so(monkeypatch):
 
 @pytest.mark.parametrize("extra", [{"mask": torch.zeros(7, 7)}, {"low_precision_attention": False}, {}])
 def test_a_masked_or_a_delicate_call_is_exact(monkeypatch, extra):
-    monkeypatch.setattr(override, "budget", started("8bit", force=True))
+    monkeypatch.setattr(override, "budget", budget := started("8bit", force=True))
+    budget.start_call(7)
     options = lever(DynoAttention, dense_model("flux"), backend="8bit").model_options["transformer_options"]
     q, k, v = torch.randn(3, 1, 7, 128, device=dense_model("flux").load_device)
     extra = {name: value.to(q.device) if name == "mask" else value for name, value in extra.items()}
@@ -303,6 +306,15 @@ def test_compiled_and_streamed_with_a_lora_it_gives_the_same_video(traced, monke
     assert run["memory"]["streaming"]["streamed_blocks"] and run["compile"]["graphs"] == 1
     assert not run["compile"]["graph_breaks"] and relative_error(video, expected) < 2e-3
     assert measured(run, "error") == pytest.approx(measured(plain, "error"), rel=0.02)
+
+
+def test_in_a_model_that_is_compiled_whole_each_layer_still_has_its_own_row(traced):
+    model = lever(DynoAttention, dense_model("wan"), backend="8bit", force=True)
+    TINY["wan"].sample(compiled := lever(DynoCompile, model, scope="model"), steps=1)
+    video, run = profile(TINY["wan"], compiled, steps=2)
+    assert relative_error(video, TINY["wan"].sample(model, steps=2)) < 2e-3
+    layers = run["settings"]["attention"]["measured"]["layers"]
+    assert [layer["name"] for layer in layers] == ["call 1", "call 2", "call 3"] and all(measured(run, "error"))
 
 
 @pytest.mark.parametrize(("method", "first_runs"), [("forecast", False), ("first_block", True)])

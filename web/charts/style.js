@@ -30,7 +30,7 @@ const CSS = `
 .dyno-swatch { display: inline-block; flex: none; width: 10px; height: 10px; border-radius: 2px; margin-right: 4px; }
 .dyno-bar { display: flex; height: 18px; gap: 1px; border-radius: 3px; overflow: hidden; }
 .dyno-key { display: flex; flex-wrap: wrap; gap: 0 12px; margin-top: 3px; }
-.dyno-maps { display: grid; grid-template-columns: repeat(auto-fit, minmax(190px, 1fr)); gap: 4px 14px; }
+.dyno-maps { display: grid; grid-template-columns: repeat(auto-fit, minmax(190px, 1fr)); gap: 4px 32px; }
 .dyno-ramp { display: inline-block; width: 48px; height: 8px; margin: 0 4px; }
 .dyno-finding { border-left: 3px solid #e69f00; padding-left: 7px; margin: 6px 0; }
 .dyno table { width: 100%; border-collapse: collapse; margin-top: 4px; font-variant-numeric: tabular-nums; }

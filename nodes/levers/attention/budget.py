@@ -104,11 +104,12 @@ class Budget:
         self.shapes: dict[Hashable, Shape] = {}
         self.active = False  # in this model call
         self.misses = 0
-        self._unnamed = 0
+        self._least_tokens, self._unnamed = LEAST_TOKENS, 0
 
     def start_call(self, tokens: int) -> None:
         """`tokens` is the latent's. It is known before any block runs, so a short model keeps its CUDA graphs."""
         self.active, self._unnamed = self.settings.forced or tokens >= LEAST_TOKENS, 0
+        self._least_tokens = min(tokens, LEAST_TOKENS)  # even by force, not the layers that refine only the text
 
     def _race(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, exact_ms: float | None) -> Shape:
         sparse = self.settings.backend == "sparse"
@@ -175,7 +176,7 @@ class Budget:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, exact_ms: float | None) -> Tensor | None:
         """None where exact attention has to run."""
-        if not (self.active and q.shape == k.shape and (self.settings.forced or q.shape[2] >= LEAST_TOKENS)):
+        if not (self.active and q.shape == k.shape and q.shape[2] >= self._least_tokens):
             return None
         if (key := (q.shape, q.dtype, q.device, scale, self.context.grid)) not in self.shapes:
             self.shapes[key] = self._race(q, k, v, scale, exact_ms)
