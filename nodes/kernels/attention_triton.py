@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
 
 # Two programs share a multiprocessor, so that one's softmax runs beside the other's products.
 HOPPER = Tiling(64, 128, 4, 3, 3)
-# Other cards hold K and V in registers too, so a block of wide heads would spill. With fewer rows than the head is wide,
-# Triton would split each row among the warps there, and the loop would be half as long again.
+# Other cards hold K and V in registers too, so a block of wide heads would spill. With fewer rows than the head is
+# wide, Triton would split each row among the warps there, and the loop would be half as long again.
 SMALL = Tiling(128, 64, 8, 3, 5)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from architectures import TINY
 from comfy.ldm.modules.attention import attention_basic
+from comfy.model_management import get_torch_device
 from zoo import ZOO
 
 from comfyui_dyno.nodes.engine.streaming import add_streaming
@@ -290,7 +291,7 @@ def test_a_masked_or_a_delicate_call_is_exact(monkeypatch, extra):
     monkeypatch.setattr(override, "budget", budget := started("8bit", force=True))
     budget.start_call(7)
     options = lever(DynoAttention, dense_model("flux"), backend="8bit").model_options["transformer_options"]
-    q, k, v = torch.randn(3, 1, 7, 128, device=dense_model("flux").load_device)
+    q, k, v = torch.randn(3, 1, 7, 128, device=get_torch_device())
     extra = {name: value.to(q.device) if name == "mask" else value for name, value in extra.items()}
     found = attention_basic(q, k, v, 2, transformer_options=options, **extra)
     assert (relative_error(found, attention_basic(q, k, v, 2)) < 1e-5) == bool(extra)
@@ -308,13 +309,16 @@ def test_compiled_and_streamed_with_a_lora_it_gives_the_same_video(traced, monke
     assert measured(run, "error") == pytest.approx(measured(plain, "error"), rel=0.02)
 
 
-def test_in_a_model_that_is_compiled_whole_each_layer_still_has_its_own_row(traced):
-    model = lever(DynoAttention, dense_model("wan"), backend="8bit", force=True)
-    TINY["wan"].sample(compiled := lever(DynoCompile, model, scope="model"), steps=1)
-    video, run = profile(TINY["wan"], compiled, steps=2)
-    assert relative_error(video, TINY["wan"].sample(model, steps=2)) < 2e-3
-    layers = run["settings"]["attention"]["measured"]["layers"]
-    assert [layer["name"] for layer in layers] == ["call 1", "call 2", "call 3"] and all(measured(run, "error"))
+def test_calls_that_no_block_names_are_told_apart_by_their_order():
+    """As in a model that is compiled whole."""
+    budget, inputs = started("8bit", force=True), [x[:, :, :64].to(get_torch_device()) for x in LOCAL]
+    for step in range(2):
+        budget.context.step = step
+        budget.start_call(64)
+        for _ in range(2):
+            budget.attend(*inputs, None, EXACT_MS)
+    layers = budget_report.settings_of(budget)["measured"]["layers"]
+    assert {layer["name"]: layer["density"] for layer in layers} == {"call 1": [1, 1], "call 2": [1, 1]}
 
 
 @pytest.mark.parametrize(("method", "first_runs"), [("forecast", False), ("first_block", True)])

@@ -144,7 +144,8 @@ class Budget:
         dense = next(([plan] for plan in shape.dense if rounding(plan.kernel) <= AIM * budget), [])
         if not (shape.order and shape.sparse):
             return dense
-        forecast, plans = sample.forecast(shape.order, DENSITIES), []
+        forecast = sample.forecast(shape.order, DENSITIES)
+        plans: list[Plan] = []
         for aim in (AIM, SPARE_AIM):
             fitting = []
             for plan in shape.sparse:
