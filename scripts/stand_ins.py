@@ -112,7 +112,7 @@ def _needs_stand_in(name: str, node: Any) -> bool:
 
 
 def _sample_tiny(guider: Any, noise: Any, latent: Any, sampler: Any, sigmas: Tensor, *_: Any, **more: Any) -> Tensor:
-    """On the tiny network's own shapes and conditioning, and on few of the sigmas: 4 of 20."""
+    """On the tiny network's own shapes and conditioning, and on few of the sigmas: 3 of 20."""
     architecture = guider.model_patcher.model.architecture
     for n, name in enumerate(guider.original_conds):
         guider.original_conds[name] = comfy.sampler_helpers.convert_cond(architecture.conditioning(n + 1))
@@ -122,7 +122,7 @@ def _sample_tiny(guider: Any, noise: Any, latent: Any, sampler: Any, sigmas: Ten
         return parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
 
     steps = len(sigmas) - 1
-    few = sigmas[torch.linspace(0, steps, min(steps, 2 + steps // 8) + 1).round().long()]
+    few = sigmas[torch.linspace(0, steps, min(steps, 2 + steps // 16) + 1).round().long()]
     result = _sample(guider, shaped(noise), shaped(latent), sampler, few, disable_pbar=True, seed=more.get("seed"))
     return _fitted(torch.cat([part.flatten() for part in result.unbind()]), latent.shape)
 

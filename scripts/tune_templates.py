@@ -3,8 +3,9 @@
     python scripts/tune_templates.py [NAME ...]
 
 A template is wired if Dyno Speed Up comes to stand before each of its samplers, and the result runs. It is tuned if a
-search ends, and its workflow runs with the levers written in. To keep each to seconds, the search has one setting: all
-levers at once but compile and products. It exits with 1 if under 95% of those that this ComfyUI can load pass both."""
+search ends, and its workflow runs with the levers written in. To keep each to seconds, the search has four unseen seeds
+and one setting: all levers at once but compile and products. It exits with 1 if under 95% of those that this ComfyUI
+can load pass both."""
 
 from __future__ import annotations
 
@@ -16,6 +17,7 @@ import urllib.request
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import templates
 from check_templates import TEMPLATES
@@ -27,6 +29,7 @@ from comfyui_dyno.profiling.cli.editor_graph import to_prompt
 from comfyui_dyno.profiling.cli.errors import UserError
 from comfyui_dyno.profiling.cli.local_server import LocalServer
 from comfyui_dyno.profiling.cli.workflow import Workflow, as_prompt
+from comfyui_dyno.profiling.tuning import search
 from comfyui_dyno.profiling.tuning.checkpoint import Checkpoint
 from comfyui_dyno.profiling.tuning.levers import Choice
 from comfyui_dyno.profiling.tuning.limits import Limits
@@ -77,7 +80,8 @@ async def tune(client: Client, workflow: Workflow, node_types: dict[str, Any]) -
     first_of_each = {ladder[0].lever: ladder[-1] for ladder in reversed(tuner.ladders)}
     edits = tuple(edit for choice in first_of_each.values() for edit in choice.edits)
     tuner.ladders = [(Choice("cache", " + ".join(choice.label for choice in first_of_each.values()), edits),)]
-    outcome = await tuner.run([client], Checkpoint(), lambda _: None)
+    with mock.patch.object(search, "MOST_UNSEEN", search.FEWEST_UNSEEN):
+        outcome = await tuner.run([client], Checkpoint(), lambda _: None)
     if failed := [row["problem"] for row in outcome["rows"] if row["psnr"] is None]:
         raise UserError(failed[0])
     await _run(client, with_edits(workflow, edits, node_types), node_types)

@@ -56,7 +56,7 @@ def rejection(answer: dict[str, Any]) -> str:
     error = answer.get("error")
     text = faults[0] if faults else str(error.get("message") if isinstance(error, dict) else error)
     remedy = (
-        " If that is a model, put it in the server's models folder, or choose another with --set."
+        " If that is a model, put it in the server's models folder, or choose another, as with dyno run --set."
         if "not in" in text
         else ""
     )

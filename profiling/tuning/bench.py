@@ -18,7 +18,7 @@ from ..cli.workflow import Workflow
 from .checkpoint import Checkpoint
 from .levers import ORIGINAL, Setting
 from .limits import Limits, Run
-from .trial_prompt import NO_REFERENCE, TRIAL_ID, TrialPrompt
+from .trial_prompt import NO_REFERENCE, TRIAL, TRIAL_ID, TrialPrompt
 
 
 class Queue(Protocol):
@@ -74,8 +74,9 @@ class Bench:
                 raise UserError(problem)
             if NO_REFERENCE in problem:  # no fault of this setting's
                 raise UserError(f"{NO_REFERENCE} Was it restarted? Tune again, to go on from here.")
+            problem = problem.replace(f"Node {TRIAL_ID} ({TRIAL}) failed", "Its outputs cannot be compared")
             if setting == ORIGINAL:
-                raise UserError(f"The workflow fails as it is. {problem}")
+                raise UserError(f"The workflow fails with no lever. {problem}")
             return Run(seed, problem=without_secrets(problem)[:300])
         server.warm.add(network)
         server.loaded = weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ _WIRED = {
     "cache": ("DynoCache", "EasyCache", "LazyCache"),
 }
 _STEP_NUMBERS = ("steps", "start_at_step", "end_at_step")
+_WHOLE = re.compile(r"[0-9]{1,9}(\.0*)?")  # the server takes 30.0 and "30" too
 _TO_THE_END = 1000  # an end_at_step from here up is a way to say "all"
 
 
@@ -166,7 +168,7 @@ class Menu:
                 for name in ("step",) if graph.kind(node) == "SplitSigmas" else _STEP_NUMBERS:
                     if name in graph.prompt[node]["inputs"]:
                         origin = graph.origin(Socket(node, name))
-                        if origin is None or type(graph.value(origin)) is not int:
+                        if origin is None or not _WHOLE.fullmatch(str(graph.value(origin))):
                             return None
                         found[origin] = found.get(origin, False) or name == "steps"
         return found if any(found.values()) else None
@@ -179,7 +181,7 @@ class Menu:
         old = {
             socket: n
             for socket in numbers
-            if (n := self.graph.value(socket)) > 0 and (socket in counts or n < _TO_THE_END)
+            if (n := int(float(self.graph.value(socket)))) > 0 and (socket in counts or n < _TO_THE_END)
         }
         rungs: dict[str, Choice] = {}
         for share in STEP_SHARES:

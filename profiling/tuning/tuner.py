@@ -31,6 +31,8 @@ class Tuner:
         menu = Menu(Graph(prompt, node_types), self.trial.running, without)
         self.left_out = self.trial.left_out + [f"Not tried: {reason}" for reason in menu.left_out]
         self.ladders = list(filter(self._can_be_written, menu.ladders))
+        if not self.ladders:
+            raise UserError(" ".join(["No lever is left to try.", *dict.fromkeys(self.left_out)]))
         self.search: Search | None = None
         self.tuned: Workflow | None = None
 

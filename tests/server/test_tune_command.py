@@ -14,7 +14,7 @@ import tune_templates
 from comfyui_dyno.profiling.cli.client import Client, new_session
 from comfyui_dyno.profiling.cli.editor_graph import to_prompt
 from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.tuning.levers import ORIGINAL, Setting
+from comfyui_dyno.profiling.tuning.levers import LEVERS, ORIGINAL, Setting
 from comfyui_dyno.profiling.tuning.limits import Limits
 from comfyui_dyno.profiling.tuning.tuner import Tuner
 from comfyui_dyno.profiling.tuning.writing import with_edits
@@ -118,6 +118,12 @@ def test_a_saving_node_in_the_middle_saves_nothing_and_only_samplers_get_new_see
     assert (trial["1"]["inputs"]["seed"], trial["3"]["inputs"]["seed"]) == (7, 3)
 
 
+@pytest.mark.parametrize("steps", [20, 20.0, "20"])
+def test_fewer_steps_are_offered_however_the_number_is_written(known, steps):
+    ladders = Tuner(demo_prompt(steps), demo_prompt(steps), known, Limits()).ladders
+    assert [choice.label for choice in ladders[-1]] == ["17 steps", "14 steps", "11 steps", "8 steps"]
+
+
 def test_two_experts_hand_over_at_the_same_share_of_fewer_steps(known):
     workflow = tune_templates.read("video_wan2_2_14B_t2v")
     prompt = to_prompt(workflow, known)
@@ -131,6 +137,35 @@ def test_two_experts_hand_over_at_the_same_share_of_fewer_steps(known):
         if value != tuned[i]["inputs"][name]
     ]
     assert sorted(changes) == [(10, 4), (20, 8)]
+
+
+def test_every_lever_is_offered_and_written_into_an_editors_workflow(known):
+    workflow = tune_templates.read("flux_schnell_full_text_to_image")
+    loader = next(each for each in workflow["nodes"] if each["type"] == "UNETLoader")
+    loader |= {"type": "DynoLoadModel", "widgets_values": ["flux.gguf"]}  # saved before it had its other inputs
+    tuner = Tuner(workflow, to_prompt(workflow, known), known, Limits())
+    tops = {ladder[-1].label: ladder[-1] for ladder in tuner.ladders}
+    assert {choice.lever for choice in tops.values()} == set(LEVERS) and "8-bit attention" in tops
+    chosen = Setting((tops["sparse attention 0.2"], tops["first_block 0.32"], tops["int8 products"]))
+    tuned = to_prompt(with_edits(workflow, chosen.edits, known), known)
+    chain = [next(each for each in tuned.values() if each["class_type"] == "KSampler")["inputs"]]
+    while "model" in chain[-1]:
+        chain.append(tuned[chain[-1]["model"][0]]["inputs"])
+    _, cache, attention, loaded = chain
+    assert (cache["method"], cache["threshold"]) == ("first_block", 0.32)
+    assert (attention["backend"], attention["max_error"]) == ("sparse", 0.2)
+    assert (loaded["model_name"], loaded["compute"], loaded["product"]) == ("flux.gguf", "fast", "int8")
+
+
+def test_a_subgraph_that_is_used_twice_is_wired_once(known):
+    workflow = tune_templates.read("image_z_image_turbo")
+    (subgraph,) = workflow["definitions"]["subgraphs"]
+    use = next(each for each in workflow["nodes"] if each["type"] == subgraph["id"])
+    workflow["nodes"].append(use | {"id": 9000})
+    wired = tune_templates.wired(workflow, known)
+    assert len(wired["definitions"]["subgraphs"][0]["nodes"]) == len(subgraph["nodes"]) + 1
+    assert [each["class_type"] for each in to_prompt(wired, known).values()].count("DynoSpeedUp") == 2
+    assert wired["nodes"] == workflow["nodes"]
 
 
 def test_official_templates_are_wired_and_tuned_on_tiny_networks(server, known):

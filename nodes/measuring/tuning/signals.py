@@ -77,7 +77,10 @@ def has_lpips() -> bool:
 def _lpips_network() -> Any:
     import lpips
 
-    return lpips.LPIPS(net="alex", verbose=False)  # on the CPU, so that it takes no memory from what is measured
+    try:
+        return lpips.LPIPS(net="alex", verbose=False)  # on the CPU, so that it takes no memory from what is measured
+    except OSError as fault:
+        raise OSError(f"LPIPS could not download AlexNet ({fault}). Go online once, or leave that limit out.") from None
 
 
 def worst_lpips(pictures: Tensor, references: Tensor) -> float:
