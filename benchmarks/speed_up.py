@@ -9,7 +9,7 @@ from rig import Chain, Rig
 
 
 def _chains(format: str) -> dict[str, Chain]:
-    lossy: Chain = [("DynoAttention", {"backend": "8bit"}), LEVERS[1]]
+    lossy: Chain = [("DynoAttention", {"backend": "8bit", "max_error": 0.02}), LEVERS[1]]
     eight_bit: Chain = [dyno(format, "fast")] if format == "fp8" else [stock(), ("DynoQuantize", {"format": "auto"})]
     return {
         "stock": [stock(format)],

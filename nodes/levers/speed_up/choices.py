@@ -15,6 +15,7 @@ from ...host.remedies import missing_for_triton
 from ...kernels.backends import runs_triton
 from ...making.eight_bit import DoesNotPay, in_eight_bits
 from ..attention import override
+from ..attention.budget import DEFAULT_MAX_ERROR
 from ..attention.node import DynoAttention
 from ..cache import run as cache
 from ..cache.node import DynoCache
@@ -24,6 +25,7 @@ from ..vae.fast_vae import fast_vae, is_supported
 
 QUALITIES = ("same", "close", "draft")
 _BACKENDS = {"same": "auto", "close": "8bit", "draft": "sparse"}
+_CLOSE_ERROR = 0.02  # on trained attention, int8 scores keep within it and FP8 ones do not
 _WIRED = "the workflow has its own, which is kept"
 
 
@@ -122,7 +124,8 @@ class Choices:
             self._turn_on("attention", "The exact back ends are raced on each shape, ComfyUI's own among them.")
         else:
             self._turn_on(f"{backend} attention", "It runs on long sequences where it is quicker than any exact one.")
-        return DynoAttention.execute(model, backend).result[0]
+        budget = _CLOSE_ERROR if self.quality == "close" else DEFAULT_MAX_ERROR
+        return DynoAttention.execute(model, backend, False, budget).result[0]
 
     def _cache(self, model: Any) -> Any:
         is_cached = _has(model, cache.KEY) or "easycache" in model.model_options["transformer_options"]
