@@ -60,7 +60,7 @@ function askForLimits(message) {
   const field = ({ name, label, value, hint }) =>
     el("label", {}, label, el("input", { name, type: "number", min: 0, step: "any", value: limits[name] ?? value, placeholder: "no limit", required: value && "" }), el("span", { class: "dyno-note" }, hint));
   const form = el("form", { onsubmit: (event) => event.preventDefault() }, LIMITS.map(field));
-  const about = "Dyno runs this workflow 50 to 100 times with different levers, and finds the quickest whose outputs stay close to yours. It saves no pictures, and changes nothing until you apply the result.";
+  const about = "Dyno runs this workflow up to about 200 times with different levers, and finds the quickest whose outputs stay close to yours. It saves no pictures, and changes nothing until you apply the result.";
   draw([button("Start", () => start(form)), close()], notice(message), el("p", {}, about), form);
 }
 

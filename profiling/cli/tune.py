@@ -91,7 +91,9 @@ def _write(job: Job, tuner: Tuner, outcome: dict[str, Any]) -> None:
         *outcome["left_out"],
         f"Tuning took {outcome['prompts']} runs and {outcome['seconds']:.0f} s.",
     ]
-    print("", _table(outcome["rows"]), "", *map(text.printable, lines), sep="\n", file=said, flush=True)
+    print(
+        "", _table(outcome["rows"]), outcome["caveat"], "", *map(text.printable, lines), sep="\n", file=said, flush=True
+    )
     contents = {"html": html.tuning_page(outcome | {"name": job.path.name})}
     if tuner.tuned is not None:
         contents = {"out": json.dumps(tuner.tuned, indent=2) + "\n"} | contents

@@ -68,6 +68,7 @@ def describe(search: Search, winner: Setting, left_out: list[str], has_seeds: bo
         "helps": winner != ORIGINAL,
         "min_psnr": search.limits.min_psnr,
         "rows": rows(search, winner),
+        "caveat": "A winner is timed in turns with the original. Other rows may hold the drift of a busy machine.",
         "outputs": _side_by_side(search, winner),
         "left_out": [*left_out, *([f"The time budget left no room for: {late}."] if late else [])],
     }

@@ -4,6 +4,7 @@ import pytest
 import tune_templates
 from playwright.sync_api import expect
 
+from comfyui_dyno.profiling.cli.html import tuning_page
 from support.browser import assert_readable, example
 
 pytestmark = pytest.mark.browser
@@ -72,3 +73,16 @@ def test_tuning_shows_progress_is_cancelled_goes_on_and_is_applied(editor):
     editor.note_changes()
     undo(editor)
     assert editor.exported() == before
+
+
+def test_the_commands_page_draws_from_disk_and_keeps_text_as_text(browser, tmp_path):
+    odd = "</script><img src=x> é"
+    rows = [
+        {"label": "original", "ms": 2000, "speedup": 1, "psnr": 999, "identical": True, "winner": False},
+        {"label": "forecast 0.02", "ms": 1000, "speedup": 2, "psnr": 40, "winner": True, "problem": odd},
+    ]
+    (path := tmp_path / "page.html").write_text(tuning_page({"name": odd, "min_psnr": 35, "rows": rows}), "utf-8")
+    with browser.new_page() as page:
+        page.goto(path.as_uri())
+        assert page.locator("h2").all_inner_texts() == [f"Tuning of {odd}"] and not page.locator("img").count()
+        assert page.locator("circle").count() == 2 and "2.00×" in page.locator(".dyno-winner").inner_text()

@@ -4,7 +4,7 @@ import { COLOURS, column, duration, el, gibibytes, known, note, number, section,
 import { PLOT, across, at, plot, underAxis, valueAxis } from "./plot.js";
 import { panel } from "./style.js";
 
-const CSS = `
+const TUNING_CSS = `
 .dyno-tuning { font-size: 13px; }
 .dyno-tuning .dyno-conclusion { font-size: 15px; font-weight: 600; margin: 6px 0; }
 .dyno-tuning .dyno-pair { display: grid; grid-template-columns: 1fr 1fr; gap: 4px 8px; margin-bottom: 8px; }
@@ -65,7 +65,7 @@ function sideBySide({ outputs = [] }) {
 export function tuningPanel() {
   const root = panel();
   root.classList.add("dyno-tuning");
-  if (!document.getElementById("dyno-tuning-style")) document.head.append(el("style", { id: "dyno-tuning-style" }, CSS));
+  if (!document.getElementById("dyno-tuning-style")) document.head.append(el("style", { id: "dyno-tuning-style" }, TUNING_CSS));
   return root;
 }
 
@@ -73,7 +73,7 @@ export function tuningPanel() {
 export function tuningResults(outcome) {
   const cost = known(outcome.prompts) && `Tuning took ${outcome.prompts} runs and ${Math.round(outcome.seconds)} s. Times are of what a new seed runs again, without saving.`;
   const conclusion = outcome.conclusion && el("p", { class: "dyno-conclusion" }, outcome.conclusion);
-  return el("div", {}, conclusion, (outcome.left_out ?? []).map(note), note(cost), speedAgainstQuality(outcome), settingsTable(outcome), sideBySide(outcome));
+  return el("div", {}, conclusion, (outcome.left_out ?? []).map(note), note(cost), speedAgainstQuality(outcome), settingsTable(outcome), note(outcome.caveat), sideBySide(outcome));
 }
 
 export function tuningPage(outcome) {
