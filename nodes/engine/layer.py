@@ -26,6 +26,8 @@ from .routines import Operands
 from .storage import form_of, is_packed, packed
 
 _layers: weakref.WeakValueDictionary[int, PackedLinear] = weakref.WeakValueDictionary()
+# torch 2.7 cannot trace `statically_known_true`, and a guard costs less than a graph break. 2.8 has not been tried.
+_surely = statically_known_true if torch.__version__ >= "2.9" else lambda condition: condition
 _handles = itertools.count()
 _OPERANDS = "_dyno_operands"  # kept on a weight, so that they leave the device with it
 
@@ -163,7 +165,7 @@ class PackedLinear(Linear):
             out = self._repeat(x, *untouched) if untouched else None  # most calls, so it is asked first
             return self.run(x, None, x.dtype, self.uncompiled_path) if out is None else out
         # Where the rows are dynamic, a guard on their number would compile again for a very short prompt.
-        if self.quantise_in_graph and not statically_known_true(x.numel() < matmul.FEWEST_FAST_ROWS * self.in_features):
+        if self.quantise_in_graph and not _surely(x.numel() < matmul.FEWEST_FAST_ROWS * self.in_features):
             codes, scale = quantise_op(x)
             return _linear_op(codes.view(x.shape), scale, self.handle, self.out_features, x.dtype)
         return _linear_op(x, None, self.handle, self.out_features, x.dtype)
