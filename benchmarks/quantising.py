@@ -111,7 +111,6 @@ def files(folder: Path, weights: dict[str, torch.Tensor], dense: Any) -> dict[st
         "mixed to that size, Dyno, calibrated": partial(ours, "gguf", True, "every layer Q4_K, llama.cpp"),
         "NVFP4, comfy-kitchen": partial(plain, lambda: encoders.with_markers(*encoders.native(weights, "nvfp4")[:2])),
         "NVFP4, Dyno, calibrated": partial(ours, "nvfp4", True),
-        "NVFP4 and int8 to that size, Dyno, calibrated": partial(ours, "nvfp4", True, "NVFP4, comfy-kitchen"),
         "SVDQuant, plain": partial(
             plain, lambda: svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]
         ),
