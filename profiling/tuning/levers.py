@@ -154,7 +154,9 @@ class Menu:
         if not (models := self._bare("cache")):
             return
         for method in self._inputs("DynoCache")["method"].choices:
-            fixed = {"method": method} | ({"start_percent": FORECAST_START} if method == "forecast" else {})
+            fixed: dict[str, Any] = {"method": method} | (
+                {"start_percent": FORECAST_START} if method == "forecast" else {}
+            )
             yield tuple(
                 Choice("cache", f"{method} {limit:g}", self._inserts("DynoCache", models, **fixed, threshold=limit))
                 for limit in THRESHOLDS
