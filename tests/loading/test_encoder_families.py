@@ -98,7 +98,8 @@ def tekken(folder, data):
 def test_mistral(tmp_path, monkeypatch, label, detected, config, network, depth):
     shrink(monkeypatch, config, vocab_size=400, num_hidden_layers=depth)
     monkeypatch.setattr(comfy.sd, "detect_te_model", lambda tensors: detected)  # it goes by the width
-    monkeypatch.setattr(comfy.text_encoders.flux, "load_mistral_tokenizer", functools.partial(tekken, tmp_path))
+    if not hasattr(comfy.text_encoders.flux, "from_tekken_json"):  # ComfyUI 0.33 has a reader of its own
+        monkeypatch.setattr(comfy.text_encoders.flux, "load_mistral_tokenizer", functools.partial(tekken, tmp_path))
     tokenizer, vocabulary = llama_cpp.tekken_tokenizer()
     dense = write_decoder(tmp_path / "m.gguf", label, weights_of(network), vocabulary)
     assert_same(load_text_encoder((tmp_path / "m.gguf",), "flux2"), stock(dense | tokenizer, "flux2"))
