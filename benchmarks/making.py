@@ -6,12 +6,14 @@ import time
 from typing import Any
 
 import psutil
+import torch
 from cards import Card
 from chains import dyno
 from model_files import write_models
-from rig import GIB, Rig, highest
+from rig import GIB, GPU, Rig, highest
 
 from comfyui_dyno.profiling.cli.quantise import CALIBRATION_RUNS
+from comfyui_dyno.profiling.environment import describe
 
 QWEN_GIB = 11
 
@@ -43,5 +45,6 @@ def quantise(rig: Rig, model: str, card_gib: int, tiny: bool) -> None:
         )
     made = history["outputs"]["save"]["dyno_saved"][0]["bytes"] / GIB
     times = {"seconds": time.monotonic() - start, "calibrating_s": calibrating}
+    rig.machine = "{device_name}, torch {torch}.".format(**describe(torch.device("cuda" if GPU else "cpu")))
     rig.say("quantise", **times, asked_gib=float(size), file_gib=made, host_over_file_gib=rise[0] / GIB - made)
     card.held.clear()

@@ -89,6 +89,6 @@ def table(folder: Path) -> str:
             _card_rows(part["results"]) if path.name.startswith("cards") else [header, *_rows(part["results"], scores)]
         )
         rows = _ratio_rows(part["results"]["ratios"]) if "ratios" in part["results"] else rows
-        rows = _own_rows(part["results"]) if path.name.startswith(("attention", "sparse")) else rows
+        rows = _own_rows(part["results"]) if path.name.startswith(("attention", "sparse", "quantise")) else rows
         sections.append("\n".join([f"### {part['title']}\n\n{part['machine']}\n", *rows]))
     return "\n\n".join(sections)
