@@ -15,8 +15,6 @@ from .speed_up import SPEED_UP
 # In the order in which their nodes are put in. Dyno Speed Up comes last, so that it sees the others and keeps them.
 LEVERS = ("attention", "compile", "vae", "cache", "steps", "products")
 THRESHOLDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2, 0.32)
-# A skip in the first steps turns a few seeds into another picture, and a floor is set by the worst seed.
-FORECAST_START = 0.15
 STEP_SHARES = (0.85, 0.7, 0.55, 0.4)
 ERROR_SHARES = (0.5, 1.0, 2.0, 4.0)  # of Dyno Attention's own error budget
 _WIRED = {
@@ -154,9 +152,7 @@ class Menu:
         if not (models := self._bare("cache")):
             return
         for method in self._inputs("DynoCache")["method"].choices:
-            fixed: dict[str, Any] = {"method": method} | (
-                {"start_percent": FORECAST_START} if method == "forecast" else {}
-            )
+            fixed: dict[str, Any] = {"method": method} | ({"corrector": True} if method == "forecast" else {})
             yield tuple(
                 Choice("cache", f"{method} {limit:g}", self._inserts("DynoCache", models, **fixed, threshold=limit))
                 for limit in THRESHOLDS

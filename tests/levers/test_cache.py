@@ -112,6 +112,18 @@ def test_the_forecast_is_exact_for_a_straight_line():
     assert relative_error(picture, FLUX.sample(model, steps=10)) < 1e-4
 
 
+def test_the_corrector_takes_back_all_that_the_line_misses_of_a_parabola():
+    model = dense_model("flux")
+    start, bend = torch.randn(2, *FLUX.latents[0], device=model.load_device)
+    model.add_wrapper("diffusion_model", lambda _, x, sigma, *__, **___: start + bend * sigma.view(-1, 1, 1, 1) ** 2)
+    expected = FLUX.sample(model, steps=10)
+    for corrector in (False, True):
+        picture, run = profile(FLUX, cached(model, "forecast", end_percent=0.9, corrector=corrector), steps=10)
+        assert "".join(".x"[skip] for skip in skips(run)) == "...xxx.xx."
+        error = relative_error(picture, expected)
+        assert error < 1e-4 if corrector else error > 1e-2
+
+
 def test_the_range_and_the_most_skips_in_a_row():
     model = cached(dense_model("flux"), "first_block", start_percent=0.2, end_percent=0.8, max_skips=2)
     assert "".join(".x"[skip] for skip in skips(profile(FLUX, model, steps=10)[1])) == "..xx.xx..."

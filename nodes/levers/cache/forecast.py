@@ -16,6 +16,7 @@ class _Track:
     def __init__(self) -> None:
         self.history: list[tuple[float, Tensor]] = []  # the last two computed: sigma and direction
         self.curvature: float | None = None
+        self.drift = 0.0  # each skipped step's size times its reach, since the last computed one
 
     def _line(self, sigma: float) -> Tensor:
         (older, before), (newer, last) = self.history
@@ -37,6 +38,15 @@ class _Track:
             self.curvature = error / self._reach(sigma)
         self.history = [*self.history[-1:], (sigma, direction)]
 
+    def _correction(self, call: Call, direction: Tensor) -> Tensor | None:
+        """What to add to this step's direction, to take back the error of the skipped steps before it.
+
+        A parabola through three computed steps says how far off the line was in each of them."""
+        drift, self.drift = self.drift, 0.0
+        if not drift or call.sigma >= self.history[-1][0] or (size := call.run.step_size(call.sigma)) <= 0:
+            return None
+        return (direction - self._line(call.sigma)) * (drift / (size * self._reach(call.sigma)))
+
     def serve(self, call: Call) -> Tensor:
         x, sigma = call.args[0], call.sigma
         if (
@@ -44,11 +54,15 @@ class _Track:
             and 0 < sigma < self.history[-1][0]
             and call.decide(self.curvature * self._reach(sigma))
         ):
+            if call.run.settings.corrector:
+                self.drift += call.run.step_size(sigma) * self._reach(sigma)
             return x - sigma * self._line(sigma)
         denoised = call.compute()
-        if sigma > 0:
-            self._learn(sigma, (x - denoised) / sigma, call.kwargs.get("latent_shapes"))
-        return denoised
+        if sigma <= 0:
+            return denoised
+        correction = self._correction(call, direction := (x - denoised) / sigma)
+        self._learn(sigma, direction, call.kwargs.get("latent_shapes"))
+        return denoised if correction is None else denoised - sigma * correction
 
 
 def forecast(call: Call) -> Tensor:

@@ -57,6 +57,12 @@ class DynoCache(io.ComfyNode):
                     optional=True,
                     tooltip="The most steps to skip in a row. 0 means 3 for forecast, and no limit for first_block.",
                 ),
+                io.Boolean.Input(
+                    "corrector",
+                    default=False,
+                    optional=True,
+                    tooltip="For forecast: each computed step takes back the error of the skipped steps before it.",
+                ),
             ],
             outputs=[io.Model.Output()],
         )
@@ -64,7 +70,7 @@ class DynoCache(io.ComfyNode):
     @classmethod
     def execute(
         cls, model: Any, method: str = "forecast", threshold: float = 0.12, start_percent: float = 0.0,
-        end_percent: float = 1.0, max_skips: int = 0,
+        end_percent: float = 1.0, max_skips: int = 0, corrector: bool = False,
     ) -> io.NodeOutput:  # fmt: skip
         if start_percent > end_percent:
             raise ValueError(f"start_percent, {start_percent}, is after end_percent, {end_percent}. Swap them.")
@@ -72,7 +78,8 @@ class DynoCache(io.ComfyNode):
             raise ValueError(f"first_block cannot skip this model's blocks: {why}. {REMEDY}")
         model = model.clone()
         model.model_options["dyno_block_cache"] = method == "first_block"
-        settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips or DEFAULT_MAX_SKIPS[method])
+        max_skips, corrector = max_skips or DEFAULT_MAX_SKIPS[method], corrector and method == "forecast"
+        settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips, corrector)
         add_cache(model, settings, FirstBlock if method == "first_block" else lambda _: forecast)
         if method == "first_block":
             sample_without_comfy_compiler(model)

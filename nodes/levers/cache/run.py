@@ -29,6 +29,11 @@ class CacheSettings:
     start_percent: float
     end_percent: float
     max_skips: int  # in a row; 0 for any number
+    corrector: bool = False
+
+    def for_the_report(self) -> dict[str, Any]:
+        """A corrector that is off is left out, so that the settings equal those of reports that know of none."""
+        return {name: value for name, value in asdict(self).items() if name != "corrector" or value}
 
 
 def relative_change(new: Tensor, old: Tensor) -> Tensor:
@@ -59,9 +64,15 @@ class _Run:
         self.calls_at_sigma[who] += 1
         return who, self.calls_at_sigma[who]
 
+    def _step(self, sigma: float) -> int:
+        return min(len(self.sigmas) - 2, sum(later >= sigma * (1 - 1e-6) for later in self.sigmas[1:]))
+
+    def step_size(self, sigma: float) -> float:
+        step = self._step(sigma)
+        return self.sigmas[step] - self.sigmas[step + 1]
+
     def may_skip(self, key: Hashable, sigma: float) -> bool:
-        steps, settings = len(self.sigmas) - 1, self.settings
-        step = min(steps - 1, sum(later >= sigma * (1 - 1e-6) for later in self.sigmas[1:]))
+        steps, step, settings = len(self.sigmas) - 1, self._step(sigma), self.settings
         rested = not settings.max_skips or self.skips_in_a_row[key] < settings.max_skips
         return rested and settings.start_percent <= step / steps and (step + 1) / steps <= settings.end_percent + 1e-9
 
@@ -130,7 +141,7 @@ def add_cache(patcher: Any, settings: CacheSettings, method_for: Callable[[Any],
 
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
         run = _Run(settings, sigmas, method_for(guider.model_patcher.model))
-        journal_of(guider.model_patcher.model).settings["cache"] = asdict(settings)
+        journal_of(guider.model_patcher.model).settings["cache"] = settings.for_the_report()
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
             return executor(guider, sigmas, extra_args, *rest, **more)
