@@ -91,6 +91,7 @@ def test_the_charts_are_readable_and_keep_their_size(either_editor, server):
     open_demo(editor)
     panel = editor.page.locator(".dyno")
     expect(panel).to_contain_text("Run the workflow")
+    editor.settle()  # until the canvas is drawn, the panel has its least height
     height = pytest.approx(panel.evaluate("panel => panel.offsetHeight"), abs=2)
     editor.set("DynoProfiler", kernels=True)
     (run,) = server.report(editor.run(), str(editor.node("DynoProfiler")))["runs"]
