@@ -19,6 +19,7 @@ from comfyui_dyno.profiling.quality import relative_error
 from support import encoders, tiny_clip
 from support.llama_cpp import random_like
 from support.models import assert_stands_for, load, weights_of
+from support.server import demo_prompt, node
 
 FLUX, NETWORK, T5 = TINY["flux"], "model.diffusion_model.", "text_encoders.t5xxl.transformer."
 
@@ -71,6 +72,34 @@ def test_all_three_parts_are_the_stock_loaders(tmp_path, monkeypatch, open_ours,
         assert relative_error(FLUX.sample(model.clone(force_deepcopy=True), steps=1), latent) < 2e-4
         again = clip.patcher.clone(force_deepcopy=True).model
         assert again is not clip.cond_stage_model and again.state_dict().keys() == clip.get_sd().keys()
+
+
+@pytest.mark.server
+def test_in_a_server_the_picture_is_the_stock_loaders(server):
+    """Without a text encoder, which a server builds at true size only."""
+    folder = server.base / "models" / "checkpoints"
+    folder.mkdir(parents=True, exist_ok=True)
+    vae = prefixed("vae.", random_like(comfy.taesd.taesd.TAESD(latent_channels=16)))
+    dense = write(folder / "packed.gguf", "gguf", prefixed(NETWORK, weights_of("flux2")) | vae)
+    encoders.save(folder / "dense.safetensors", dense)
+
+    def pictures(loader):
+        """What its model samples, and what its VAE makes of a plain colour."""
+        prompt = demo_prompt(2) | {
+            "c": loader,
+            "i": node("EmptyImage", width=32, height=32, batch_size=1, color=0x406080),
+            "e": node("VAEEncode", pixels=["i", 0], vae=["c", 2]),
+            "d": node("VAEDecode", samples=["e", 0], vae=["c", 2]),
+            "p": node("PreviewImage", images=["d", 0]),
+        }
+        prompt["2"]["inputs"]["model"] = ["c", 0]
+        history = server.run(prompt)
+        return torch.tensor(list(server.pixels(history))).float(), server.pixels(history, "p")
+
+    sampled, decoded = pictures(node("DynoLoadCheckpoint", ckpt_name="packed.gguf", compute="exact"))
+    stock_sampled, stock_decoded = pictures(node("CheckpointLoaderSimple", ckpt_name="dense.safetensors"))
+    assert relative_error(sampled, stock_sampled) < (0.05 if torch.cuda.is_available() else 1e-3)  # 16 bits on a GPU
+    assert decoded == stock_decoded and len(set(decoded)) > 3
 
 
 def test_a_bare_diffusion_model_gives_no_clip_and_a_vae_that_says_so(tmp_path, open_ours):
