@@ -11,7 +11,11 @@ from pathlib import Path
 
 import torch
 
-_TRITON_FOR = {"2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6", "2.14": "3.8"}  # by torch
+# By torch, from what its Linux wheels require. Those for Windows install no Triton.
+_TRITON_FOR = {
+    "2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6", "2.11": "3.6",
+    "2.12": "3.7", "2.13": "3.7", "2.14": "3.8", "2.15": "3.9", "2.16": "3.9",
+}  # fmt: skip
 
 
 def _is_windows() -> bool:

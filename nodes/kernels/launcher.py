@@ -3,6 +3,8 @@ and each time Triton would work out again which compiled variant fits the argume
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from functools import cache
@@ -12,6 +14,11 @@ import torch
 from torch import Tensor
 
 _MOST_REMEMBERED = 4096
+# What `_by_address` passes to a compiled kernel, as Triton names it from 3.7 on.
+_ARGUMENTS = [
+    "self", "gridX", "gridY", "gridZ", "stream", "function",
+    "kernel_metadata", "launch_metadata", "launch_enter_hook", "launch_exit_hook", "args",
+]  # fmt: skip
 
 ByAddress = Callable[[int, Iterable[Any]], None]  # takes a stream, and an address for each tensor
 
@@ -21,11 +28,14 @@ listener: ContextVar[Callable[[Launch], None] | None] = ContextVar("listener", d
 
 
 @cache
-def _can_relaunch() -> bool:
-    """In these versions we know how a compiled kernel is called. Others take Triton's own way."""
-    import triton
-
-    return triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"]) and not torch.version.hip
+def can_relaunch() -> bool:
+    """Whether we know how this Triton calls a compiled kernel. If not, each launch takes Triton's own way. It goes by
+    the launcher's arguments, so a new release that keeps them needs no change here. 3.6 takes them without names."""
+    if torch.version.hip:
+        return False
+    launcher = importlib.import_module("triton.backends.nvidia.driver").CudaLauncher
+    is_known = list(inspect.signature(launcher.__call__).parameters) == _ARGUMENTS
+    return is_known or importlib.import_module("triton").__version__.startswith("3.6.")
 
 
 def _by_address(compiled: Any, grid: tuple[int, ...], values: tuple[Hashable, ...]) -> ByAddress:
@@ -57,7 +67,7 @@ class Launch(NamedTuple):
             return again
         with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
             compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)
-        if device < 0 or not _can_relaunch():
+        if device < 0 or not can_relaunch():
             return None
         if len(_variants) >= _MOST_REMEMBERED:
             _variants.clear()

@@ -8,7 +8,7 @@ import torch
 
 from comfyui_dyno.nodes.engine import dispatch, selfcheck
 from comfyui_dyno.nodes.host import cards
-from comfyui_dyno.nodes.kernels import dequantise, fused, rope
+from comfyui_dyno.nodes.kernels import dequantise, fused, launcher, rope
 from comfyui_dyno.nodes.kernels import selfcheck as verdicts
 from comfyui_dyno.nodes.levers.compile import compiled_kind
 from comfyui_dyno.nodes.measuring.doctor import samples
@@ -73,6 +73,14 @@ def test_other_cards_have_other_products(monkeypatch, quickly, card, path):
     pretend(monkeypatch)(card)
     monkeypatch.setattr(Checks, "fused_kernels", lambda _: [])
     assert examined()[1][path] == "works"
+
+
+@on_the_cpu
+def test_a_triton_whose_launcher_is_unknown_is_said_to_be(monkeypatch, quickly):
+    monkeypatch.setattr(launcher, "can_relaunch", lambda: False)
+    checks = Checks(torch.device("cpu"))
+    checks.kernels = dispatch.triton_backend()
+    assert next(checks.routine())[:2] == ("quick launcher", "unavailable")
 
 
 @on_the_cpu

@@ -20,7 +20,7 @@ from ...host import cards, facts
 from ...host.allocator import has_graphs
 from ...host.remedies import remedy_for, triton_remedy
 from ...host.transfers import Pinned
-from ...kernels import fused, rope
+from ...kernels import fused, launcher, rope
 from ...kernels.attention import BLOCK
 from ...kernels.backends import REFERENCE, Backend
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, random_source, self_check
@@ -118,6 +118,11 @@ class Checks:
         """Timed with Python's share, which is what it saves."""
         if self.kernels is REFERENCE:
             return
+        if not launcher.can_relaunch():
+            remedy = "Uncompiled steps spend longer in Python. Dyno Compile avoids that, or update Triton and Dyno."
+            yield unavailable(
+                "quick launcher", "only on an NVIDIA GPU, with a Triton whose launcher Dyno knows", remedy
+            )
         layer: Any = PackedLinear(self.width, self.width, False)
         path = matmul.Matmul("exact", self.kernels)
         weight, x = self.layers["GGUF"].to(self.device), self.random(16, self.width)
