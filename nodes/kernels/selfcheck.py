@@ -1,5 +1,6 @@
 """The one self-check. A fast path proves itself on this machine before it is used: it has to agree with a
-reference, and is timed beside it. That is what makes paths for GPUs that we have never run on safe to ship."""
+reference, fit in the memory that is set aside for it, and be quicker. That is what makes paths for GPUs that we have
+never run on safe to ship."""
 
 from __future__ import annotations
 
@@ -14,11 +15,13 @@ from torch import Tensor
 from ...profiling.quality import relative_error
 from ...profiling.timers import time_calls
 from ..host.faults import is_passing, reason_of
+from ..host.peak_memory import peak_bytes
 from ..host.store import Store
 
 MAX_KERNEL_ERROR = 0.01  # a few roundings to bfloat16
 TOKENS = 4096  # a picture of 1024 x 1024
 _MOST_VERDICTS = 4096
+_SPARE_BYTES = 32 << 20  # such as a copy of one weight, which does not grow with the picture
 
 
 class Trial(NamedTuple):
@@ -26,6 +29,7 @@ class Trial(NamedTuple):
     candidate: Callable[[], object] | None = None  # these two are timed, if the results agree
     baseline: Callable[[], object] | None = None
     calls: int = 12
+    allowed_bytes: int | None = None  # what the host frees before such a call, where it has an estimate
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,23 @@ def forget_verdicts() -> None:
         _store.prune(days=0)
 
 
+def _memory_problem(trial: Trial, device: torch.device) -> str | None:
+    """The candidate may need what the host allows for, or what the baseline needs anyway."""
+    if trial.allowed_bytes is None or trial.candidate is None or trial.baseline is None:
+        return None
+    needed, limit = peak_bytes(trial.candidate, device), trial.allowed_bytes
+    if needed > limit + _SPARE_BYTES:
+        limit = max(limit, peak_bytes(trial.baseline, device))
+    fits = needed <= limit + _SPARE_BYTES
+    return None if fits else f"it needed {needed >> 20} MiB of memory, and the limit is {limit >> 20}"
+
+
 def _judge(path: str, trial: Trial, bound: float, device: torch.device, device_only: bool) -> Verdict:
     error = max(relative_error(*pair) for pair in trial.results)
     if error > bound:
         return Verdict(path, f"its result was off by {error:.1%}, and the limit is {bound:.0%}", min(error, 1e9))
+    if problem := _memory_problem(trial, device):
+        return Verdict(path, problem, error)
     timed = partial(time_calls, device=device, calls=trial.calls, device_only=device_only)
     ms, baseline_ms = (timed(call) if call else None for call in (trial.candidate, trial.baseline))
     return Verdict(path, None, error, ms, baseline_ms)

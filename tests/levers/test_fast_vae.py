@@ -10,7 +10,9 @@ import comfy.sd
 import nodes
 import pytest
 import torch
+from comfy.ldm.modules.diffusionmodules.model import Upsample
 
+from comfyui_dyno.nodes.host.module_hooks import hooked
 from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.kernels import vae as reference
 from comfyui_dyno.nodes.levers.vae import fast_vae, layers, probe
@@ -127,6 +129,51 @@ def test_it_steps_aside_and_says_why(calls, monkeypatch, fault):
     latent = latent_for(stock)
     assert torch.equal(decode(lever(DynoFastVAE, stock), latent), decode(stock, latent))
     assert len(calls.said) == 1 and fault in calls.said[0]
+
+
+@pytest.mark.parametrize(("allowed_mib", "steps_aside"), [(16, True), (128, False)])
+def test_it_may_need_more_memory_than_stock_only_as_far_as_the_host_allows(
+    calls, monkeypatch, allowed_mib, steps_aside
+):
+    def wasteful(x, *weights):
+        _scratch = x.new_empty(100 << 20, dtype=torch.uint8)
+        return real(x, *weights)
+
+    stock, real = random_vae("flux"), reference.upsampled_conv
+    stock.memory_used_decode = lambda *_: allowed_mib << 20
+    monkeypatch.setattr(reference, "upsampled_conv", wasteful)
+    decode(lever(DynoFastVAE, stock), latent_for(stock))
+    assert ["it needed 100 MiB of memory, and the limit is 16" in text for text in calls.said] == [True] * steps_aside
+
+
+def test_an_upsampler_writes_into_the_buffer_that_a_newer_hosts_fused_decoder_gives_it(calls, monkeypatch):
+    def forward(self, x, conv_carry_in=None, conv_carry_out=None, out=None):
+        result = plain(self, x, conv_carry_in, conv_carry_out)
+        return result if out is None else out.copy_(result)
+
+    plain, decoder = Upsample.forward, random_vae("flux2").first_stage_model.decoder
+    monkeypatch.setattr(Upsample, "forward", forward)
+    upsample = decoder.up[1].upsample
+    x = torch.randn(1, upsample.conv.in_channels, 3, 5, device=upsample.conv.weight.device)
+    expected = upsample(x)
+    with hooked(layers.hooks_for(decoder, x.device).items(), depth=0):
+        assert upsample(x, out=(buffer := torch.empty_like(expected))) is buffer
+        assert relative_error(buffer, expected) < CLOSE and not calls
+        assert relative_error(upsample(x, None, None), expected) < CLOSE and calls["upsampled_conv"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shape"), [("flux", (1, 16, 128, 128)), ("wan", (1, 16, 5, 60, 104))])
+def test_a_true_size_decode_stays_within_what_the_host_sets_aside(calls, name, shape):
+    stock, latent = random_vae(name, narrow=False, dtype=torch.bfloat16), {"samples": torch.randn(shape)}
+    peaks = []
+    for vae in stock, lever(DynoFastVAE, stock):
+        decode(vae, latent)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        decode(vae, latent)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert not calls.said and peaks[1] <= max(peaks[0], stock.memory_used_decode(shape, stock.vae_dtype))
 
 
 def test_seamless_padding_and_patched_weights_keep_their_effect(calls):

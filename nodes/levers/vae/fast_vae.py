@@ -20,7 +20,7 @@ from ...host.module_hooks import hooked
 from ...host.progress_text import show_progress
 from ...kernels.selfcheck import Trial, self_check
 from .layers import DECODERS, class_name, hooks_for
-from .probe import probe_for, probe_shape
+from .probe import allowed_bytes, probe_for, probe_shape
 
 # Between two whole networks that round to bfloat16 at other places. One wrong layer is off by far more.
 MAX_ERROR = {"decoder": 0.02, "encoder": 0.05}
@@ -64,7 +64,7 @@ def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
             return call(probe)
 
     ours, theirs = partial(seeded, quick), partial(seeded, partial(plain, vae))
-    return Trial([(ours(), theirs())], ours, theirs, calls=2)
+    return Trial([(ours(), theirs())], ours, theirs, calls=2, allowed_bytes=allowed_bytes(vae, half, shape))
 
 
 def _is_proven(vae: Any, stock: Any, half: str, given: Tensor, tile: int | None) -> bool:

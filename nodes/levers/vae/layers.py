@@ -119,8 +119,11 @@ def _conv_after_doubling(module: Any) -> nn.Module | None:
     return conv if form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") else None
 
 
-def _upsample(conv: nn.Module, _: Any, x: Tensor, *carried: Any, **named: Any) -> Tensor:
-    """Only a 3D convolution carries frames from one call to the next."""
+def _upsample(conv: nn.Module, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A call that asks for more is left to the host. Its fused FLUX.2 decoder passes `out`, a part of one buffer that
+    also holds `x`, and sets aside no memory for a second result."""
+    if any(value is not None for value in (*args, *kwargs.values())):
+        return proceed(x, *args, **kwargs)
     with _weights(conv, x) as (weight, bias):
         return reference.upsampled_conv(x, weight, bias)
 

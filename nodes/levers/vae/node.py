@@ -6,7 +6,9 @@ from comfy_api.latest import io
 
 from .fast_vae import fast_vae, is_supported
 
-READY = "It is checked against the stock VAE on its first use, and steps aside if it is slower or differs."
+READY = (
+    "Its first use checks it against the stock VAE. It steps aside if it differs, is slower or needs too much memory."
+)
 UNKNOWN = "Passed through unchanged. Dyno knows the VAEs of SD, SDXL, FLUX, Wan, Qwen-Image, HunyuanVideo and LTX."
 
 

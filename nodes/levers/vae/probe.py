@@ -30,3 +30,11 @@ def probe_shape(vae: Any, half: str, given: Sequence[int], tile: int | None) -> 
 
 def probe_for(half: str, shape: tuple[int, ...]) -> Tensor:
     return (torch.randn if half == "decoder" else torch.rand)(shape, generator=torch.Generator().manual_seed(0))
+
+
+def allowed_bytes(vae: Any, half: str, shape: tuple[int, ...]) -> int:
+    """The host's own estimate for the probe. It asks about pictures once it has put their channels first."""
+    if half == "decoder":
+        return int(vae.memory_used_decode(shape, vae.vae_dtype))
+    frames, height, width, channels = shape
+    return int(vae.memory_used_encode((1, channels, *[frames] * (vae.latent_dim == 3), height, width), vae.vae_dtype))
