@@ -24,9 +24,18 @@ class PackedEmbedding(PackedLinear):
             table = self.convert_weight(weight.to(torch.float32))
             return (self.adapter.merged_into(table) if self.adapter else table)[tokens.flatten()]
 
-        rows = self._with_weight(tokens.device, torch.float32, look_up).view(*tokens.shape, -1)
-        # Rounded as a table that is decoded at load.
-        return rows.half().to(self.weight_comfy_model_dtype).to(dtype=out_dtype)
+        return self._rounded(self._with_weight(tokens.device, torch.float32, look_up), tokens, out_dtype)
+
+    def host_rows(self, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        """Newer hosts ask this as they write text, if the table is not on the card. Only the rows are sent there."""
+        if self.adapter and self.adapter.patches:  # the host cannot tell, since this layer declines its patches
+            return self(tokens, out_dtype)
+        rows = packed(self.weight).take_rows(tokens.flatten().to(self.weight.device))
+        return self._rounded(dequantise.dense(rows).to(tokens.device), tokens, out_dtype)
+
+    def _rounded(self, rows: Tensor, tokens: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        """As a table that is decoded at load."""
+        return rows.view(*tokens.shape, -1).half().to(self.weight_comfy_model_dtype).to(dtype=out_dtype)
 
     def logits(self, x: Tensor) -> Tensor:
         return super().forward(x)

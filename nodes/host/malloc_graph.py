@@ -35,3 +35,12 @@ def _sample(executor: Any, *arguments: Any, **named: Any) -> Any:
 
 def sample_without_comfy_compiler(patcher: Any) -> None:
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, _sample)
+
+
+def run_without_comfy_compiler(encoder: Any) -> None:
+    """For a text encoder, which has no wrappers. Its network opens the recording as it writes text, and ACE-Step's
+    also as it encodes. Every clone of a CLIP shares the encoder, so the change goes on that one's class."""
+    kind = type(encoder)
+    entries = [name for name in ("encode_token_weights", "generate") if hasattr(kind, name)]
+    methods = {name: comfy_compiler_off()(getattr(kind, name)) for name in entries}
+    encoder.__class__ = type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})

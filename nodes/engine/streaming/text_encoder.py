@@ -15,7 +15,7 @@ from comfy.sd1_clip import SDClipModel
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host.dynamic_vram import pager_of
-from ...host.malloc_graph import comfy_compiler_off
+from ...host.malloc_graph import run_without_comfy_compiler
 from ...host.transfers import Link
 from ...host.wrappers import set_callback
 from .placement import placement_of, unstage_on_detach
@@ -47,7 +47,7 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
 
     try:
         streamer.follow(make_plan(streamer.sizes, pager.room() - placement.outside_bytes - GUESSED_ACTIVATIONS), SLOTS)
-        with comfy_compiler_off(), around_blocks(blocks, Depth.STREAMING, placed):
+        with around_blocks(blocks, Depth.STREAMING, placed):
             return proceed(*args, **kwargs)
     finally:
         streamer.release()
@@ -71,5 +71,6 @@ def _on_detach(patcher: Any, unpatch_all: bool) -> None:
 
 
 def add_encoder_streaming(patcher: Any) -> None:
+    run_without_comfy_compiler(patcher.model)
     set_callback(patcher, CallbacksMP.ON_LOAD, KEY, _on_load)
     set_callback(patcher, CallbacksMP.ON_DETACH, KEY, _on_detach)
