@@ -16,6 +16,7 @@ from ..engine import binding, stock_nodes
 from ..engine.binding import Options
 from ..engine.layer import Operations
 from ..engine.storage import is_packed
+from ..host.fast_disk import disk_arguments
 from ..host.injections import follow_new_network
 from .source import PREFIX, Source
 
@@ -38,6 +39,7 @@ class _Recipe:
     devices: tuple[torch.device, torch.device]
     origin: str
     options: Options
+    disk: dict[str, bool]
 
 
 def _build(recipe: _Recipe, disable_dynamic: bool = False) -> Any:
@@ -47,7 +49,7 @@ def _build(recipe: _Recipe, disable_dynamic: bool = False) -> Any:
     model.dyno_metadata = recipe.metadata
     model.dyno_dtypes = {name: tensor.dtype for name, tensor in recipe.tensors.items() if not is_packed(tensor)}
     kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
-    patcher = kind(model, *recipe.devices)
+    patcher = kind(model, *recipe.devices, **recipe.disk)
     model.diffusion_model.load_state_dict(recipe.tensors, strict=False, assign=patcher.is_dynamic())
     patcher.cached_patcher_init = (_build, (recipe,))
     stock_nodes.attach(patcher, recipe.origin, recipe.options, [])
@@ -63,9 +65,8 @@ def built(source: Source, tensors: dict[str, Tensor], origin: str, options: Opti
         config.set_inference_dtype(old.model.get_dtype_inference(), None)
     sampling = old.model.model_type, old.object_patches_backup.get("model_sampling", old.model.model_sampling)
     devices = old.load_device, old.offload_device
-    recipe = _Recipe(
-        config, copy.deepcopy(sampling), tensors | source.beside(), source.metadata(), devices, origin, options
-    )
+    tensors, disk = tensors | source.beside(), disk_arguments(old)
+    recipe = _Recipe(config, copy.deepcopy(sampling), tensors, source.metadata(), devices, origin, options, disk)
     return _build(recipe, disable_dynamic=not old.is_dynamic())
 
 

@@ -1,26 +1,33 @@
 """What ComfyUI has gained since 0.30, modelled on its source."""
 
+import importlib.metadata
+import re
 from contextlib import nullcontext
 
 import comfy.ldm.flux.math
 import comfy.model_management
+import comfy.sd
 import pytest
 import torch
 from architectures import TINY
 from comfy.cli_args import args
 from comfy.ldm.modules.attention import attention_basic
+from comfy.model_patcher import ModelPatcher
+from comfy.text_encoders.llama import Llama2_
 
 from comfyui_dyno.nodes.engine.streaming import add_streaming
-from comfyui_dyno.nodes.host import malloc_graph
-from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.host import malloc_graph, remedies
+from comfyui_dyno.nodes.host.peak_memory import peak_bytes
+from comfyui_dyno.nodes.kernels import launcher, selfcheck
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.nodes.measuring.inspect.block_inputs import layer_inputs
 from comfyui_dyno.nodes.measuring.inspect.replay import capture_call
 from comfyui_dyno.nodes.measuring.sampling_setup import Setup
 from comfyui_dyno.profiling.quality import relative_error
-from support import comfy_compiler, encoders, pager
-from support.models import dense_model, load, weights_of
+from support import comfy_compiler, encoders, llama_cpp, pager, tiny_clip
+from support.models import FORMATS, dense_model, load, weights_of, write
 from support.profiles import before_each_call, findings, lever, profile
 
 H3, FLUX = TINY["minimax_h3"], TINY["flux"]
@@ -176,3 +183,109 @@ def test_a_blocks_side_effect_happens_once_under_every_lever(traced):
         picture, run = profile(FLUX, levered)
         assert len(network.cache) == 3 and relative_error(picture, expected) < 1e-5
         assert not run["compile"]["fallbacks"] and "blocks_not_compiled" not in findings(run)
+
+
+def test_a_packed_encoder_writes_text_with_the_compiler_off_and_a_dense_one_keeps_it(tmp_path, monkeypatch):
+    def forward(*arguments, **named):
+        flags.append(args.disable_comfy_compiler)
+        return plain(*arguments, **named)
+
+    def written(clip):
+        flags.clear()
+        return clip.generate(clip.tokenize("a red sailboat"), do_sample=False, max_length=3)
+
+    packed, dense, kind = tiny_clip.write(tmp_path, monkeypatch, "qwen3")
+    plain, flags = Llama2_.forward, []
+    monkeypatch.setattr(args, "disable_comfy_compiler", False, raising=False)
+    monkeypatch.setattr(Llama2_, "forward", forward)
+    expected = written(load_text_encoder((dense,), kind))
+    assert flags == [False] * 3
+    assert written(clip := load_text_encoder((packed,), kind).clone()) == expected and flags == [True] * 3
+    llama_cpp.encode(clip)
+    assert flags == [True] * 4 and not args.disable_comfy_compiler
+
+
+def test_rows_of_a_packed_table_are_gathered_where_it_lies_and_hold_its_lora(tmp_path, monkeypatch):
+    packed, dense, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    clip, key = load_text_encoder((packed,), kind), "t5xxl.transformer.shared.weight"
+    table, expected = clip.cond_stage_model.t5xxl.transformer.shared, comfy.utils.load_torch_file(str(dense))
+    expected, tokens = expected["shared.weight"], torch.tensor([[7], [32127]], device=clip.patcher.load_device)
+    with monkeypatch.context() as paging:
+        paging.setattr(type(table), "_with_weight", None)  # which would send for the whole table
+        rows = table.host_rows(tokens, out_dtype=torch.float32)
+    assert rows.device == tokens.device and torch.equal(rows.cpu(), expected[tokens.cpu()])
+    assert clip.add_patches({key: ("diff", (torch.ones_like(expected),))})
+    clip.load_model()
+    assert relative_error(table.host_rows(tokens, out_dtype=torch.float32).cpu(), expected[tokens.cpu()] + 1) < 5e-3
+
+
+@pytest.mark.parametrize("disable_mmap", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_host_can_tell_which_disk_a_model_is_on(tmp_path, monkeypatch, format, disable_mmap):
+    def build(tensors, *arguments, **named):
+        sources.update(getattr(tensor.untyped_storage(), "_comfy_source_path", None) for tensor in tensors.values())
+        return plain(tensors, *arguments, **named)
+
+    (path, _), plain, sources = write(tmp_path, format), comfy.sd.load_diffusion_model_state_dict, set()
+    monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", build)
+    monkeypatch.setattr(args, "disable_mmap", disable_mmap)
+    load(path)
+    assert sources - {None} == {str(path.resolve())}
+
+
+def test_a_quantised_copy_is_built_with_the_hosts_choice_for_its_source(monkeypatch):
+    def build(self, model, *arguments, fast_disk=False, **named):
+        plain(self, model, *arguments, **named)
+        self.fast_disk = fast_disk
+        vars(model).setdefault("first_choice", fast_disk)  # dynamic VRAM keeps that of a network's first patcher
+
+    plain = ModelPatcher.__init__
+    monkeypatch.setattr(ModelPatcher, "__init__", build)
+    model = dense_model("flux")
+    model.fast_disk = True
+    assert lever(DynoQuantize, model, format="fp8").model.first_choice
+
+
+def test_the_peak_counts_what_is_held_together_and_no_view():
+    def call():
+        first = torch.ones(1000, device=device)
+        total = (first * 2).add_(given).view(10, 100).sum(0)  # 4000 + 4000 + 400 bytes
+        del first
+        return torch.cat([total, given])  # 400 + 4400 bytes
+
+    device = comfy.model_management.get_torch_device()
+    given = torch.ones(1000, device=device)
+    assert peak_bytes(call, device) == 8400
+
+
+@pytest.fixture
+def tritons_launcher():
+    launcher.can_relaunch.cache_clear()
+    yield pytest.importorskip("triton.backends.nvidia.driver").CudaLauncher
+    launcher.can_relaunch.cache_clear()
+
+
+def test_the_quick_launcher_knows_the_installed_triton(tritons_launcher):
+    assert launcher.can_relaunch()
+
+
+@pytest.mark.parametrize(("version", "is_alike"), [("3.9.0", True), ("4.0.0", True), ("4.0.0", False)])
+def test_a_later_triton_keeps_the_quick_launcher_unless_its_own_has_changed(
+    tritons_launcher, monkeypatch, version, is_alike
+):
+    def alike(
+        self, gridX, gridY, gridZ, stream, function, kernel_metadata, launch_metadata, launch_enter_hook,
+        launch_exit_hook, *args,
+    ): ...  # fmt: skip
+
+    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr(tritons_launcher, "__call__", alike if is_alike else lambda self, grid, stream, *args: None)
+    assert launcher.can_relaunch() == is_alike
+
+
+def test_the_triton_that_is_named_is_the_one_that_torch_requires(monkeypatch):
+    required = re.search(r"triton ?[=~]=(\d+\.\d+)", " ".join(importlib.metadata.requires("torch")))
+    named = {"2.12.1": "3.7", "2.13.0+cu130": "3.7", "2.15.0": "3.9", "2.16.0": "3.9"}
+    for torch_version, triton_version in (named | ({torch.__version__: required[1]} if required else {})).items():
+        monkeypatch.setattr(torch, "__version__", torch_version)
+        assert f'=={triton_version}.*"' in remedies._install_triton()

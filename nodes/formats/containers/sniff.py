@@ -8,7 +8,9 @@ import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
-from ...host import mapped_files
+from torch import Tensor
+
+from ...host import fast_disk, mapped_files
 from ..errors import BadFile, naming
 from . import gguf_file, safetensors_file, shards
 from .checkpoint import Blocks, Checkpoint, refuse_endless_lists
@@ -39,6 +41,10 @@ def _copied(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def _stored_tensors(checkpoint: Checkpoint) -> list[Tensor]:
+    return [value.data if isinstance(value, Blocks) else value for value in checkpoint.tensors.values()]
+
+
 def _open_file(path: Path, access: int) -> Checkpoint:
     with ExitStack() as closing, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -54,10 +60,11 @@ def _open_file(path: Path, access: int) -> Checkpoint:
             raise _impostor(start)
         checkpoint = read(memory := mmap.mmap(file.fileno(), 0, access=access))
         if mapped_files.mmap_is_disabled():
-            return _copied(checkpoint)
-        tensors = (value.data if isinstance(value, Blocks) else value for value in checkpoint.tensors.values())
-        mapped_files.mark_file_slices(tensors, memory, file)
-        weakref.finalize(memory, closing.pop_all().close)  # the file stays open for as long as a tensor lies in it
+            checkpoint = _copied(checkpoint)
+        else:
+            mapped_files.mark_file_slices(_stored_tensors(checkpoint), memory, file)
+            weakref.finalize(memory, closing.pop_all().close)  # the file stays open for as long as a tensor lies in it
+        fast_disk.mark_source(_stored_tensors(checkpoint), path)
         return checkpoint
 
 
