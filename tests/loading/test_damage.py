@@ -1,6 +1,7 @@
 """Files whose headers parse, and which would still give a wrong picture."""
 
 import json
+import mmap
 import random
 import struct
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from architectures import TINY
 
-from comfyui_dyno.nodes.formats.containers import unfinished
+from comfyui_dyno.nodes.formats.containers import gguf_file, safetensors_file
 from comfyui_dyno.nodes.formats.containers.sniff import open_checkpoint
 from comfyui_dyno.nodes.formats.errors import BadFile, ModelFileError
 from comfyui_dyno.nodes.loading import identify
@@ -76,6 +77,51 @@ def test_a_download_that_stopped_anywhere_or_left_a_hole_is_refused(tmp_path, fo
                 open_checkpoint(with_zeros(path, whole, start, end))
 
 
+def in_memory(path):
+    """A copy that may be changed, and what reads it."""
+    memory = mmap.mmap(-1, path.stat().st_size)
+    memory[:] = path.read_bytes()
+    return memory, gguf_file.read if memory[:4] == b"GGUF" else safetensors_file.read
+
+
+def assert_hole_is_found(memory, read, start, end):
+    before, memory[start:end] = memory[start:end], bytes(end - start)
+    with pytest.raises(BadFile, match="is an unfinished download"):
+        read(memory)
+    memory[start:end] = before
+
+
+@pytest.mark.parametrize("format", ["gguf", "nvfp4", "svdquant", "fp8", "dense"])
+def test_a_hole_of_a_256th_of_the_file_is_found_wherever_it_is(tmp_path, format):
+    path = encoders.save(tmp_path / "m.bin", weights_of("flux2")) if format == "dense" else write(tmp_path, format)[0]
+    (memory, read), chance = in_memory(path), random.Random(0)
+    for start in chance.sample(range(len(memory) // 100, len(memory) * 255 // 256), 50):
+        assert_hole_is_found(memory, read, start, start + len(memory) // 256)
+
+
+def test_a_small_hole_at_either_end_of_any_matrix_is_found(tmp_path):
+    memory, read = in_memory(path := write(tmp_path, "gguf")[0])
+    matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
+    assert len(matrices) > 25
+    for start, size in ((int(tensor.data_offset), int(tensor.n_bytes)) for tensor in matrices):
+        assert_hole_is_found(memory, read, start, start + 6500)
+        assert_hole_is_found(memory, read, start + size - 6500, start + size)
+
+
+def test_a_flattened_convolution_is_judged_by_its_true_rows(tmp_path):
+    weight = torch.randn(256, 80, 3, 3, generator=torch.Generator().manual_seed(0))
+    weight[11:50] = 0  # these rows begin and end inside a block
+
+    def true_shape(writer):
+        writer.add_array("comfy.gguf.orig_shape.conv.weight", list(weight.shape))
+
+    path = tmp_path / "m.gguf"
+    encoders.write_gguf(path, {"conv.weight": weight.view(-1, 256)}, lambda *_: "Q8_0", "sdxl", true_shape)
+    memory, read = in_memory(path)
+    read(memory)
+    assert_hole_is_found(memory, read, len(memory) - 20 * 765 - 380, len(memory) - 5 * 765 - 380)
+
+
 def test_a_download_that_stopped_between_two_tensors_is_refused(tmp_path):
     path, _ = write(tmp_path, "gguf")
     starts, whole = [int(tensor.data_offset) for tensor in gguf.GGUFReader(path).tensors], path.read_bytes()
@@ -111,13 +157,47 @@ def test_what_was_trained_to_zero_loads(tmp_path, zeros):
         assert_stands_for(model, dense)
 
 
-def test_a_healthy_file_is_only_sampled(tmp_path, monkeypatch):
-    path, read, is_zero = encoders.save(tmp_path / "m.safetensors", weights_of("flux2")), [], unfinished._is_zero
-    monkeypatch.setattr(
-        unfinished, "_is_zero", lambda m, start, end: read.append(end - start) or is_zero(m, start, end)
-    )
-    open_checkpoint(path)
-    assert sum(read) == 128 * 4096 < path.stat().st_size / 40
+def test_any_mix_of_zero_rows_columns_and_single_weights_loads(tmp_path):
+    chance, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for turn in range(60):
+        weights = {}
+        for layer in range(6):
+            rows, cols = chance.choice([64, 200]), chance.choice([96, 256, 512])
+            weight = torch.randn(rows, cols, generator=generator)
+            weight *= torch.rand(rows, cols, generator=generator) > chance.choice([0, 0, 0.5, 0.99])
+            top, width = chance.randrange(9, rows // 2), chance.choice([0, chance.randrange(cols * 3 // 4)])
+            weight[top : chance.choice([rows, rows - 9, top])] = 0
+            weight[:, chance.choice([slice(width), slice(cols - width, None)])] = 0
+            weights[f"blocks.{layer}.weight"] = weight
+        path = tmp_path / f"{turn}.bin"
+        if turn % 2:
+            encoders.write_gguf(path, weights, lambda *_: "Q8_0")
+        else:
+            encoders.save(path, {name: weight.bfloat16() for name, weight in weights.items()})
+        assert open_checkpoint(path).tensors.keys() == weights.keys()
+
+
+def test_a_healthy_file_is_only_sampled(tmp_path):
+    class Counted(mmap.mmap):
+        read_bytes = 0
+
+        def __getitem__(self, place):
+            self.read_bytes += len(found := super().__getitem__(place))
+            return found
+
+    path = encoders.save(tmp_path / "m.safetensors", weights_of("flux2"))
+    with path.open("r+b") as file:
+        safetensors_file.read(memory := Counted(file.fileno(), 0))
+    assert memory.read_bytes < path.stat().st_size / 100
+
+
+def test_a_header_that_leaves_out_a_tensor_which_is_there_is_refused(tmp_path):
+    path = encoders.save(tmp_path / "m.safetensors", weights_of("flux2"))
+    whole = path.read_bytes()
+    length = int.from_bytes(whole[:8], "little")
+    header = json.dumps(without(json.loads(whole[8 : 8 + length]), "single_blocks.1."), separators=(",", ":"))
+    path.write_bytes(whole[:8] + header.encode().ljust(length) + whole[8 + length :])
+    assert "bytes unused after single_blocks.0." in refusal(path)
 
 
 @pytest.mark.parametrize("name", ["double_blocks.0.img_attn.qkv.weight", "final_layer.adaLN_modulation.1.weight"])

@@ -42,6 +42,7 @@ class Span(NamedTuple):
     end: int
     name: str
     shape: tuple[int, ...]
+    slack: int = 0  # bytes by which a row's end may be off, where rows share blocks
 
 
 @dataclass
@@ -88,6 +89,13 @@ def in_file_order(spans: list[Span]) -> list[Span]:
         if following.start < span.end:
             raise absurd(f"that {span.name[:200]} and {following.name[:200]} share their bytes")
     return spans
+
+
+def refuse_gaps(spans: list[Span], data_start: int, alignment: int) -> None:
+    """Tensors lie end to end. A gap means that the header has lost one, or in a GGUF that it has the wrong type."""
+    for span, following in pairwise([Span(0, data_start, "the header", ()), *spans]):
+        if following.start - span.end >= alignment:
+            raise absurd(f"places that leave {following.start - span.end:,} bytes unused after {span.name[:200]}")
 
 
 def numbered_lists(names: Iterable[str]) -> dict[str, set[int]]:

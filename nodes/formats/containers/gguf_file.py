@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import mmap
 import struct
-from itertools import pairwise
 from typing import Any
 
 import gguf
@@ -24,6 +23,7 @@ from .checkpoint import (
     element_count,
     in_file_order,
     refuse_endless_lists,
+    refuse_gaps,
     view,
 )
 from .unfinished import refuse_unfinished
@@ -108,12 +108,8 @@ def _block_type(name: str, type_id: int) -> tuple[str, int, int]:
     return kind.name, *gguf.GGML_QUANT_SIZES[kind]
 
 
-def _refuse_holes(spans: list[Span], data_start: int, file_size: int, alignment: int) -> None:
-    """A header gives no tensor's size, only its type. Tensors lie end to end, so a hole means a wrong type."""
-    for span, following in pairwise([Span(0, data_start, "the header", ()), *spans]):
-        if following.start - span.end >= alignment:
-            raise absurd(f"types that leave {following.start - span.end:,} bytes unused after {span.name[:200]}")
-    # Other bytes may follow the last tensor, unless they are just what another type would need.
+def _refuse_wrong_last_type(spans: list[Span], file_size: int, alignment: int) -> None:
+    """Other bytes may follow the last tensor, unless they are just what another type would need."""
     if spans and file_size - (last := spans[-1]).end >= alignment:
         sizes = {math.prod(last.shape) * size / weights for weights, size in gguf.GGML_QUANT_SIZES.values()}
         if any(file_size - last.start in (size, size + -size % alignment) for size in sizes):
@@ -161,15 +157,19 @@ def read(memory: mmap.mmap) -> Checkpoint:
             spans.append(Span(start, start + count // weights * block_size, name, tuple(shape)))
             checkpoint.tensors[name] = Blocks(kind, tuple(shape), view(memory, spans[-1], torch.uint8))
     spans = in_file_order(spans)
-    _refuse_holes(spans, data_start, len(memory), alignment)
-    # A flattened tensor's rows are not the model's, so its zero rows may end anywhere.
-    refuse_unfinished(memory, [s._replace(shape=(1, *s.shape)) if _was_flattened(s, checkpoint) else s for s in spans])
+    refuse_gaps(spans, data_start, alignment)
+    _refuse_wrong_last_type(spans, len(memory), alignment)
+    refuse_unfinished(memory, [_with_true_rows(span, checkpoint.metadata) for span in spans])
     return checkpoint
 
 
-def _was_flattened(span: Span, checkpoint: Checkpoint) -> bool:
-    later_shard = bool(checkpoint.metadata.get("split.no"))  # which has no metadata to say so
-    return span.shape[1:] == (256,) and (later_shard or _TRUE_SHAPE + span.name in checkpoint.metadata)
+def _with_true_rows(span: Span, metadata: dict[str, Any]) -> Span:
+    """A flattened tensor's rows are not the model's, and zeros that the model has of its own follow the model's."""
+    if span.shape[1:] != (256,):
+        return span
+    if (shape := metadata.get(_TRUE_SHAPE + span.name)) is not None and element_count(span.name, shape):
+        return span._replace(shape=tuple(shape), slack=(span.end - span.start) // span.shape[0])
+    return span._replace(shape=(1, *span.shape)) if metadata.get("split.no") else span  # only the first shard says
 
 
 def restore_shapes(checkpoint: Checkpoint) -> None:

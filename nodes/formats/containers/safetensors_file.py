@@ -26,11 +26,13 @@ from .checkpoint import (
     element_count,
     in_file_order,
     refuse_endless_lists,
+    refuse_gaps,
     view,
 )
 from .unfinished import refuse_unfinished
 
 _MAX_CONTAINERS = 250_000  # arrays and objects, which are the slowest values to parse. A tensor needs three.
+_MOST_PADDING = 1 << 16  # the format allows none, but tools that align tensors to pages add some
 _TORCH_NAMES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "BOOL": "bool",
@@ -83,7 +85,9 @@ def read(memory: mmap.mmap) -> Checkpoint:
             raise absurd(f"{end - start:,} bytes for {name[:200]}, whose shape is {shape}")
         spans.append(Span(8 + length + start, 8 + length + end, name, tuple(shape)))
         checkpoint.tensors[name] = view(memory, spans[-1], DTYPES[kind]).view(shape)
-    refuse_unfinished(memory, in_file_order(spans))
+    spans = in_file_order(spans)
+    refuse_gaps(spans, 8 + length, _MOST_PADDING)
+    refuse_unfinished(memory, spans)
     return checkpoint
 
 

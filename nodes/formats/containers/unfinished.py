@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import mmap
 from bisect import bisect_right
+from collections.abc import Iterator
 
 from ..errors import BadFile
 from .checkpoint import Span
 
-# A healthy file costs this many pages, whatever its size. A hole smaller than their spacing may be missed.
-_PROBES = 128
-_PAGE = 4096
-_CHUNK = 1 << 20
-_BY_CHANCE = 16  # zero bytes that real weights may have beside a zero row
+# Every tensor is looked at: at both ends, and between them at least once in this share of the file. Each place costs
+# a page from the disk, and `benchmarks/opening.py` shows what they add to loading.
+_FINENESS = 300
+_PROBE = 256  # bytes
+_PAGE = 4096  # the shortest run of zeros that counts
+_CHUNK = 1 << 16
+_BY_CHANCE = 16  # zero bytes that real weights may have beside a zero layer
+_SURROUNDINGS = 1 << 14  # bytes on each side of a run, which show what zeros the tensor has of its own
 
 
 def _is_zero(memory: mmap.mmap, start: int, end: int) -> bool:
@@ -60,38 +64,62 @@ def _run_around(memory: mmap.mmap, spans: list[Span], index: int, at: int) -> tu
     return start, end
 
 
-def _tears_a_row(span: Span, start: int, end: int) -> bool:
-    """Whether the zeros cover whole rows of the tensor, and then part of another."""
+def _tears_a_row(memory: mmap.mmap, span: Span, start: int, end: int) -> bool:
+    """Whether the zeros cover whole rows of the tensor and part of another, and the tensor has nothing like that part
+    elsewhere. One with zero columns has, and so has a sparse one."""
     row = max(1, (span.end - span.start) // span.shape[0]) if span.shape else 1
-    start, end = max(start, span.start) - span.start, min(end, span.end) - span.start
-    return end - start >= 2 * row and max(-start % row, end % row) > _BY_CHANCE
+    start, end = max(start, span.start), min(end, span.end)
+    if end - start < 2 * row:
+        return False
+    parts = (span.start - start) % row, (end - span.start) % row
+    torn = max((part for part in parts if span.slack < part < row - span.slack), default=0)
+    reach = max(2 * row, _SURROUNDINGS)
+    around = memory[max(span.start, start - reach) : start] + memory[end : min(span.end, end + reach)]
+    return torn >= 4 and bytes(torn // 2) not in around
 
 
-def _is_damage(spans: list[Span], start: int, end: int) -> bool:
+def _is_damage(memory: mmap.mmap, spans: list[Span], start: int, end: int) -> bool:
     touched = [span for span in spans if min(end, span.end) > max(start, span.start)]
     covered = [span for span in touched if start <= span.start and span.end <= end]
     cut = [span for span in touched[:1] + touched[-1:] if span.start < start or end < span.end]
     cut = [span for span in cut if min(end, span.end) - max(start, span.start) > _BY_CHANCE]
     layers = len({span.name.rpartition(".")[0] for span in covered if len(span.shape) > 1})
-    if any(_tears_a_row(span, start, end) for span in cut):
+    if any(_tears_a_row(memory, span, start, end) for span in cut) or (covered and len(cut) == 2):
         return True
     if end == spans[-1].end:
         return layers >= (1 if cut else 8)
     return bool(cut) and layers >= 3
 
 
+def _places(spans: list[Span]) -> Iterator[int]:
+    widest = max(_PROBE, (spans[-1].end - spans[0].start) // _FINENESS)
+    for span in spans:
+        length = max(0, span.end - span.start - _PROBE)
+        steps = length // widest + 1
+        yield from (span.start + length * step // steps for step in range(steps + 1))
+
+
+def _zero_places(memory: mmap.mmap, places: list[int]) -> list[int]:
+    """Left to itself, the system would fetch the pages one after another, and up to megabytes around each."""
+    for page in dict.fromkeys(at // mmap.PAGESIZE for at in places) if hasattr(mmap, "MADV_WILLNEED") else ():
+        memory.madvise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, mmap.PAGESIZE)
+    zeros = bytes(_PROBE)
+    return [at for at in places if memory[at : at + _PROBE] == zeros]
+
+
 def refuse_unfinished(memory: mmap.mmap, spans: list[Span]) -> None:
     """`spans` are in the file's order."""
-    if not spans or spans[-1].end - spans[0].start < _PAGE:
+    if not spans:
         return
-    starts, length, end = [span.start for span in spans], spans[-1].end - _PAGE - spans[0].start, 0
-    for at in (starts[0] + length * probe // (_PROBES - 1) for probe in range(_PROBES)):
-        if at >= end and _is_zero(memory, at, at + _PAGE):
-            index = bisect_right(starts, at) - 1
-            start, end = _run_around(memory, spans, index, min(at, spans[index].end))
-            if _is_damage(spans, start, end):
-                name = next(span.name for span in spans if span.end > start)
-                raise BadFile(
-                    f"is an unfinished download: it has only zeros from byte {start:,}, in {name[:200]}, to {end:,}",
-                    "Let the download finish, or download it again and compare its checksum with the one on its page.",
-                )
+    starts, end = [span.start for span in spans], 0
+    for at in _zero_places(memory, list(_places(spans))):
+        if at < end:
+            continue
+        index = bisect_right(starts, at) - 1
+        start, end = _run_around(memory, spans, index, min(at, spans[index].end))
+        if end - start >= _PAGE and _is_damage(memory, spans, start, end):
+            name = next(span.name for span in spans if span.end > start)
+            raise BadFile(
+                f"is an unfinished download: it has only zeros from byte {start:,}, in {name[:200]}, to {end:,}",
+                "Let the download finish, or download it again and compare its checksum with the one on its page.",
+            )
