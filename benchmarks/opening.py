@@ -69,10 +69,8 @@ def main(parent: str | None = None) -> None:
             for cache in "warm", "cold":
                 runs = [load_seconds(path, cache == "cold") for _ in range(REPEATS)]
                 rest, search = (1e3 * statistics.median(times) for times in zip(*runs, strict=True))
-                size = path.stat().st_size / 2**30
-                print(
-                    f"| {title}, {format} | {size:.1f} | {cache} | {rest:.0f} | {search:.1f} | {1 + search / rest:.3f} |"
-                )
+                size, ratio = path.stat().st_size / 2**30, 1 + search / rest
+                print(f"| {title}, {format} | {size:.1f} | {cache} | {rest:.0f} | {search:.1f} | {ratio:.3f} |")
 
 
 if __name__ == "__main__":

@@ -108,6 +108,11 @@ def test_a_small_hole_at_either_end_of_any_matrix_is_found(tmp_path):
         assert_hole_is_found(memory, read, start + size - 6500, start + size)
 
 
+def test_a_hole_in_a_table_of_positions_is_found(tmp_path):
+    table = torch.randn(1, 512, 96, generator=torch.Generator().manual_seed(0))  # SD3's is a fortieth of its file
+    assert_hole_is_found(*in_memory(encoders.save(tmp_path / "m.safetensors", {"pos_embed": table})), 50_000, 60_000)
+
+
 def test_a_flattened_convolution_is_judged_by_its_true_rows(tmp_path):
     weight = torch.randn(256, 80, 3, 3, generator=torch.Generator().manual_seed(0))
     weight[11:50] = 0  # these rows begin and end inside a block

@@ -31,7 +31,7 @@ from .unfinished import refuse_unfinished
 MAX_NESTING = 4
 # In a whole header. The largest vocabularies have 2**18 tokens, two numbers for each, and twice as many merges.
 _LIMITS = {"numbers": 2 * MAX_HEADER_VALUES, "strings": MAX_HEADER_VALUES, "arrays": MAX_TENSORS}
-_TRUE_SHAPE = "comfy.gguf.orig_shape."
+TRUE_SHAPE = "comfy.gguf.orig_shape."
 _LENGTH = struct.Struct("<Q")
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -167,15 +167,15 @@ def _with_true_rows(span: Span, metadata: dict[str, Any]) -> Span:
     """A flattened tensor's rows are not the model's, and zeros that the model has of its own follow the model's."""
     if span.shape[1:] != (256,):
         return span
-    if (shape := metadata.get(_TRUE_SHAPE + span.name)) is not None and element_count(span.name, shape):
+    if (shape := metadata.get(TRUE_SHAPE + span.name)) is not None and element_count(span.name, shape):
         return span._replace(shape=tuple(shape), slack=(span.end - span.start) // span.shape[0])
-    return span._replace(shape=(1, *span.shape)) if metadata.get("split.no") else span  # only the first shard says
+    return span._replace(shape=(1,)) if metadata.get("split.no") else span  # only the first shard says
 
 
 def restore_shapes(checkpoint: Checkpoint) -> None:
     """Converters flatten tensors whose rows do not hold whole blocks, and note the true shape."""
     for name, tensor in checkpoint.tensors.items():
-        if (shape := checkpoint.metadata.get(_TRUE_SHAPE + name)) is None:
+        if (shape := checkpoint.metadata.get(TRUE_SHAPE + name)) is None:
             continue
         if element_count(name, shape) != math.prod(tensor.shape):
             raise absurd(f"two different things about {name[:200]}")

@@ -67,7 +67,8 @@ def _run_around(memory: mmap.mmap, spans: list[Span], index: int, at: int) -> tu
 def _tears_a_row(memory: mmap.mmap, span: Span, start: int, end: int) -> bool:
     """Whether the zeros cover whole rows of the tensor and part of another, and the tensor has nothing like that part
     elsewhere. One with zero columns has, and so has a sparse one."""
-    row = max(1, (span.end - span.start) // span.shape[0]) if span.shape else 1
+    shape = span.shape[1:] if len(span.shape) == 3 and span.shape[0] == 1 else span.shape  # a table of positions
+    row = max(1, (span.end - span.start) // shape[0]) if shape else 1
     start, end = max(start, span.start), min(end, span.end)
     if end - start < 2 * row:
         return False
