@@ -36,6 +36,7 @@ from zoo import ZOO  # noqa: E402
 from comfyui_dyno.nodes.engine.binding import Options, engine_of  # noqa: E402
 from comfyui_dyno.nodes.formats import markers  # noqa: E402
 from comfyui_dyno.nodes.formats.containers.checkpoint import Checkpoint  # noqa: E402
+from comfyui_dyno.nodes.loading import checkpoint_loader  # noqa: E402
 from comfyui_dyno.nodes.loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel  # noqa: E402
 from comfyui_dyno.nodes.loading.model_loader import read_network  # noqa: E402
 from comfyui_dyno.profiling.quality import relative_error  # noqa: E402
@@ -82,7 +83,10 @@ def try_tiny_file(node: Any, architecture: Architecture, format: str, folder: Pa
     if node is DynoLoadCheckpoint and architecture.kind == "ACEStep15":  # ComfyUI must see which encoder it holds
         tensors["text_encoders.qwen3_2b.transformer.model.norm.weight"] = torch.ones(2048, dtype=torch.bfloat16)
     save_file(tensors, folder / "tiny.safetensors")
-    with mock.patch.object(comfy.model_detection, "model_config_from_unet", lambda *_, **__: architecture.config()):
+    with (
+        mock.patch.object(comfy.model_detection, "model_config_from_unet", lambda *_, **__: architecture.config()),
+        mock.patch.object(checkpoint_loader, "check_text_encoders", lambda *_: []),  # which would refuse that stub
+    ):
         model = node.execute("tiny.safetensors", "exact").result[0]
     if format != "bf16" and not engine_of(model).layers:
         raise ValueError("no layer stayed packed")
@@ -97,8 +101,9 @@ def try_header(network: str) -> None:
     found = read_network(Checkpoint([], "safetensors", metadata(network), header(network)), Options())
     config = comfy.model_detection.model_config_from_unet(found.tensors | found.beside, "", metadata=found.metadata)
     kind = type(config).__name__
-    if kind != RECOGNISABLE[network].kind or found.findings:
-        raise ValueError(f"read as {kind}, with the findings {found.findings}")
+    findings = [finding for finding in found.findings if finding.id != "unusual_depth"]  # most have three blocks
+    if kind != RECOGNISABLE[network].kind or findings:
+        raise ValueError(f"read as {kind}, with the findings {findings}")
 
 
 @functools.cache

@@ -20,6 +20,8 @@ from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import ModelFileError, in_one_line, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
+from ..host.load_results import load_results
+from .checkpoint_parts import check_text_encoders, check_vae
 from .model_loader import finish, read_network
 
 
@@ -46,16 +48,18 @@ def load_checkpoint(
     prefix = comfy.model_detection.unet_prefix_from_state_dict(network.tensors) and "model.diffusion_model."
     tensors |= {prefix + name: tensor for name, tensor in network.tensors.items()}
     model_options = network.model_options
+    names = list(tensors)
     network.tensors.clear()  # the host lets go of each tensor that it has copied
     try:
-        model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
-            tensors,
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            output_model=with_model,
-            model_options=model_options,
-            metadata=network.metadata,
-            disable_dynamic=disable_dynamic,
-        )
+        with load_results() as results:
+            model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+                tensors,
+                embedding_directory=folder_paths.get_folder_paths("embeddings"),
+                output_model=with_model,
+                model_options=model_options,
+                metadata=network.metadata,
+                disable_dynamic=disable_dynamic,
+            )
     except (RuntimeError, LookupError, ValueError, NameError) as fault:
         if isinstance(fault, comfy.model_management.OOM_EXCEPTION):
             raise
@@ -64,6 +68,10 @@ def load_checkpoint(
             "Download it again, or open only its diffusion model, with Dyno Load Model."
         ) from fault
     if model is not None:
+        in_the_vae = [name for name in names if name.startswith(tuple(model.model.model_config.vae_key_prefix))]
+        with naming(path):
+            network.findings += check_vae(vae, in_the_vae, results)
+            network.findings += check_text_encoders(clip, results) if clip else []
         finish(model, path, options, network.findings)
     for index, part in ((1, clip), (2, vae)):
         if getattr(part, "patcher", None) is not None:

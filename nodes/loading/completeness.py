@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...profiling.finding import Finding
 from ..engine.layer import Linear
@@ -23,9 +23,11 @@ _PAIRS = {".bias": ".weight", ".out_layer.weight": ".in_layer.weight", ".linear_
 
 
 def parameter_shapes(network: nn.Module) -> dict[str, tuple[int, ...]]:
-    """Our linear layers have no parameter until one is loaded."""
+    """Our linear layers, and the host's quantised ones, have no parameter until one is loaded."""
     linear = {
-        f"{n}.weight": (m.out_features, m.in_features) for n, m in network.named_modules() if isinstance(m, Linear)
+        f"{name}.weight": (layer.out_features, layer.in_features)
+        for name, layer in network.named_modules()
+        if isinstance(layer, Linear) or (hasattr(layer, "in_features") and getattr(layer, "weight", ()) is None)
     }
     return {name: tuple(p.shape) for name, p in network.named_parameters()} | linear
 
@@ -85,27 +87,13 @@ def check_network(network: nn.Module, wanted: Collection[str], names: Collection
     ]
 
 
-def _is_needed(name: str, depths: dict[str, int], has_tower: bool, is_pruned: bool) -> bool:
-    if name.startswith(mmproj.PREFIXES):
-        return has_tower
-    if block := re.match(r"(.+?)\.(\d+)\.", name):
-        return int(block[2]) < depths.get(block[1], 1)
-    return bool(re.search("shared|embed|final_layer_norm", name)) or (name == "model.norm.weight" and not is_pruned)
-
-
-def complete_encoder(network: nn.Module, tensors: dict[str, Tensor], has_tower: bool) -> None:
-    """Healthy files lack CLIP's projection, or the last blocks, which no model reads. ComfyUI runs those layers
-    all the same, on zeros. A vision tower or `lm_head` stays empty, and says so if it is ever run."""
-    depths = {name: max(numbers) + 1 for name, numbers in numbered_lists(tensors).items()}
-    shapes = parameter_shapes(network)
-    missing = [name for name in shapes if name not in tensors]
-    is_pruned = any(name.startswith("model.layers.") for name in missing)
-    if needed := [name for name in missing if _is_needed(name, depths, has_tower, is_pruned)]:
-        raise lacks(needed)
+def fill_encoder(network: nn.Module) -> None:
+    """For one that was built of our layers. ComfyUI runs the parts that a healthy file may lack all the same, so they
+    get zeros. A vision tower or `lm_head` stays empty, and says so if it is ever run."""
     for name, layer in network.named_modules():
         if not isinstance(layer, Linear):
             continue
-        shape = shapes[f"{name}.weight"]
+        shape = layer.out_features, layer.in_features
         if layer.weight is not None and tuple(layer.weight.shape) != shape:
             cause = (
                 f"is not of the size that ComfyUI takes it for: {name} is {list(layer.weight.shape)}, not {list(shape)}"

@@ -25,7 +25,7 @@ from ..formats.reading import read_state
 from ..formats.state import Value, as_dense
 from ..host.casting import cast_vectors
 from ..kernels.packed_weight import PackedWeight
-from . import identify
+from . import depth, identify
 
 # What a configuration's `get_model` reads: Stable Audio's length embedders, Zero123's projection, how SDXL predicts.
 _BESIDE = re.compile(r"conditioner\.conditioners\.(seconds_|prompt\.padding_)|cc_projection\.|v_pred$|ztsnr$|edm_")
@@ -64,6 +64,7 @@ class Network:
 def read_network(checkpoint: Checkpoint, options: Options) -> Network:
     everything = checkpoint.tensors
     identify.refuse_lora(everything)
+    depth.refuse_lost_layers(everything, checkpoint.metadata)
     looks_like_text_encoder = identify.is_text_encoder(everything)
     checkpoint.tensors = identify.without_prefix({n: t for n, t in everything.items() if not _BESIDE.match(n)})
     inside = set(map(id, checkpoint.tensors.values()))
@@ -85,6 +86,7 @@ def read_network(checkpoint: Checkpoint, options: Options) -> Network:
             raise
         remedy = "Put it in models/text_encoders, and open it with Dyno Load Text Encoder."
         raise BadFile("is a text encoder, not a diffusion model", remedy) from None
+    state.findings += depth.check_depth(config.unet_config, tensors, checkpoint.metadata)
     tensors |= beside
     state.findings += identify.conform(config, tensors)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in beside}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.sd
-import comfy.sd1_clip
 import comfy.utils
 import folder_paths
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from ..engine import binding, stock_nodes
 from ..engine.embedding import EncoderOperations, tie_output_layers
-from ..engine.layer import Linear, Operations
+from ..engine.layer import Operations
 from ..engine.storage import is_packed
 from ..formats import bitsandbytes, gguf_blocks, llama_cpp, mmproj, sd_cpp
 from ..formats.containers.checkpoint import Checkpoint
@@ -27,19 +28,19 @@ from ..formats.errors import BadFile, ModelFileError, in_one_line, naming
 from ..formats.reading import read_state
 from ..formats.state import as_dense
 from ..kernels.packed_weight import PackedWeight
-from . import completeness, identify
+from . import completeness, depth, encoder_parts, identify
 from .model_loader import stored
 
 _LOOKED_UP = re.compile(r"shared|embed|relative_attention_bias|mm_input_projection")  # tables, not linear layers
 _VOCABULARIES = ("shared.weight", "model.embed_tokens.weight")
 _SLAB = 1 << 24  # weights at a time, so that they need little of a GPU's memory
-_STACKS = ("model.layers.", "model.language_model.layers.", "encoder.block.", "text_model.encoder.layers.")
 
 
 @dataclass(eq=False)
 class _File:
     path: Path
     tensors: dict[str, Tensor]
+    stated_blocks: int  # by a GGUF's header
     tower: Path | None = None  # the mmproj file whose tensors have joined them
 
 
@@ -101,7 +102,7 @@ def _with_towers(files: list[_File]) -> list[_File]:
 def _refuse_strangers(encoders: list[_File]) -> None:
     for file in encoders:
         with naming(file.path):
-            completeness.refuse_missing_block([name for name in file.tensors if name.startswith(_STACKS)])
+            completeness.refuse_missing_block([name for name in file.tensors if name.startswith(encoder_parts.STACKS)])
             open_clip = "transformer.resblocks.0.ln_1.weight" in file.tensors
             # A second file may hold only a projection.
             if len(encoders) == 1 and not open_clip and comfy.sd.detect_te_model(file.tensors) is None:
@@ -133,19 +134,32 @@ def _build(encoders: list[_File], kind: str, options: dict[str, Any], disable_dy
 
 def _complete(clip: Any, encoders: list[_File], kind: str) -> None:
     """Holds each of the host's networks against the file that it took its weights from."""
-    networks = [m.transformer for m in clip.cond_stage_model.modules() if isinstance(m, comfy.sd1_clip.SDClipModel)]
-    for network in networks:
-        shapes = completeness.parameter_shapes(network)
-        fits = {file: sum(shapes.get(name) == t.shape for name, t in file.tensors.items()) for file in encoders}
-        if fits[file := max(fits, key=fits.__getitem__)]:
-            with naming(file.path, file.tower):
-                completeness.complete_encoder(network, file.tensors, file.tower is not None)
-        elif all(layer.weight is None for layer in network.modules() if isinstance(layer, Linear)):
+    for name, encoder in encoder_parts.encoders_of(clip).items():
+        shapes = completeness.parameter_shapes(network := encoder.transformer)
+        fits = {file: sum(shapes.get(key) == t.shape for key, t in file.tensors.items()) for file in encoders}
+        if not fits[file := max(fits, key=fits.__getitem__)]:
             raise ModelFileError(
                 f"{_names(encoders)} does not load as {kind}: ComfyUI built a {type(network).__name__}, and no file "
                 "has its weights. Check `type`, and choose each encoder that the model needs."
             )
+        with naming(file.path, file.tower):
+            encoder_parts.check_encoder(clip, name, file.tensors)
+            completeness.fill_encoder(network)
     clip.patcher.size = 0  # so that it is counted again
+
+
+@contextmanager
+def _blaming_lost_blocks(encoders: list[_File]) -> Iterator[None]:
+    """The host knows T5 and Gemma by their last blocks. Without those it builds another encoder, which then fails."""
+    try:
+        yield
+    except ModelFileError:
+        for file in encoders:
+            for blocks, found in depth.depths_of(file.tensors).items():
+                if blocks in encoder_parts.STACKS and found < file.stated_blocks:
+                    with naming(file.path):
+                        raise depth.too_shallow(blocks, found, file.stated_blocks) from None
+        raise
 
 
 def load_text_encoder(
@@ -160,7 +174,7 @@ def load_text_encoder(
     device = device if device.type == "cuda" and not on_cpu else torch.device("cpu")
     for path, checkpoint in opened:
         with naming(path):
-            files.append(_File(path, _read(checkpoint, own_layers, device)))
+            files.append(_File(path, _read(checkpoint, own_layers, device), depth.block_count(checkpoint.metadata)))
     encoders = _with_towers(files)
     _refuse_strangers(encoders)
 
@@ -168,10 +182,10 @@ def load_text_encoder(
     if own_layers:
         tables = (file.tensors.get(name) for file in encoders for name in _VOCABULARIES)
         options["custom_operations"] = EncoderOperations if any(map(is_packed, tables)) else Operations
-    clip = _build(encoders, kind, options, disable_dynamic)
-    if own_layers:
+    with _blaming_lost_blocks(encoders):
+        clip = _build(encoders, kind, options, disable_dynamic)
         _complete(clip, encoders, kind)
-        tie_output_layers(clip.cond_stage_model)
+    tie_output_layers(clip.cond_stage_model)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, kind, on_cpu, compute))
     stock_nodes.attach(clip.patcher, paths[0].name, binding.Options(compute), [])
     return clip
