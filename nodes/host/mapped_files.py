@@ -27,6 +27,8 @@ def mmap_access(disable_dynamic: bool) -> int:
 
 def mark_file_slices(tensors: Iterable[Tensor], memory: mmap.mmap, file: BinaryIO) -> None:
     """Dynamic VRAM then reads each from the file, as it does the host's own, and leaves the mapping's pages alone."""
+    if not comfy.memory_management.aimdo_enabled:
+        return  # the host would still follow a mark, into a library that it has not loaded
     start, lock = torch.frombuffer(memory, dtype=torch.uint8).data_ptr(), threading.Lock()
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if 0 <= (offset := storage.data_ptr() - start) < len(memory):

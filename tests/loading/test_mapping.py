@@ -48,9 +48,17 @@ def test_with_disable_mmap_the_file_is_let_go(tmp_path, monkeypatch, format):
     assert_stands_for(model, dense)
 
 
+@pytest.mark.parametrize("format", ["gguf", "fp8"])
+def test_without_dynamic_vram_the_host_is_not_sent_to_its_file_reader(tmp_path, format):
+    for layer in engine_of(load(write(tmp_path, format)[0])).layers.values():
+        on_another_device = torch.empty_like(layer.weight._qdata, device="meta")
+        assert not comfy.memory_management.read_tensor_file_slice_into(layer.weight._qdata, on_another_device)
+
+
 @pytest.mark.parametrize("format", ["gguf", "fp8", "nvfp4", "int8_rotated"])
-def test_dynamic_vram_can_read_every_packed_weight_from_the_disk(tmp_path, format):
+def test_dynamic_vram_can_read_every_packed_weight_from_the_disk(tmp_path, monkeypatch, format):
     path, dense = write(tmp_path, format)
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
     for name, layer in engine_of(load(path)).layers.items():
         room = torch.zeros(comfy.memory_management.vram_aligned_size(layer.weight), dtype=torch.uint8)
         (copy,) = comfy.memory_management.interpret_gathered_like([layer.weight], room)
