@@ -87,6 +87,12 @@ class Pager:
         signature = self.vbar.fault(*span)
         return None if signature is None else bytes(signature)
 
+    def allows(self, span: Span) -> bool:
+        """Whether it can be claimed now."""
+        if claimed := self.claim(span) is not None:
+            self.unpin(span)
+        return claimed
+
     def unpin(self, span: Span) -> None:
         """Safe while kernels are queued on it: the pager waits for the GPU before it takes a page."""
         self.vbar.unpin(*span)

@@ -119,6 +119,27 @@ def test_the_pager_can_take_memory_at_any_time(monkeypatch, link):
 
 
 @on_the_cpu
+@pytest.mark.parametrize("share", [0.0, 0.3, 0.55, 0.7])
+@pytest.mark.parametrize("given_back", [False, True])
+def test_no_page_is_pinned_between_calls_and_the_pager_may_take_any(monkeypatch, link, share, given_back):
+    """There the host asks the pager what it could free, which logs a warning for each page that is pinned."""
+    expected, model = DEEP.sample(dense(), steps=4), dense()
+    card, pinned = pager.small_card(monkeypatch, model, 0.75), []
+
+    def free_memory(patcher, device):
+        pinned.append(sum(card.vbar.pins.values()))
+        if len(pinned) == 3:
+            card.vbar.shrink_to(int(share * model.model_size()))
+            if given_back:  # as when another model has been loaded, and then this one again
+                card.vbar.capacity, card.vbar.watermark = card.vbar.max_size, card.vbar.max_size // pager.PAGE
+        return 1 << 40
+
+    monkeypatch.setattr(type(model), "get_free_memory", free_memory)
+    picture, run = profile(DEEP, model, steps=4)
+    assert pinned == [0] * 4 and torch.equal(picture, expected) and streamed(run)["streamed_blocks"]
+
+
+@on_the_cpu
 @pytest.mark.parametrize("steps", [2, 3])
 def test_what_the_pager_took_from_a_low_guess_is_not_allowed_for_twice(monkeypatch, steps):
     model = dense()

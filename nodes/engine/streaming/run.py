@@ -114,11 +114,11 @@ class Run:
             give_back_memory(self.device)
             self.peak = 0
         wanted = GUESSED_ACTIVATIONS if self.needs.activations is None else self.needs.activations
-        if self.planned_for is None or self.reordered or abs(wanted - self.planned_for) > REPLAN_BYTES:
-            self._plan(wanted)
-        self.streamer.prefetch(None)
-        before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
-        with around_blocks(self.blocks, Depth.STREAMING, self._block):
+        with self.streamer.using_slots(), around_blocks(self.blocks, Depth.STREAMING, self._block):
+            if self.planned_for is None or self.reordered or abs(wanted - self.planned_for) > REPLAN_BYTES:
+                self._plan(wanted)
+            self.streamer.prefetch(None)
+            before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
             result = proceed(*args, **kwargs)
         self.calls += 1
         self._learn(before)

@@ -29,6 +29,8 @@ class Streamer:
         self.schedule = Schedule(placement.order, (), 0)
         self.slots: list[Tensor] = []
         self.slot_span: Span | None = None  # None if they come from the allocator
+        self.slot_signature: bytes | None = None  # of their pages, when they were last claimed
+        self.slots_are_pinned = False
         self.freed: list[Ticket] = []  # when each slot's last block had run
         self.arrived: list[Ticket] = []
         self.places: dict[str, Place] = {}
@@ -95,10 +97,10 @@ class Streamer:
             dynamic_vram.mark_as_overwritten(bundle.modules)
         start = homes[0].span[0]
         pager.keep_up_to(start + size)
-        if pager.claim((start, size)) is None:
+        if (signature := pager.claim((start, size))) is None:
             pager.keep_up_to(start)
             return None
-        self.slot_span = start, size
+        self.slot_span, self.slot_signature, self.slots_are_pinned = (start, size), signature, True
         return pager.tensor(self.slot_span)
 
     def _make_slots(self, plan: Plan) -> None:
@@ -119,6 +121,33 @@ class Streamer:
         resident = self.placement.bundles.index(bundle)
         self.reclaimed_bytes += sum(self.sizes[resident : self.plan.resident])
         self._make_slots(streaming_from(resident, self.sizes, self.most_slots))
+
+    def _unpin_slots(self) -> None:
+        if self.pager and self.slot_span and self.slots_are_pinned:
+            self.pager.unpin(self.slot_span)
+        self.slots_are_pinned = False
+
+    def _pin_slots(self, pager: Pager, span: Span) -> None:
+        if (signature := pager.claim(span)) is not None:
+            if signature != self.slot_signature:  # what was fetched ahead is lost
+                self.schedule.holds = [None] * len(self.slots)
+            self.slot_signature, self.slots_are_pinned = signature, True
+        elif resident := self.placement.bundles[: self.plan.resident]:  # the slots have to move down
+            homes = self.placement.homes
+            self._give_way(next((b for b in resident if not pager.allows(homes[b.name].span)), resident[-1]))
+        else:
+            self._make_slots(self.plan)
+
+    @contextmanager
+    def using_slots(self) -> Iterator[None]:
+        """Around a call of the network. Between calls the host counts what the pager could give back, and logs a
+        warning for every page that is pinned."""
+        try:
+            if self.pager and self.slot_span and not self.slots_are_pinned:
+                self._pin_slots(self.pager, self.slot_span)
+            yield
+        finally:
+            self._unpin_slots()
 
     def follow(self, plan: Plan, most_slots: int, changed_order: bool = False) -> None:
         """Between calls of the network. Resident blocks that are not on the card yet are sent for at once."""
@@ -189,7 +218,6 @@ class Streamer:
     def release(self) -> None:
         """No copy is under way afterwards, so nothing can land in memory that has been given back."""
         self.link.drain()
-        if self.pager and self.slot_span:
-            self.pager.unpin(self.slot_span)
+        self._unpin_slots()
         self.slots, self.slot_span, self.places = [], None, {}
         self.schedule = Schedule(self.placement.order, (), 0)
