@@ -21,18 +21,9 @@ WIDTHS = (64, 128)
 # Weights and values are scaled to just under 2 ** 8, the largest power of two that FP8 holds.
 HEADROOM = 8
 _GROUPS = 5  # the codes of a fifth of the heads are under a tenth of q, k, v and the result
-
-
-class Precision(NamedTuple):
-    scores: torch.dtype  # of Q and K
-    values: torch.dtype  # of the softmax's weights and V
-
-
-PRECISIONS = {
-    "int8+fp8": Precision(torch.int8, FP8),
-    "int8+fp16": Precision(torch.int8, torch.float16),
-    "fp8+fp8": Precision(FP8, FP8),
-}
+# The type of the softmax's weights and of V. Q and K are always int8: in FP8 their three bits of mantissa put sharp
+# attention 7% off, for 2% of the time.
+PRECISIONS = {"int8+fp8": FP8, "int8+fp16": torch.float16}
 
 
 class TokenOrder(NamedTuple):
@@ -140,6 +131,13 @@ def rank_blocks(pooled_q: Tensor, pooled_k: Tensor, free: int) -> Tensor:
     return scores.argsort(dim=2, descending=True, stable=True)
 
 
+def _mean(kernels: Kernels, x: Tensor) -> Tensor:
+    """By way of each block's. On CUDA, torch's own mean over so long an axis takes much scratch memory."""
+    pooled = x.new_empty((len(x), blocks_of(x.shape[1]), x.shape[2]), dtype=torch.float32)
+    kernels.pack_into(None, pooled, x, None, None, False)
+    return pooled.sum(dim=1) * (BLOCK / x.shape[1])
+
+
 def _packed(
     kernels: Kernels, x: Tensor, mean: Tensor, dtype: torch.dtype, values: bool, order: TokenOrder | None
 ) -> tuple[Packed, Tensor | None]:
@@ -170,7 +168,7 @@ def _select(kernels: Kernels, q: Tensor, pooled_k: Tensor, sparsity: Sparsity) -
 
 def attend(
     kernels: Kernels,
-    precision: Precision,
+    precision: torch.dtype,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -180,13 +178,13 @@ def attend(
     """With `sparsity`, queries and keys are the same tokens. The result is laid out as the queries are."""
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     scale, order = q.shape[3] ** -0.5 if scale is None else scale, sparsity.order if sparsity else None
-    # The softmax ignores K's mean, and V's is added back. Either would otherwise use up the codes' range.
-    k_mean, v_mean = (x.mean(dim=2, dtype=torch.float32).contiguous() for x in (k, v))
     out = torch.empty_like(q)
     for heads in head_groups(q, _GROUPS):
-        keys, pooled_k = _packed(kernels, k[heads], k_mean[heads], precision.scores, False, order)
+        # The softmax ignores K's mean, and V's is added back. Either would otherwise use up the codes' range.
+        k_mean, v_mean = _mean(kernels, k[heads]), _mean(kernels, v[heads])
+        keys, pooled_k = _packed(kernels, k[heads], k_mean, torch.int8, False, order)
         selection = _select(kernels, q[heads], pooled_k, sparsity) if sparsity and pooled_k is not None else None
-        values, _ = _packed(kernels, v[heads], v_mean[heads], precision.values, True, order)
-        kernels.attend_into(out[heads], q[heads], keys, values, v_mean[heads], k.shape[2], scale, selection)
+        values, _ = _packed(kernels, v[heads], v_mean, precision, True, order)
+        kernels.attend_into(out[heads], q[heads], keys, values, v_mean, k.shape[2], scale, selection)
         del keys, values, selection  # before the next group's are made
     return out

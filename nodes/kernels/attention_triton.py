@@ -76,7 +76,7 @@ def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key,
     col = tl.arange(0, WIDTH)
     gain, power = q_scale * tl.load(k_scales + block), tl.load(v_powers + block)
     keys = tl.load(k + block * (BLOCK * WIDTH) + (key[None, :] * WIDTH + col[:, None]))
-    scores = tl.dot(q, keys, out_dtype=tl.int32 if q.dtype == tl.int8 else tl.float32).to(tl.float32)
+    scores = tl.dot(q, keys, out_dtype=tl.int32).to(tl.float32)
     if bias is None:
         peak = tl.max(scores, axis=1) * gain
         scores *= gain[:, None]

@@ -13,9 +13,11 @@ from support.attention import in_float64, local
 
 attention_triton = pytest.importorskip("comfyui_dyno.nodes.kernels.attention_triton")
 
+pytestmark = [pytest.mark.also_gpu, pytest.mark.rtx]
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # On noise, where nothing averages out. An FP8 operand is 2.7% off, and an int8 block under 1%.
-BOUNDS = {"int8+fp16": 0.015, "int8+fp8": 0.045, "fp8+fp8": 0.06}
+BOUNDS = {"int8+fp16": 0.015, "int8+fp8": 0.045}
 
 
 def noise(*shape):
@@ -24,8 +26,6 @@ def noise(*shape):
 
 def by_both(precision, q, k, v, scale=None, sparsity=None):
     """The Triton kernels' result, once it has agreed with the reference's."""
-    if q.is_cuda and "fp8" in precision and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8")
     found, expected = (
         attend(kernels, PRECISIONS[precision], q, k, v, scale, sparsity)
         for kernels in (attention_triton.TRITON, REFERENCE)
@@ -53,7 +53,7 @@ def with_means_for_the_rest(q, k, v, sparsity):
     ("precision", "dtype", "width", "queries", "keys"),
     [
         ("int8+fp8", torch.float16, 128, 150, 300),
-        ("fp8+fp8", torch.float32, 64, 128, 256),
+        ("int8+fp8", torch.float32, 64, 128, 256),
         ("int8+fp16", torch.float32, 64, 5, 7),
     ],
 )
@@ -64,6 +64,7 @@ def test_every_block_in_8_bits(precision, dtype, width, queries, keys):
     assert found.stride() == q.stride() and relative_error(found, in_float64(q, k, v, 0.08)) < BOUNDS[precision]
 
 
+@pytest.mark.fp8
 def test_large_means_and_blocks_of_very_different_sizes_cost_no_precision():
     q, k, v = noise(3, 1, 1, 384, 64).to(DEVICE)
     v[:, :, :128] *= 1e-4

@@ -40,7 +40,7 @@ EXACT_MS = 10.0
 @pytest.fixture
 def card(monkeypatch):
     """An RTX 40, on which the reference stands in for Triton. A kernel takes the time that `card.ms` gives it."""
-    card = SimpleNamespace(ms={"8bit": 8.0, "sparse": 3.0, "int8+fp16": 1.15, "fp8+fp8": 1.1}, gain=1.0, calls=[])
+    card = SimpleNamespace(ms={"8bit": 8.0, "sparse": 3.0, "int8+fp16": 1.15}, gain=1.0, calls=[])
 
     def triton(precision, q, k, v, scale, sparsity):
         card.calls.append(q.shape[2])
@@ -120,9 +120,8 @@ def test_a_result_over_the_budget_is_never_used_and_the_layer_comes_back(card):
 @on_the_cpu
 def test_the_quickest_precision_that_fits_runs_and_exact_attention_if_none_does(card):
     noise = tuple(torch.randn(3, 1, 2, 300, 64, generator=torch.manual_seed(0)))
-    card.ms["fp8+fp8"] = 0.9
-    kernels = [called(started("8bit", max_error), noise)[1].kernel for max_error in (0.08, 0.05, 0.02)]
-    assert kernels == ["fp8+fp8 (Triton)", "int8+fp8 (Triton)", "int8+fp16 (Triton)"]
+    kernels = [called(started("8bit", max_error), noise)[1].kernel for max_error in (0.05, 0.02)]
+    assert kernels == ["int8+fp8 (Triton)", "int8+fp16 (Triton)"]
     card.calls.clear()
     assert called(budget := started("8bit", 0.002), noise)[0] is None and max(card.calls) == 128
     assert "within 0.2%" in said_by(budget)["attention_stepped_aside"]
@@ -346,6 +345,7 @@ def test_a_controlnet_and_another_packs_override_keep_their_effect():
 
 
 @pytest.mark.gpu
+@pytest.mark.rtx
 def test_on_a_real_gpu_every_kernel_passes_and_a_videos_error_is_within_the_budget():
     grid = 21, 30, 52
     q, k, v = (x.to("cuda", torch.bfloat16) for x in local(grid, heads=10, width=128))

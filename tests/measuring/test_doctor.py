@@ -61,7 +61,7 @@ def test_on_an_rtx_40_every_kernel_is_checked(monkeypatch, quickly):
     expected |= {f"fused {name}" for name in ("rotary embedding", "gated norms", "quantising", "SwiGLU")}
     expected |= {"SVDQuant, 4bit (comfy-kitchen)", "repeated launches", "compile", "attention, comfyui"}
     expected |= {
-        f"attention, {way}, {types} (Triton)" for way in ("8bit", "sparse") for types in ("int8+fp8", "fp8+fp8")
+        f"attention, {way}, {types} (Triton)" for way in ("8bit", "sparse") for types in ("int8+fp8", "int8+fp16")
     }
     assert {path: found.get(path) for path in expected} == dict.fromkeys(expected, "works"), text
     assert "failed" not in found.values() and "2.00x exact" in text and "NVFP4, 4bit: only on an RTX 50" in text
@@ -113,6 +113,7 @@ def test_no_kind_of_path_is_left(place):
 
 
 @pytest.mark.gpu
+@pytest.mark.rtx
 def test_on_a_real_gpu_nothing_fails():
     text, found = examined()
     assert "failed" not in found.values() and found["CUDA graphs"] == found["streaming 64 MiB"] == "works", text

@@ -53,8 +53,9 @@ SCALES = {"int4": (64, torch.bfloat16), "uint4": (64, torch.bfloat16), "nf4": (6
 SCALES |= {"bnb_fp4": SCALES["nf4"], "mxfp8": (32, torch.uint8), "e2m1": (16, torch.uint8)}
 SCALES["e2m1_high_first"] = SCALES["e2m1"]
 # Attention's kernels take seconds each to compile, so each card gets the first alone unless all are asked for.
-ATTENTION = {86: ("int8+fp16",), 89: ("int8+fp8", "int8+fp16", "fp8+fp8"), 90: ("fp8+fp8", "int8+fp8", "int8+fp16")}
-ATTENTION[120] = ATTENTION[89]
+ATTENTION = {
+    86: ("int8+fp16",),
+} | dict.fromkeys((89, 90, 120), ("int8+fp8", "int8+fp16"))
 
 
 def empty(*shape, dtype=torch.float32):

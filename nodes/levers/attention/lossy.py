@@ -36,7 +36,7 @@ class Kernel:
     reference: Attend | None = None  # of the same arithmetic
 
 
-def _triton(precision: attention.Precision, *call: Tensor | float | Sparsity | None) -> Tensor:
+def _triton(precision: torch.dtype, *call: Tensor | float | Sparsity | None) -> Tensor:
     from ...kernels.attention_triton import TRITON
 
     return attention.attend(TRITON, precision, *call)  # type: ignore[arg-type]
@@ -51,7 +51,7 @@ def _own(name: str, triton: bool) -> Kernel:
 
 def references() -> list[Kernel]:
     """For a user who forces a back end where no kernel runs: slow, but with the error that the kernels would have."""
-    return [_own(name, triton=False) for name in ("int8+fp8", "int8+fp16")]
+    return [_own(name, triton=False) for name in PRECISIONS]
 
 
 def installed(q: Tensor) -> list[Kernel]:
@@ -59,7 +59,7 @@ def installed(q: Tensor) -> list[Kernel]:
     card, width, found = cards.capability(q.device), q.shape[3], []
     if width in attention.WIDTHS and cards.eight_bit_products(q.device):
         has_fp8 = card >= cards.SINCE["fp8"][0]
-        found += [_own(name, triton=True) for name, types in PRECISIONS.items() if has_fp8 or FP8 not in types]
+        found += [_own(name, triton=True) for name, values in PRECISIONS.items() if has_fp8 or values != FP8]
     if card == (0, 0) or q.dtype.itemsize != 2:
         return found
     if peers.kitchen_offers("int8_attention", q.device):
