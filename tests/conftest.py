@@ -32,6 +32,7 @@ import folder_paths  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+from comfyui_dyno.nodes.host import cards  # noqa: E402
 from support.overheads import pytest_itemcollected, survivors_set_aside, tokenizers_read_once  # noqa: E402, F401
 
 if not GPU and importlib.util.find_spec("triton"):
@@ -41,22 +42,43 @@ if not GPU and importlib.util.find_spec("triton"):
 
 
 # Handed out first, so that no worker is left with one of them when the others have finished.
-LONGEST = ["server", "test_networks", "test_compile", "test_installing", "test_stock_nodes", "test_search"]
+LONGEST = [
+    "server",
+    "test_streaming_server",
+    "wirings",
+    "test_networks",
+    "test_compile",
+    "test_installing",
+    "test_stock_nodes",
+    "test_search",
+]
 
 
 def group_of(item):
     """One worker runs a group: the tests that share the server, or a file's, which share fixtures and graphs."""
+    if own := item.get_closest_marker("group"):
+        return own.args[0]
     return "server" if item.get_closest_marker("server") or item.get_closest_marker("browser") else item.path.stem
+
+
+def needs_fp8(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    in_fp8 = "fp8" in (given.get("product"), given.get("precision", "")[-3:])
+    return in_fp8 or item.get_closest_marker("fp8") or any(value is torch.float8_e4m3fn for value in given.values())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     places = {group: place for place, group in enumerate(LONGEST)}
-    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+    items.sort(key=lambda item: places.get(group_of(item).partition("-")[0], len(places)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        elif item.get_closest_marker("also_gpu") and GPU:
+            item.add_marker(pytest.mark.gpu)
+        if GPU and needs_fp8(item) and cards.capability(torch.device("cuda")) < cards.SINCE["fp8"][0]:
+            item.add_marker(pytest.mark.skip(reason="this card has no FP8"))
 
 
 @pytest.fixture(autouse=True)

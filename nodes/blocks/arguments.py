@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -75,7 +75,23 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def is_data(value: Any) -> bool:
     """Whether it holds no function and no object through which a call could leave a trace."""
-    return all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves(value))
+    return described(value, []) is not None
+
+
+def described(value: Any, tensors: list[Tensor]) -> Hashable | None:
+    """All of it but its tensors' values, or None if it holds anything but data. The tensors are added to the list, in
+    the order of `tensors_in`. This runs before every replayed block, where torch's own walk would be too slow."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, PLAIN):
+        return repr(value)
+    fields = vars(value) if _is_record(value) else value
+    if type(fields) not in (tuple, list, dict) and not (isinstance(fields, tuple) and hasattr(fields, "_fields")):
+        return None
+    names, members = (tuple(fields), fields.values()) if isinstance(fields, dict) else ((), fields)
+    parts = [described(member, tensors) for member in members]
+    return None if None in parts else (type(value).__name__, names, *parts)
 
 
 def outer_tensors(arguments: Arguments) -> list[Tensor]:

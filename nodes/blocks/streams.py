@@ -3,6 +3,7 @@ watching one call of the network."""
 
 from __future__ import annotations
 
+import gc
 import re
 import weakref
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ class Streams:
     addresses: tuple[Address, ...]  # in the order in which they are returned
     structure: TreeSpec  # of what a block returns
     is_regular: bool  # every block returns them all, and the network keeps none once it has passed it on
+    in_place: tuple[bool, ...]  # which of them come back in the tensor that they went in. A caller may ignore those
 
     def taken(self, module: Module, arguments: Arguments) -> list[Tensor]:
         named = by_name(module, arguments)
@@ -68,11 +70,22 @@ class _Seen(NamedTuple):
 
     tensor: weakref.ref[Tensor]
     storage: StorageWeakRef
+    offset: int
     shape: tuple[int, ...]
 
 
 def _seen(tensor: Tensor) -> _Seen:
-    return _Seen(weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), tuple(tensor.shape))
+    return _Seen(
+        weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()), tuple(tensor.shape)
+    )
+
+
+def _is_kept(seen: _Seen) -> bool:
+    """Garbage that Python has yet to collect does not count. Compiling leaves some."""
+    for generation in range(3):  # the youngest is quickly done, and nearly always enough
+        if not seen.storage.expired():
+            gc.collect(generation)
+    return not seen.storage.expired()
 
 
 @dataclass
@@ -89,6 +102,11 @@ class _Call:
     def shapes(self) -> list[tuple[int, ...] | None]:
         return [output and output.shape for output in self.outputs]
 
+    def is_in_place(self, address: Address, place: int) -> bool:
+        """By memory, since compiled code gives back another tensor object."""
+        given, output = self.inputs[address], self.outputs[place]
+        return output is not None and (given.storage, given.offset) == (output.storage, output.offset)
+
 
 def _address_of(place: int, calls: list[_Call], taken: set[Address]) -> Address | None:
     """Where a result was seen to go. If the network changes it between blocks, the one argument of its shape."""
@@ -97,7 +115,7 @@ def _address_of(place: int, calls: list[_Call], taken: set[Address]) -> Address 
     first = calls[0]
     constant = {address for call in calls for address in call.unchanged}
     alike = [a for a, tensor in first.inputs.items() if tensor.shape == first.shapes[place] and a not in taken]
-    if in_place := [a for a in alike if first.inputs[a].tensor is getattr(first.outputs[place], "tensor", None)]:
+    if in_place := [address for address in alike if first.is_in_place(address, place)]:
         return in_place[0]
     alike = [address for address in alike if address not in constant]
     return alike[0] if len(alike) == 1 else None
@@ -117,7 +135,8 @@ def _streams(calls: list[_Call], kept: bool) -> Streams | None:
         return None
     if any([getattr(call.inputs.get(a), "shape", None) for a in addresses] != first.shapes for call in calls):
         return None
-    return Streams(tuple(addresses), first.structure, not kept and last.shapes == first.shapes)
+    in_place = tuple(last.is_in_place(address, place) for place, address in enumerate(addresses))
+    return Streams(tuple(addresses), first.structure, not kept and last.shapes == first.shapes, in_place)
 
 
 def is_skippable(blocks: list[Block]) -> bool:
@@ -142,9 +161,9 @@ class _Survey:
             call.handed_on = {i: a for i, result in enumerate(results) for a, t in inputs.items() if t is result}
             call.unchanged = {a for a, seen in previous.inputs.items() if a in inputs and seen.tensor() is inputs[a]}
             del results
-        for earlier in calls[-2:-1]:
+        for earlier in calls[-2:-1] if block.stack not in self.kept else ():
             in_use = {seen.storage for seen in (*call.inputs.values(), *calls[-1].outputs) if seen}
-            if any(seen and not seen.storage.expired() and seen.storage not in in_use for seen in earlier.outputs):
+            if any(seen and seen.storage not in in_use and _is_kept(seen) for seen in earlier.outputs):
                 self.kept.add(block.stack)
         calls.append(call)
         result = proceed(*args, **kwargs)

@@ -16,6 +16,11 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
+def is_recording() -> bool:
+    """Whether this thread's launches are going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")

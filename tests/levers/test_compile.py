@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import comfy.model_management
+import comfy.sd
 import host
 import pytest
 import torch
@@ -12,12 +14,14 @@ from architectures import TINY
 from comfy.ldm.modules import attention as host_attention
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
+from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
-from comfyui_dyno.nodes.levers.compile import regional
+from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
+from support import encoders
 from support.models import FORMATS, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import findings, lever, profile, profiler
 
@@ -87,6 +91,35 @@ def test_every_format_and_its_loras_share_the_same_graphs(traced, tmp_path):
         graphs.append(run["compile"]["graphs"])
         assert not run["compile"]["graph_breaks"] and relative_error(picture, FLUX.sample(model)) < 1e-3
     assert graphs == [2, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8_rotated", "fast cast"])
+def test_the_stock_loaders_quantised_layers_break_no_graph(traced, tmp_path, monkeypatch, format):
+    """As on a card that multiplies in FP8, where the host's layer makes a quantised tensor of its input."""
+    monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda *_: True)
+    if format == "fast cast":
+        path = encoders.save(tmp_path / "dense.safetensors", weights_of("wan"))
+        model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True})
+    else:
+        model = comfy.sd.load_diffusion_model(str(write(tmp_path, format, "wan")[0]))
+    picture, run = profile(TINY["wan"], lever(DynoCompile, model), steps=2)
+    assert_clean(run, 1)
+    assert relative_error(picture, TINY["wan"].sample(model, steps=2)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["wan", "flux"])
+def test_on_an_rtx_30_no_generated_kernel_would_read_fp8(monkeypatch, tmp_path, family):
+    def keep(graph, *_):
+        fp8 = [n for n in graph.graph.nodes if getattr(n.meta.get("example_value"), "dtype", 0) == torch.float8_e4m3fn]
+        readers.update(str(user.target).split(".")[1:2] == ["widen"] for node in fp8 for user in node.users)
+        return graph
+
+    readers, path = set(), encoders.save(tmp_path / "dense.safetensors", weights_of(family))
+    monkeypatch.setattr(cards, "capability", lambda device: (8, 6))
+    monkeypatch.setattr(compiled_kind, "generate_code", keep)
+    model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float8_e4m3fn})
+    picture = TINY[family].sample(lever(DynoCompile, model), steps=1)
+    assert readers == {True} and relative_error(picture, TINY[family].sample(model, steps=1)) < 1e-5
 
 
 def test_what_compiles_again_and_what_does_not(traced, tmp_path):

@@ -1,11 +1,17 @@
-"""Each picture is held to the one from the same compiled blocks, called as usual."""
+"""Each picture is held to the one from the same compiled blocks, called as usual. Without a GPU, CUDA graphs are
+modelled."""
+
+import gc
 
 import comfy.model_management
+import comfy.sd
 import pytest
 import torch
 from architectures import TINY
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
+from comfyui_dyno.nodes.blocks.hooks import Depth, around_blocks
 from comfyui_dyno.nodes.engine.streaming import feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
@@ -14,14 +20,16 @@ from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, region
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from support import pager
+from support.graphs import model_cuda_graphs
 from support.models import FLUX2, dense_model, load, lora, weights_of, with_lora, write
 from support.profiles import findings, lever, profile
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.also_gpu
 
 
 @pytest.fixture(autouse=True)
 def traced(monkeypatch):
+    model_cuda_graphs(monkeypatch)
     torch._dynamo.reset()
     monkeypatch.setattr(regional, "_kinds", {})
     monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
@@ -36,13 +44,48 @@ def replayed(model, architecture=FLUX2, **sampling):
     return run
 
 
-@pytest.mark.parametrize("family", [family for family in TINY if family != "sdxl"])
+@pytest.mark.parametrize("family", TINY)
 def test_each_family_replays(family):
-    model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="int8", product="fp8"))
+    model = dense_model(family)
+    model = lever(
+        DynoAttention, model if family == "sdxl" else lever(DynoQuantize, model, format="int8", product="fp8")
+    )
     for seed in (0, 1):
         run = replayed(model, TINY[family], seed=seed)
         assert run["compile"]["replayed_blocks"] >= 9
         assert not {"cuda_graphs_refused", "attention_unused"} & set(findings(run)), run["findings"]
+    blocks = [b for b in find_blocks(model.model.diffusion_model) if "token_refiner" not in b.stack]
+    assert run["compile"]["replayed_blocks"] == 4 * len(blocks)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8_rotated", "nvfp4"])
+def test_the_stock_loaders_quantised_layers_are_replayed_and_follow_a_lora(tmp_path, format):
+    base = comfy.sd.load_diffusion_model(str(write(tmp_path, format)[0]))
+    for model in (base, with_lora(base, lora(weights_of("flux2"), 0.3)), base):
+        run = replayed(model)
+        assert run["compile"]["replayed_blocks"] and not run["compile"]["graph_breaks"], run["findings"]
+
+
+def test_a_compiled_block_keeps_no_argument_alive_and_garbage_does_not_stop_replays():
+    model = dense_model("wan")
+    kind, stream = compiled_kind.CompiledKind("block", "", compiled_kind.CompileSettings()), torch.ones(1, 8, 4)
+    kind(torch.nn.ReLU(), (torch.ones(1, 8, 4),), {}, [], False)
+    memory = StorageWeakRef(stream.untyped_storage())
+
+    def littering(_, proceed, x, *args, **kwargs):
+        cycle = [x]
+        cycle.append(cycle)
+        return proceed(x, *args, **kwargs)
+
+    gc.disable()
+    try:
+        kind(torch.nn.ReLU(), (stream,), {}, [], False)
+        del stream
+        assert memory.expired()
+        with around_blocks(find_blocks(model.model.diffusion_model), Depth.LABEL, littering):
+            assert replayed(model, TINY["wan"])["compile"]["replayed_blocks"]
+    finally:
+        gc.enable()
 
 
 def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):

@@ -14,7 +14,8 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfyui_dyno.nodes.levers.compile import compiled_kind
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
-from support.models import dense_model
+from support import gguf_pack
+from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import findings, lever, profile
 
 FLUX = TINY["flux"]
@@ -141,6 +142,21 @@ def test_a_blocks_own_class_reads_any_option_and_is_called_no_extra_time(traced)
     (plain, expected_calls), (model, calls) = patched(), patched()
     assert relative_error(TINY["wan"].sample(lever(DynoCompile, model)), TINY["wan"].sample(plain)) < 1e-5
     assert len(calls) == len(expected_calls) == 9
+
+
+def test_after_comfyui_gguf_no_lora_or_strength_compiles_again(traced):
+    wan, graphs = TINY["wan"], []
+    base, dense = gguf_pack.loaded(wan, weights_of("wan"))
+    first, second = lora(dense, 0.3), lora(dense, 0.2, seed=1, rank=8, only=lambda name: "blocks.1." in name)
+    for loras in ([], [(first, 1.0)], [(first, 0.4)], [(first, 0.4), (second, -1.0)], []):
+        model, reference = base, dense_model("wan", dense)
+        for patch in loras:
+            model, reference = with_lora(model, *patch), with_lora(reference, *patch)
+        picture, run = profile(wan, lever(DynoCompile, model))
+        assert relative_error(picture, wan.sample(reference)) < 1e-4
+        assert (run["compile"]["graph_breaks"], run["compile"]["fallbacks"]) == ([], [])
+        graphs.append(run["compile"]["graphs"])
+    assert graphs == [1, 0, 0, 0, 0]
 
 
 def with_control(model, strength):

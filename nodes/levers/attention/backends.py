@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ _LOSSLESS = re.compile(r"_(basic|sub_quad|split|xformers|pytorch|flash)$")  # of
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+@cache
+def _can_be_imported(package: str) -> bool:
+    """It is asked before every replayed block, and looking takes a search of the disk."""
+    return importlib.util.find_spec(package) is not None
+
+
 @dataclass(frozen=True)
 class Backend:
     """`attend` takes q, k, v, the scale or None, and a `Context`. The rest are its constraints."""
@@ -40,7 +47,7 @@ class Backend:
 
     @property
     def installed(self) -> bool:
-        return self.package is None or importlib.util.find_spec(self.package) is not None
+        return self.package is None or self.package in sys.modules or _can_be_imported(self.package)
 
     def constraint(self, q: Tensor) -> str | None:
         """The one that these queries do not meet, or None."""

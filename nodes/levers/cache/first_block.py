@@ -99,11 +99,14 @@ class _Pass:
 
     def _skip(self, layout: Layout, block: Block, arguments: Arguments) -> Any:
         streams = layout.streams[block.stack]
+        given = streams.taken(block.module, arguments)
         if not block.is_last:
-            return streams.returned(streams.taken(block.module, arguments))
+            return streams.returned(given)
         pairs = zip(self._start(layout, block.stack), self.track.residuals[block.stack], strict=True)
+        ends = [start if start is None or residual is None else start + residual for start, residual in pairs]
+        places = zip(given, ends, streams.in_place, strict=True)
         return streams.returned(
-            [start if start is None or residual is None else start + residual for start, residual in pairs]
+            [own.copy_(end) if in_place and end is not None else end for own, end, in_place in places]
         )
 
     def block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import types
 import zlib
 from collections.abc import Callable
@@ -15,11 +16,13 @@ import torch
 from ....profiling.compile_watch import compile_ms
 from ...blocks.arguments import OPTIONS, Arguments, copied_call
 from ...engine import workspace
+from ...host.allocator import is_recording
 from ...host.faults import causes, is_out_of_memory, is_passing
 from ...host.progress_text import show_progress
 from ...host.triton_capture import launcher_options
 from ...kernels.selfcheck import Verdict
 from .fusion import rewrite
+from .opaque_layers import opaque_layers
 from .speedup import Speedup, time_speedup
 from .token_axes import Axes, Lengths, call_tensors, marked, token_axes
 
@@ -45,16 +48,23 @@ def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[
     return torch._inductor.compile(graph, inputs, options | launcher_options())
 
 
+def _summary(fault: Exception) -> str:
+    inner = getattr(fault, "inner_exception", None) or fault
+    lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
+    return f"{type(inner).__name__}: {' '.join(lines[:2])[:400]}"
+
+
 class CompiledKind:
     def __init__(self, name: str, identity: str, settings: CompileSettings) -> None:
         self.name, self.settings = name, settings
         self.title = f"{name}_{zlib.crc32(identity.encode()):08x}"
         self.axes: dict[tuple[int, ...], Axes] = {}  # by the ranks of a call's tensors
         self.shapes: list[torch.Size] = []  # of the last call that ended
+        self.known_shapes: set[tuple[torch.Size, ...]] = set()
         self.is_compiling = False
         self.total_ms = 0.0
         self.speedup: Speedup | None = None
-        self.no_room_to_time = False
+        self.no_room_to_time = self.said_slower = False
         self.failure: str | None = None
         self.failed_in_passing = False
         self.refusals: dict[str, Verdict] = {}  # of fused kernels that failed their self-check
@@ -97,7 +107,8 @@ class CompiledKind:
 
     def _compiled(self, axes: Axes, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = marked((args, kwargs), axes)
-        return self._function(module, *args, **kwargs)
+        with opaque_layers(module):
+            return self._function(module, *args, **kwargs)
 
     def _time(self, module: Any, compiled: Callable[..., Any], arguments: Arguments) -> None:
         args, kwargs = copied_call(module, arguments)
@@ -125,27 +136,32 @@ class CompiledKind:
         try:
             if not self.has_run:
                 self._stage("tracing")
-            # After a graph break it may fail to compile when the block has already changed its inputs.
             if time_it and self.speedup is None and not self.no_room_to_time:
                 self._time(module, compiled, untouched)
-            elif not self.has_run or (self.has_breaks and shapes != self.shapes):
+            if tuple(shapes) not in self.known_shapes:  # it may fail when the block has already changed its inputs
                 untouched = copied_call(module, untouched)
             result = compiled(module, *args, **kwargs)
             if self.has_run and shapes != self.shapes and compile_ms() > before:
                 old, new = ([list(shape) for shape in call] for call in (self.shapes, shapes))
                 recompiles.append(f"{self.name}: its inputs changed from {old} to {new}")
             self.has_run, self.shapes = True, shapes
+            self.known_shapes.add(tuple(shapes))
             return result
-        except (torch._dynamo.exc.TorchDynamoException, OSError, ImportError) as fault:
+        except Exception as fault:  # torch raises any kind, from its tracer, its compilers and the code that they wrote
             if is_out_of_memory(fault):
                 raise next(filter(comfy.model_management.is_oom, causes(fault))) from None
-            inner = getattr(fault, "inner_exception", None) or fault
-            lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
-            self.failure = f"{type(inner).__name__}: {' '.join(lines[:2])[:400]}"
-            self.failed_in_passing = is_passing(fault)
-            return module(*untouched[0], **untouched[1])
+            if is_recording():  # the block has run compiled before, so only the recording is at fault
+                raise
+            failure, passing = _summary(fault), is_passing(fault)
         finally:
             self.total_ms += compile_ms() - before
             if self.is_compiling:
                 self.is_compiling = False
                 show_progress(f"Dyno Compile: {self.name} took {(compile_ms() - before) / 1e3:.0f} s")
+        result = module(*untouched[0], **untouched[1])  # if this raises too, compiling was not to blame
+        for own, copy in zip(tensors, call_tensors((*untouched[0], *untouched[1].values())), strict=True):
+            if own is not copy and 0 not in own.stride():
+                own.copy_(copy)  # the block may have worked in place
+        self.failure, self.failed_in_passing = failure, passing
+        logging.warning("Dyno Compile: %s could not be compiled, and runs as it is. %s", self.name, failure)
+        return result

@@ -1,8 +1,7 @@
 """Records each compiled block's launches once, and replays them. On a quick GPU, Python takes longer to
 launch a block's kernels than they take to run.
 
-Inductor's own CUDA graphs refuse ComfyUI's default allocator, so these are plain ones. All blocks of a list
-share one set of input buffers, and each leaves its result there for the next.
+Inductor's own CUDA graphs refuse ComfyUI's default allocator, so these are plain ones.
 """
 
 from __future__ import annotations
@@ -12,15 +11,16 @@ import functools
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
+from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ....profiling.timers import time_calls
-from ...blocks.arguments import Arguments, copied, is_data, mapped, tensors_in
+from ...blocks.arguments import Arguments, copied, described, mapped
 from ...blocks.discovery import Block
 from ...blocks.streams import Streams
 from ...engine.layer import PackedLinear
@@ -32,15 +32,14 @@ from ...host.triton_capture import launching_by_address
 from ...kernels.fused import ending_in
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, self_check
 from ..attention import override as attention
+from .buffers import Buffers, Run
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
-MOST_SHAPES = 8
+MOST_SHAPES = 8  # or two for each list of blocks, if that is more. SDXL has eleven lists
 MOST_GRAPHS = 256  # for one shape
 NAME = "CUDA graph"
-
-Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 @contextlib.contextmanager
@@ -56,6 +55,18 @@ def _collecting_only_its_own_garbage() -> Iterator[Callable[[], int]]:
             gc.enable()
 
 
+def _working_tensors(module: Module) -> list[Tensor]:
+    if isinstance(module, PackedLinear):
+        return module.working_tensors()
+    found = []
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if isinstance(tensor, QuantizedTensor):
+            found += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        elif tensor is not None:
+            found.append(tensor)
+    return found
+
+
 def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
     """All that a graph of these modules has built in, or None if they do more than launch kernels."""
     found: list[Hashable] = []
@@ -67,10 +78,9 @@ def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
             if module.merges_each_step:
                 return None
             found.append(module.path.name)
-            tensors = module.working_tensors()
-        else:
-            tensors = [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
-        for tensor in tensors:
+        elif own.get("comfy_force_cast_weights"):  # a stock quantised layer then multiplies in 16 bits
+            found.append("cast")
+        for tensor in _working_tensors(module):
             if type(tensor) not in (Tensor, Parameter) or tensor.device != device:
                 return None
             found += (tensor.data_ptr(), tensor.shape, tensor.dtype)
@@ -100,33 +110,20 @@ def _refusal(fault: Exception) -> Verdict:
     return Verdict(NAME, reason_of(fault), lasting=not is_passing(fault))
 
 
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    written: set[int]  # the inputs that its block changes in place
+
+
 @dataclass
 class _Shape:
     """The buffers for one list of blocks at one size, and the graphs that use them."""
 
-    arguments: Arguments
-    streams: list[Tensor]  # among those arguments
+    buffers: Buffers
     stack: str
-    graphs: dict[Hashable, torch.cuda.CUDAGraph] = field(default_factory=dict)
+    graphs: dict[Hashable, _Recording] = field(default_factory=dict)
     races: dict[Hashable, Any] = field(default_factory=dict)
-    # What blocks only read, such as positions, is copied in once a model call.
-    sources: dict[int, Tensor] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
-
-    def __post_init__(self) -> None:
-        self.inputs = tensors_in(self.arguments)
-
-    def fill(self, tensors: list[Tensor]) -> None:
-        for index, (buffer, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
-            if buffer is not tensor and self.sources.get(index) is not tensor:
-                buffer.copy_(tensor)
-                if not any(buffer is stream for stream in self.streams):
-                    self.sources[index] = tensor
-
-    def compute(self, run: Run) -> None:
-        for stream, result in zip(self.streams, tensors_in(run(*self.arguments)), strict=True):
-            if result.data_ptr() != stream.data_ptr():
-                stream.copy_(result)
 
 
 class Graphs(Module):
@@ -134,8 +131,8 @@ class Graphs(Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.shapes: dict[str, _Shape] = {}
-        self.in_this_run: set[str] = set()
+        self.shapes: dict[Hashable, _Shape] = {}
+        self.in_this_run: set[Hashable] = set()
         self.refusal: Verdict | None = None
         self.lacks_room = False  # in this run
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
@@ -177,10 +174,10 @@ class Graphs(Module):
     def end_call(self) -> None:
         self._placing, self._has_recorded = None, False
         for shape in self.shapes.values():
-            shape.sources.clear()
+            shape.buffers.forget_callers()
 
     def release(self) -> None:
-        devices = {shape.streams[0].device for shape in self.shapes.values()}
+        devices = {shape.buffers.device for shape in self.shapes.values()}
         self.shapes, self._pool = {}, None
         for device in devices:
             give_back_memory(device)
@@ -190,14 +187,14 @@ class Graphs(Module):
         if not any(other.graphs for other in self.shapes.values()):  # a pool ends with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph, problem = torch.cuda.CUDAGraph(), None
-        device = shape.streams[0].device
+        device = shape.buffers.device
         with _collecting_only_its_own_garbage() as collect, launching_by_address(), keeping_every_page(device):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the server's thread uses CUDA too
             # What is made while recording must be freed while recording, or the process aborts. So no
             # traceback, with its tensors, may leave here.
             try:
-                with ending_in(shape.streams[0]):
-                    shape.compute(run)
+                with ending_in(shape.buffers.streams[0]):
+                    shape.buffers.compute(run)
             except Exception as fault:
                 problem = _refusal(fault)
             finally:
@@ -206,19 +203,20 @@ class Graphs(Module):
         return problem or graph
 
     def _prove(
-        self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor], expected: list[Tensor]
-    ) -> Verdict:
-        """A replay has to give what the block has just given."""
+        self, shape: _Shape, graph: torch.cuda.CUDAGraph, run: Run, inputs: list[Tensor],
+        results: list[tuple[Tensor, Tensor]],
+    ) -> Verdict:  # fmt: skip
+        """A replay has to give what the block has just given. `results` are buffers, each with a copy of that."""
         device = inputs[0].device
 
         def trial() -> Trial:
             give_back_memory(device)
-            shape.fill(inputs)
+            shape.buffers.overwrite(inputs)
             graph.replay()
-            return Trial(list(zip(shape.streams, expected, strict=True)), graph.replay, calls=4)
+            return Trial(results, graph.replay, calls=4)
 
         # Apart from the trial, so that the two pools are not in use at once.
-        plain_ms = time_calls(lambda: shape.compute(run), device, calls=4)
+        plain_ms = time_calls(lambda: shape.buffers.compute(run), device, calls=4)
         verdict = self_check(NAME, trial, MAX_KERNEL_ERROR, device, device_only=False)
         give_back_memory(device)
         if verdict.ms is not None:
@@ -227,10 +225,10 @@ class Graphs(Module):
 
     def _call_and_record(self, shape: _Shape, key: Hashable, run: Run, tensors: list[Tensor]) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
-        own = {buffer.data_ptr() for buffer in shape.inputs}  # the block is about to overwrite these
+        own = {buffer.data_ptr() for buffer in shape.buffers.inputs}  # the block is about to overwrite these
         inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
-        shape.compute(run)
-        results = copied(shape.streams)
+        written = shape.buffers.compute_and_watch(run, tensors)
+        results = [(buffer, copied(buffer)) for buffer in shape.buffers.holding_work(written)]
         try:
             if isinstance(graph := self._record(shape, run), Verdict):
                 self.refusal = graph
@@ -239,29 +237,28 @@ class Graphs(Module):
             else:
                 if len(shape.graphs) >= MOST_GRAPHS:
                     del shape.graphs[next(iter(shape.graphs))]
-                shape.graphs[key] = graph
+                shape.graphs[key] = _Recording(graph, written)
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
             self.refusal = _refusal(fault)
-        for stream, result in zip(shape.streams, results, strict=True):
-            stream.copy_(result)
+        for buffer, result in results:
+            buffer.copy_(result)
+        shape.buffers.write_back(tensors, written)
 
     def _shape(
-        self, block: Block, streams: Streams, kind: str, arguments: Arguments, tensors: list[Tensor]
+        self, key: Hashable, block: Block, streams: Streams, arguments: Arguments, tensors: list[Tensor]
     ) -> _Shape | None:
-        key = f"{block.stack} {kind} {mapped(arguments, lambda t: str((t.shape, t.stride(), t.dtype)))}"
         if key not in self.shapes:
             device, idle = tensors[0].device, [other for other in self.shapes if other not in self.in_this_run]
+            most = max(MOST_SHAPES, 2 * len({block.stack, *(shape.stack for shape in self.shapes.values())}))
             if (
-                not is_data(arguments)
-                or any(t.device != device or 0 in t.stride() for t in tensors)
+                any(t.device != device or 0 in t.stride() for t in tensors)
                 or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
-                or len(self.shapes) - len(idle) >= MOST_SHAPES
+                or len(self.shapes) - len(idle) >= most
             ):
                 return None
-            if len(self.shapes) >= MOST_SHAPES:
+            if len(self.shapes) >= most:
                 del self.shapes[idle[0]]
-            buffers = copied(arguments)
-            self.shapes[key] = _Shape(buffers, streams.taken(block.module, buffers), block.stack)
+            self.shapes[key] = _Shape(Buffers(block.module, streams, arguments), block.stack)
         self.in_this_run.add(key)
         return self.shapes[key]
 
@@ -288,19 +285,30 @@ class Graphs(Module):
         # A kernel capture has to see which layer launched what.
         if self.refusal or self.lacks_room or torch.autograd._profiler_enabled():
             return None
-        tensors = tensors_in(arguments)
-        addresses = _addresses(block.parts, tensors[0].device) if has_graphs(tensors[0].device) else None
-        if addresses is None or (shape := self._shape(block, streams, kind, arguments, tensors)) is None:
+        tensors: list[Tensor] = []
+        if (form := described(arguments, tensors)) is None or not has_graphs(device := tensors[0].device):
             return None
-        graph = shape.graphs.get(key := (block.name, addresses, options))
-        if graph and self._has_recorded:  # each turn between the pools waits for the GPU
+        if (addresses := _addresses(block.parts, device)) is None:
             return None
-        self._has_recorded = graph is None
-        shape.fill(tensors)
-        self._turn_to(graph is not None, tensors[0].device)
-        if graph:
-            graph.replay()
+        if (shape := self._shape((block.stack, kind, form), block, streams, arguments, tensors)) is None:
+            return None
+        recording = shape.graphs.get(key := (block.name, addresses, options))
+        if recording and self._has_recorded:  # each turn between the pools waits for the GPU
+            return None
+        self._has_recorded = recording is None
+        shape.buffers.fill(tensors, checking=recording is None)
+        self._turn_to(recording is not None, device)
+        if recording:
+            recording.graph.replay()
+            shape.buffers.write_back(tensors, recording.written)
             attention.races.update(shape.races)
         else:
-            _on_side_stream(tensors[0].device, lambda: self._call_and_record(shape, key, run, tensors))
-        return shape.streams
+            _on_side_stream(device, lambda: self._call_and_record(shape, key, run, tensors))
+        return shape.buffers.streams
+
+    def handed_over(self, stack: str, result: Any) -> Any:
+        """A last block's result, replayed or not, with no buffer in it: the network may keep it."""
+        for shape in self.shapes.values():
+            if shape.stack == stack:
+                result = mapped(result, shape.buffers.handed_over)
+        return result

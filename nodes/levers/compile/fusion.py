@@ -11,9 +11,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ...engine.layer import quantise_op
-from ...host.custom_ops import NAMESPACE
+from ...host import cards
+from ...host.custom_ops import NAMESPACE, opaque_operator
 from ...kernels import fused, rope
 from ...kernels.backends import runs_triton
+from ...kernels.quantise import FP8
 from ...kernels.selfcheck import Verdict
 
 _KITCHEN = "comfy_kitchen."
@@ -22,6 +24,8 @@ _IN_PLACE = {
     *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or")),
 }
 _ON_SIZES = ("not_", "and_", "or_")  # Python's operators, which a dynamic graph applies to its sizes
+
+_widen_op = opaque_operator("widen(Tensor x, ScalarType dtype) -> Tensor", torch.Tensor.to, torch.Tensor.to)
 
 
 def _name(node: Any) -> str:
@@ -200,6 +204,15 @@ class _Rewriter:
         if first is not node and _undisturbed(first, node):
             self._replace(node, first)
 
+    def widened(self, node: Node) -> None:
+        """Before the RTX 40, Triton cannot read FP8, in which the stock loader may hold every weight."""
+        source, result = _value(node.args[0]), _value(node)
+        if not isinstance(source, torch.Tensor) or source.dtype != FP8 or result.itemsize == 1:
+            return
+        if source.device == result.device and (0, 0) < cards.capability(source.device) < cards.SINCE["fp8"][0]:
+            with self.graph.inserting_before(node):
+                self._replace(node, self.graph.call_function(_widen_op, (node.args[0], result.dtype)))
+
     def idle_repeat(self, node: Node) -> None:
         """Z-Image copies its keys and values in order to repeat them once."""
         source: Any = node.args[0]
@@ -220,9 +233,11 @@ class _Rewriter:
 def rewrite(module: GraphModule, refusals: dict[str, Verdict]) -> None:
     """Notes in `refusals` each kernel that failed its self-check."""
     rewriter = _Rewriter(module, refusals)
-    for node in module.graph.nodes:
+    for node in list(module.graph.nodes):
         if _name(node) in ("mul_", "imul") and len(node.args) == 2:
             _gate_out_of_place(node)
+        elif _name(node) == "to":
+            rewriter.widened(node)
     for node in module.graph.find_nodes(op="call_function", target=quantise_op):
         rewriter.shared_input(node)
     for node in list(module.graph.nodes):

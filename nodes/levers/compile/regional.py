@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....profiling.finding import Finding
-from ...blocks.arguments import PLAIN, Arguments, copied, is_data, options_in, with_options
+from ...blocks.arguments import PLAIN, Arguments, is_data, options_in, with_options
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...blocks.quirks import quirks_of
@@ -111,10 +112,20 @@ class _Run:
         if (results := self.graphs.replay(block, streams, kind.title, _constants(options), run, bare)) is None:
             return None
         self.replays[block.stack] += 1
-        return streams.returned(copied(results) if block.is_last else results)
+        return streams.returned(results)
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # compiled layers do not ask
+        if args and isinstance(view := args[0], Tensor) and view.ndim == 3 and not view.is_contiguous():
+            # Wan's first block alone is given a transposed view, which would be a second graph.
+            result = self._result(block, proceed, (copy := view.contiguous(), *args[1:]), kwargs)
+            if 0 not in view.stride():
+                view.copy_(copy)  # the block may have worked in place
+        else:
+            result = self._result(block, proceed, args, kwargs)
+        return self.graphs.handed_over(block.stack, result) if block.is_last else result
+
+    def _result(self, block: Block, proceed: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, kind = block.module, self.kinds[block]
         given = options_in(module, (args, kwargs))
         narrowed = quirks_of(module).own_options
@@ -122,9 +133,6 @@ class _Run:
         if why := self._obstacle(block, options, (args, kwargs)):
             self.eager[block.name] = why
             return proceed(*args, **kwargs)
-        if args and isinstance(args[0], Tensor) and args[0].ndim == 3:
-            # Wan's first block alone is given a transposed view, which would be a second graph.
-            args = (args[0].contiguous(), *args[1:])
         bare = with_options(module, (args, kwargs), {})
         self._count(kind, bare)
         overridden = other_packs.attention_override(options) is not None
@@ -140,6 +148,9 @@ class _Run:
 
         replayed = self._replayed(block, options, run, bare) if alone else None
         if replayed is None and self.settings.only_if_quicker and kind.is_slower_at(self.sizes[kind]):
+            if not kind.said_slower:
+                kind.said_slower = True
+                logging.info("Dyno Compile: %s took longer compiled on this GPU, and runs as it is.", kind.name)
             self.slower.add(kind.name)
             return proceed(*args, **kwargs)
         result = run(*bare) if replayed is None else replayed

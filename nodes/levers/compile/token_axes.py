@@ -3,7 +3,7 @@ writes quicker code for widths that it knows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -42,18 +42,20 @@ def token_axes(tensors: list[Tensor], known: Lengths) -> Axes:
     return [[axis for axis, size in enumerate(shape) if size in lengths] for shape in sizes]
 
 
+def _marked(value: Any, axes: Iterator[list[int]], aliases: dict[int, Tensor]) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep each block's input until Python collects it.
+    if _is_sequence(value):
+        return type(value)(_marked(member, axes, aliases) for member in value)
+    if not isinstance(value, Tensor):
+        return value
+    alias = aliases.setdefault(id(value), value.detach())
+    for axis in next(axes):
+        torch._dynamo.maybe_mark_dynamic(alias, axis)
+    return alias
+
+
 def marked(arguments: Arguments, axes: Axes) -> Arguments:
     """Dynamo guards on a tensor's marks, so they go on aliases, which no other call sees."""
-    remaining, aliases = iter(axes), dict[int, Tensor]()
-
-    def mark(value: Any) -> Any:
-        if _is_sequence(value):
-            return type(value)(map(mark, value))
-        if not isinstance(value, Tensor):
-            return value
-        alias = aliases.setdefault(id(value), value.detach())
-        for axis in next(remaining):
-            torch._dynamo.maybe_mark_dynamic(alias, axis)
-        return alias
-
-    return mark(arguments[0]), {name: mark(value) for name, value in arguments[1].items()}
+    args, kwargs = arguments
+    args, values = _marked((args, list(kwargs.values())), iter(axes), {})
+    return args, dict(zip(kwargs, values, strict=True))
