@@ -22,6 +22,8 @@ from .storage import packed
 
 COMPUTE_MODES = ("auto", "exact", "fast")
 PRODUCTS = ("auto", "fp8", "int8", "4bit")
+QUICKEST = "quickest"  # as auto, whatever it costs the picture. For Speed Up's draft
+_FINER_THAN_FP8 = {"int8", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0"}  # or too close to it to hide it
 _SAMPLED_ROWS = 16384
 _WORTH_MENTIONING = 0.9  # of the time
 
@@ -39,6 +41,15 @@ def _kind(weight: PackedWeight) -> Hashable:
     """Weights of one kind run the same code."""
     forms = {(s.codec, s.shifted_sums is not None) for s in weight.segments}
     return tuple(sorted(forms)), weight.rotation, weight.down is not None
+
+
+def _hides_fp8(weights: Iterable[PackedWeight]) -> bool:
+    """An FP8 product puts a layer nearly 4% off, which costs an int8 file 13 dB. Weights of four bits are 7% off, and
+    hide that once they are a third of the model. Weights in FP8 have half of that error already."""
+    sizes = Counter[bool]()
+    for segment in (segment for weight in weights for segment in weight.segments):
+        sizes[segment.codec in _FINER_THAN_FP8] += segment.rows * segment.cols
+    return 3 * sizes[False] >= sizes.total()
 
 
 def low_precision_paths(
@@ -130,6 +141,8 @@ class _Planner:
         return [name for name in exact if matmul.supports(self.weights[name], product)]
 
     def choose_products(self, compute: str, forced: str) -> None:
+        with_fp8 = forced == QUICKEST or _hides_fp8(self.weights[name] for name in self._supporting("fp8"))
+        forced = "auto" if forced == QUICKEST else forced
         could_take_four_bits = self._by_kind(self._supporting("4bit"))
         if forced == "4bit":
             self._force_four_bits(could_take_four_bits)
@@ -142,7 +155,7 @@ class _Planner:
         any_format = compute == "fast" or in_fp16
         wanted = [n for n in self._supporting("fp8") if any_format or self.weights[n].activations == "intended"]
         for names in self._by_kind(wanted):
-            self._choose(names, ("fp16",) if in_fp16 else cards.eight_bit_products(self.device))
+            self._choose(names, ("fp16",) if in_fp16 else cards.eight_bit_products(self.device, with_fp8))
         if forced == "auto" and could_take_four_bits:
             self._offer_four_bits(max(could_take_four_bits, key=len))
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+
 import torch
 
 HOPPER = 9
@@ -17,13 +20,21 @@ _WORTH_TRYING = (
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """NVIDIA's number for the generation. AMD cards count as none: an int8 product is known to hang some."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+    """NVIDIA's number for the generation. AMD cards count as none: an int8 product is known to hang some.
+
+    Triton can be told to write another generation's code for the GPU that is present. Dyno then takes that
+    generation's paths too, which is how an RTX card's are tested on Hopper."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0, 0
+    if other := re.fullmatch(r"sm(\d+)(\d)", os.environ.get("TRITON_OVERRIDE_ARCH", "")):
+        return int(other[1]), int(other[2])
+    return torch.cuda.get_device_capability(device)
 
 
-def eight_bit_products(device: torch.device) -> tuple[str, ...]:
-    """Those worth trying on this device."""
-    return next((offered for since, offered in _WORTH_TRYING if capability(device) >= since), ())
+def eight_bit_products(device: torch.device, with_fp8: bool = True) -> tuple[str, ...]:
+    """Those worth trying on this device. Hopper's int8 is worth it only where FP8 is ruled out."""
+    offered = next((offered for since, offered in _WORTH_TRYING if capability(device) >= since), ())
+    return offered if with_fp8 or not offered else ("int8",)
 
 
 def has_only_fp16(device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ...profiling.report import write_atomically
+from .cards import capability
 from .facts import describe_environment, package_versions
 
 MOST_DAYS = 30  # then a race that another program disturbed is run again, and what no key finds any more is deleted
@@ -34,7 +35,7 @@ def _own_source() -> str:
 
 @functools.cache
 def _machine(device: torch.device) -> str:
-    return _digest(describe_environment(device), package_versions(device), _own_source())
+    return _digest(describe_environment(device), package_versions(device), capability(device), _own_source())
 
 
 class Store:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..host import cards
 from . import scaled_mm as reference
 from .launcher import launch
 
@@ -35,8 +36,7 @@ BRIEF_OPERATIONS = 4e11
 
 @functools.cache
 def tiling(device: torch.device) -> Tiling:
-    hopper = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
-    return HOPPER if hopper else SMALL
+    return HOPPER if cards.capability(device)[0] == cards.HOPPER else SMALL
 
 
 @triton.jit(do_not_specialize=["M"])

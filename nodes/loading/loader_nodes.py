@@ -19,8 +19,9 @@ def compute_inputs() -> list[Any]:
     return [
         io.Combo.Input(
             "compute", options=list(COMPUTE_MODES), default="auto", optional=True,
-            tooltip="exact: the file's own weights times unquantised activations. fast: the GPU's quickest "
-            "low-precision product, within 5% a layer. auto: fast for formats made for it, exact for GGUF.",
+            tooltip="exact: the file's own weights times unquantised activations. fast: 8-bit products, "
+            "in FP8 only where the file's own error hides that, and otherwise in int8. "
+            "auto: fast for formats made for it, exact for GGUF.",
         ),
         io.Combo.Input(
             "product", options=list(PRODUCTS), default="auto", optional=True, advanced=True,

@@ -14,25 +14,25 @@ from typing import Any
 import comfy.model_management
 import comfy.utils
 import psutil
+import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..engine import matmul
 from ..engine.binding import Options
-from ..engine.dispatch import make_plan
+from ..engine.dispatch import QUICKEST, make_plan
 from ..engine.layer import PackedLinear
 from ..engine.selfcheck import COMPARED_ROWS, MAX_FAST_ERROR
 from ..engine.storage import store
 from ..formats import fp8, markers, native
 from ..formats.encoding import can_encode, encode
 from ..formats.marked_layer import MarkedLayer
-from ..host import other_packs
+from ..host import cards, other_packs
 from ..kernels.packed_weight import PackedWeight
 from ..kernels.selfcheck import TOKENS, Trial, random_source, self_check
 from ..loading.model_loader import WIDENED
 from .plan import worth_packing
-from .quantising import eight_bit_format
 from .rebuilding import built, carried_over
 from .source import Source
 
@@ -40,8 +40,8 @@ _TAKEN_AS_THEY_ARE = (*fp8.MARKED_AS.values(), "int8_tensorwise")
 _MAX_ERROR = 2 * MAX_FAST_ERROR  # ComfyUI's layer may round its input too
 _SPARE_BYTES = 4 << 30
 
-# By the source's network, so that a new LoRA or strength quantises nothing again.
-_made: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# By the source's network, so that a new LoRA or strength quantises nothing again. Each has what it was made for.
+_made: weakref.WeakKeyDictionary[Any, tuple[object, Any]] = weakref.WeakKeyDictionary()
 
 
 class DoesNotPay(Exception):
@@ -64,29 +64,32 @@ def _as_it_is(source: Source, name: str) -> PackedWeight:
     return native.READERS[format](MarkedLayer(tensors, "layer", format, marker))
 
 
-def _on_the_card(source: Source, name: str) -> Any:
+def _on_the_card(source: Source, name: str, dtype: torch.dtype) -> Any:
     """The stock layer as it runs when nothing is paged or patched, without its bias."""
     twin = copy.copy(source.layers[name])
     vars(twin).pop("_v", None)
     twin._parameters = twin._parameters | {"weight": source.unpatched(name), "bias": None}
     for key, tensor in twin._parameters.items():
-        twin._parameters[key] = None if tensor is None else Parameter(tensor.to(source.device), False)
+        if tensor is not None:
+            # Under dynamic VRAM a dense weight keeps its file's type until it is paged in.
+            is_dense = key == "weight" and _stored_format(source, name) is None
+            twin._parameters[key] = Parameter(tensor.to(source.device, dtype if is_dense else None), False)
     vars(twin).pop("forward", None)  # a bypass-mode LoRA's
-    vars(twin).update(weight_function=[], bias_function=[])
+    vars(twin).update(weight_function=[], bias_function=[], comfy_cast_weights=True)
     return twin
 
 
-def _race(source: Source, name: str, weight: PackedWeight) -> None:
+def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None:
     device, dtype = source.device, source.patcher.model.get_dtype_inference()
     (rows, cols), layer = weight.shape, PackedLinear(weight.shape[1], weight.shape[0], False)
     layer.adopt(store(weight))
-    path = make_plan({"": layer}, device, dtype, "fast", "auto").paths[""]
+    path = make_plan({"": layer}, device, dtype, "fast", product).paths[""]
     if path.precision == "exact":
         raise DoesNotPay("none is quicker on this GPU")
 
     def trial() -> Trial:
         x, placed = random_source(device, dtype)(TOKENS, cols), weight.to(device)
-        scale, stock = matmul.weight_scale(placed, path, dtype), _on_the_card(source, name)
+        scale, stock = matmul.weight_scale(placed, path, dtype), _on_the_card(source, name, dtype)
 
         def ours(x: Tensor) -> Tensor:
             return matmul.linear(x, placed, None, path, scale)
@@ -99,20 +102,20 @@ def _race(source: Source, name: str, weight: PackedWeight) -> None:
         raise DoesNotPay(f"on this model's largest layer {refusal}")
 
 
-def _layers(source: Source) -> tuple[list[str], Callable[[str], PackedWeight], bool]:
+def _layers(source: Source, format: str) -> tuple[list[str], Callable[[str], PackedWeight], bool]:
     """Those to pack, how, and whether that takes memory."""
-    formats = {name: format for name in source.layers if (format := _stored_format(source, name))}
+    formats = {name: stored for name in source.layers if (stored := _stored_format(source, name))}
     if others := set(formats.values()) - set(_TAKEN_AS_THEY_ARE):
         raise DoesNotPay(f"ComfyUI multiplies its {min(others)} layers. To try Dyno's, open it with Dyno Load Model")
     if not (large := worth_packing(source)):
         raise DoesNotPay("this model has no large linear layers in repeated blocks")
     if taken := [name for name in formats if can_encode(source.shapes[name], "fp8") and name != WIDENED]:
         return taken, partial(_as_it_is, source), False
-    return large, lambda name: encode(source.in_float32(name), eight_bit_format(source.device)), True
+    return large, lambda name: encode(source.in_float32(name), format), True
 
 
-def _make(source: Source) -> Any:
-    names, pack, is_copied = _layers(source)
+def _make(source: Source, format: str, product: str) -> Any:
+    names, pack, is_copied = _layers(source, format)
     size = {name: math.prod(shape) for name, shape in source.shapes.items()}
     needed = sum(is_copied * n if name in names else n * source.dtype(name).itemsize for name, n in size.items())
     if needed + _SPARE_BYTES > (free := psutil.virtual_memory().available):
@@ -121,7 +124,7 @@ def _make(source: Source) -> Any:
             "Make a smaller file with Dyno Quantize"
         )
     largest = max(set(names) & set(worth_packing(source)) or names, key=lambda name: (size[name], name))
-    _race(source, largest, pack(largest))
+    _race(source, largest, pack(largest), product)
     tensors, progress = {}, comfy.utils.ProgressBar(len(size))
     for name in size:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -130,8 +133,9 @@ def _make(source: Source) -> Any:
     return built(source, tensors, "a stock loader's model, in 8 bits", Options("fast"))
 
 
-def in_eight_bits(patcher: Any) -> Any:
-    """Raises `DoesNotPay`."""
+def in_eight_bits(patcher: Any, product: str) -> Any:
+    """Dense weights become int8, which is over 10 dB closer than FP8, unless `product` is `QUICKEST`.
+    Raises `DoesNotPay`."""
     if any(hasattr(parameter, "tensor_type") for parameter in patcher.model.parameters()):
         raise DoesNotPay("another pack has loaded this GGUF. Open it with Dyno Load Model")
     if other_packs.may_hold_the_network(patcher):
@@ -139,6 +143,10 @@ def in_eight_bits(patcher: Any) -> Any:
     source = Source(patcher, with_loras=False)
     if source.merged:
         raise DoesNotPay("this model is a merge. Put Dyno Quantize after the merge")
-    if patcher.model not in _made or _made[patcher.model].is_dynamic() != patcher.is_dynamic():
-        _made[patcher.model] = _make(source)
-    return carried_over(source, _made[patcher.model])
+    format = "fp8" if "fp8" in cards.eight_bit_products(source.device, with_fp8=product == QUICKEST) else "int8"
+    is_quantised = any(_stored_format(source, name) for name in source.layers)  # then one copy serves every product
+    wanted = patcher.is_dynamic(), None if is_quantised else format
+    if _made.get(patcher.model, (None,))[0] != wanted:
+        _made.pop(patcher.model, None)  # first, so that two copies need not fit
+        _made[patcher.model] = wanted, _make(source, format, product)
+    return carried_over(source, _made[patcher.model][1])

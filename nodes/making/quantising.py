@@ -117,17 +117,12 @@ def room_on_the_card(device: torch.device) -> int:
     return int(memory.get_total_memory(device) - memory.minimum_inference_memory())
 
 
-def eight_bit_format(device: torch.device) -> str:
-    return "fp8" if "fp8" in cards.eight_bit_products(device) else "int8"
-
-
 def choose_format(patcher: Any) -> tuple[str | None, str]:
     """The format for `auto`, or None to leave the model as it is, and why."""
     device, source = patcher.load_device, Source(patcher, with_loras=False)
     size, room = patcher.model_size(), room_on_the_card(device)
-    eight_bit = eight_bit_format(device)
     if size > room:
-        format = eight_bit if sum(map(math.prod, source.shapes.values())) <= room else "nvfp4"
+        format = "int8" if sum(map(math.prod, source.shapes.values())) <= room else "nvfp4"
         return format, f"the model's {size / 2**30:.1f} GiB does not fit in {max(room, 0) / 2**30:.1f} GiB"
 
     large = planning.worth_packing(source)
@@ -137,9 +132,9 @@ def choose_format(patcher: Any) -> tuple[str | None, str]:
         return None, "dense: it fits in memory, and this device has no quicker product for it"
     sample = source.in_float32(max(large, key=lambda name: math.prod(source.shapes[name])))
     layer, dtype = PackedLinear(sample.shape[1], sample.shape[0], False), patcher.model.get_dtype_inference()
-    layer.adopt(store(encode(sample, eight_bit)))
+    layer.adopt(store(encode(sample, "int8")))
     path = choose_paths({"": layer}, device, dtype, "fast", "auto").paths[""]
     ms, dense_ms = time_against_dense(packed(layer.weight.to(device)), path, dtype)
-    timing = f"its largest layer takes {ms:.2f} ms as {eight_bit} and {dense_ms:.2f} ms dense"
+    timing = f"its largest layer takes {ms:.2f} ms as int8 and {dense_ms:.2f} ms dense"
     quicker = path.precision != "exact" and ms < 0.95 * dense_ms
-    return (eight_bit, f"that is quicker: {timing}") if quicker else (None, f"dense: it fits in memory, and {timing}")
+    return ("int8", f"that is quicker: {timing}") if quicker else (None, f"dense: it fits in memory, and {timing}")

@@ -7,13 +7,15 @@ import comfy.model_management
 import comfy_kitchen
 import pytest
 import torch
+from architectures import is_block_matrix
 
 from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.kernels import dequantise, scaled_mm, selfcheck
 from comfyui_dyno.profiling.quality import relative_error
+from support import encoders
 from support.cards import RIVALS, outcome, pretend
-from support.models import FLUX2, assert_stands_for, load, lora, with_lora, write
+from support.models import FLUX2, assert_stands_for, load, lora, weights_of, with_lora, write
 
 
 @pytest.fixture
@@ -30,9 +32,34 @@ def test_every_format_runs_on_every_generation(tmp_path, gpu, capability, produc
     path, dense = write(tmp_path, format)
     model = load(path, "auto")
     paths, findings = outcome(model)
-    assert paths == [f"{product} (Triton)"]
+    assert paths == [f"{product.replace('fp8', 'int8') if format == 'int8_rotated' else product} (Triton)"]
     assert not findings
     assert_stands_for(model, dense, tolerance=0.1)
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (9, 0), (12, 0)])
+@pytest.mark.parametrize(
+    ("kind", "finer", "product"),
+    [("Q8_0", "Q8_0", "int8"), ("Q5_K", "Q6_K", "int8"), ("Q4_K", "Q6_K", "fp8"), ("Q3_K", "Q8_0", "fp8")],
+)
+def test_fp8_runs_only_where_the_weights_own_error_hides_it(tmp_path, gpu, capability, kind, finer, product):
+    """Every other layer is of the finer type. The errors are against the dense weights, in float64."""
+    gpu(capability)
+    weights, path = weights_of("flux2"), tmp_path / "mixed.gguf"
+    names = [name for name, weight in weights.items() if is_block_matrix(name, weight.shape)]
+    encoders.write_gguf(path, weights, lambda n, _: (kind, finer)[names.index(n) % 2] if n in names else "F32")
+
+    def error(model):
+        layers, squares = engine_of(model).layers, []
+        for name in names:
+            x = torch.randn(32, weights[name].shape[1], generator=torch.manual_seed(0))
+            found = layers[f"diffusion_model.{name.removesuffix('.weight')}"](x.to(model.load_device)).cpu()
+            squares.append(relative_error(found, x.double() @ weights[name].double().T) ** 2)
+        return sum(squares) ** 0.5
+
+    exact, fast, forced = load(path), load(path, "fast"), load(path, "fast", "fp8")
+    assert outcome(fast)[0] == [f"{product} (Triton)"] and outcome(forced)[0] == ["fp8 (Triton)"]
+    assert (error(forced) < 1.3 * error(exact)) == (product == "fp8")
 
 
 def test_auto_is_exact_for_gguf(tmp_path, gpu):
@@ -64,7 +91,7 @@ def test_a_quicker_rival_runs_in_place_of_our_kernel_and_gives_its_result(tmp_pa
     x, patch = torch.randn(12, 256), lora(dense, 0.3)
 
     def result():
-        model = with_lora(load(path, "fast"), patch)
+        model = with_lora(load(path, "fast", rival.split()[0] if format == "int8_rotated" else "auto"), patch)
         return outcome(model), engine_of(model).layers["diffusion_model.single_blocks.0.linear1"](x)
 
     _, ours = result()
@@ -163,6 +190,7 @@ def test_without_triton_the_reference_runs_and_says_so(tmp_path, gpu, monkeypatc
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_slow_launch_does_not_count_against_a_path():
     def launch():
         time.sleep(0.0002)

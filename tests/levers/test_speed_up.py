@@ -101,12 +101,32 @@ def test_only_draft_takes_four_bits_and_only_where_they_are_quicker(tmp_path, ca
     assert ("4bit (comfy-kitchen)" in cards.outcome(model)[0]) == ("On: 4-bit" in said) == taken
 
 
+@pytest.mark.parametrize("format", ["dense", "int8_rotated"])
+@pytest.mark.parametrize("capability", [RTX_40, (9, 0)])
+def test_close_takes_int8_from_good_weights_and_only_draft_takes_fp8(tmp_path, card, capability, format):
+    card(capability)
+    source = dense_model() if format == "dense" else load(write(tmp_path, format)[0], "auto")
+    for quality, product in (("close", "int8"), ("draft", "fp8"), ("close", "int8")):
+        model, said = sped_up(source, quality)
+        assert f"On: {product} products" in said and cards.outcome(model)[0] == [f"{product} (Triton)"]
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_a_file_of_another_type_than_the_model_computes_in_gets_its_products(card, stored):
+    card(RTX_30)
+    source = dense_model("wan")
+    for layer in source.model.modules():  # as dynamic VRAM leaves them, until they are paged in
+        if hasattr(layer, "in_features"):
+            layer.weight.data = layer.weight.data.to(stored)
+    assert "On: int8 products" in sped_up(source, "close")[1]
+
+
 @pytest.mark.parametrize("capability", [RTX_30, RTX_40])
 def test_a_dense_model_is_quantised_once_for_every_lora(card, capability, monkeypatch):
     card(capability)
     base, patch = dense_model(), lora(weights_of("flux2"), 0.3)
     first, said = sped_up(with_lora(base, patch), "close")
-    assert f"On: {'int8' if capability == RTX_30 else 'fp8'} products" in said
+    assert "On: int8 products" in said
     monkeypatch.setattr(eight_bit, "encode", None)
     second = sped_up(with_lora(base, patch, -1.0), "close")[0]
     for model, strength in ((first, 1.0), (second, -1.0), (first, 1.0)):

@@ -10,6 +10,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...blocks.discovery import find_blocks
 from ...engine.binding import COMPUTE_OPTION, PRODUCT_OPTION, engine_of
+from ...engine.dispatch import QUICKEST
 from ...host import cards, facts
 from ...host.remedies import missing_for_triton
 from ...kernels.backends import runs_triton
@@ -25,7 +26,7 @@ from ..vae.fast_vae import fast_vae, is_supported
 
 QUALITIES = ("same", "close", "draft")
 _BACKENDS = {"same": "auto", "close": "8bit", "draft": "sparse"}
-_CLOSE_ERROR = 0.02  # on trained attention, int8 scores keep within it and FP8 ones do not
+_CLOSE_ERROR = 0.02  # on trained attention, both 8-bit kernels keep within it
 _WIRED = "the workflow has its own, which is kept"
 
 
@@ -91,11 +92,14 @@ class Choices:
         needs_compile = why_uncompiled and "without compile they can be slower"
         if not self._takes(lever, "close", no_cores or (None if _is_packed(model) else needs_compile)):
             return model
+        product = QUICKEST if self.quality == "draft" else "auto"
         try:
-            fast = _with_option(model, COMPUTE_OPTION, "fast") if _is_packed(model) else in_eight_bits(model)
+            fast = _with_option(model, COMPUTE_OPTION, "fast") if _is_packed(model) else in_eight_bits(model, product)
         except DoesNotPay as why:
             self._leave_off(lever, str(why))
             return model
+        if engine_of(fast).options.product == "auto":  # one that the user has forced is kept
+            fast.model_options[PRODUCT_OPTION] = product
         if not (products := _products_of(fast)[0]):
             self._leave_off(lever, "none was quicker on a real layer")
             return model
@@ -141,7 +145,7 @@ class Choices:
             why_uncompiled = "this network has no repeated blocks"
         model = self._attention(self._four_bit(self._eight_bit(model, why_uncompiled)))
         if self._takes("compile", "same", _WIRED if is_compiled else why_uncompiled):
-            self._turn_on("compile", "The first prompt takes longer. Blocks that do not fit on the card are streamed.")
+            self._turn_on("compile", "The first prompt takes longer, and times it. Where it is slower, it steps aside.")
             model = regional.compiled(model, CompileSettings(only_if_quicker=True))
         return self._cache(model)
 

@@ -89,6 +89,7 @@ class Checks:
 
     def products(self) -> Iterator[Row]:
         offered = cards.eight_bit_products(self.device)
+        offered += tuple(set(cards.eight_bit_products(self.device, with_fp8=False)) - set(offered))
         for name, product in ((name, product) for name in ("GGUF", "int8") for product in offered):
             yield from self._products(name, product)
         if cards.has_only_fp16(self.device):
