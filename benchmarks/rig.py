@@ -29,6 +29,7 @@ from comfyui_dyno.profiling.cli.client import Client, failure, new_session
 from comfyui_dyno.profiling.cli.errors import UserError
 from comfyui_dyno.profiling.cli.local_server import LocalServer
 from comfyui_dyno.profiling.summary_stats import steady
+from support.server import complaints
 
 GIB = 2**30
 GPU = torch.cuda.is_available()
@@ -112,10 +113,11 @@ def device_bytes() -> int:
 
 class Contender:
     last_prompt = 0.0
+    _read = 0  # of its log
     report: dict[str, Any] | None = None  # the last one
 
     def __init__(self, rig: Rig, name: str, flags: Sequence[str], pack: Path | None) -> None:
-        self.rig, self.name, base = rig, name, rig.folder / name
+        self.rig, self.name, base = rig, name, rig.folder / f"{name} {next(_serials)}"
         (base / "custom_nodes").mkdir(parents=True)
         (base / "models").symlink_to(rig.models)
         for other in filter(None, (Path(__file__).with_name("bench_nodes"), rig.peer)):
@@ -123,14 +125,29 @@ class Contender:
         if pack:
             shutil.copytree(pack, base / "custom_nodes" / "ComfyUI-Dyno", ignore=shutil.ignore_patterns(".*"))
         frontend = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(base)]
-        device = [*flags, "--bf16-unet"] if GPU else ["--cpu"]
-        self._launch = partial(LocalServer, base, [*device, *frontend, "--cache-classic"], dict(rig.environment))
+        device = [*flags, *rig.flags] if GPU else ["--cpu"]
+        self._launch = partial(LocalServer, base, [*device, *frontend], dict(rig.environment))
         self.server = self._launch()
 
     def restart(self) -> None:
         """With the caches that it has left on disk."""
         self.server.stop()
         self.server = self._launch()
+
+    def what_ran(self) -> dict[str, Any]:
+        """In its last prompt, and how many complaints it has logged since it was last asked. Those are printed only,
+        since they may hold a path."""
+        log = self.server.log.read_text(errors="replace").partition("got prompt")[2]
+        logged, self._read = complaints(log[self._read :]), len(log)
+        for line in logged[:5]:
+            print(f"{self.name} logged: {line[:300]}", flush=True)
+        assert self.report is not None
+        run = self.report["runs"][0]
+        return {
+            "products": sorted(run["settings"].get("loader", {}).get("paths", ())),
+            "findings": [finding["id"] for finding in run["findings"]],
+            "complaints": len(logged),
+        }
 
     def resident_bytes(self) -> int:
         return psutil.Process(self.server.process.pid).memory_info().rss
@@ -151,7 +168,9 @@ class Contender:
             self.report = report
         return history, reports
 
-    def sample(self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False) -> Outcome:
+    def sample(
+        self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False, cfg: float = 1.0
+    ) -> Outcome:
         profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
         prompt: dict[str, Any] = {}
         for i, (kind, inputs) in enumerate([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]):
@@ -166,7 +185,7 @@ class Contender:
         sampler |= {
             "seed": 0,
             "steps": steps,
-            "cfg": 1.0,
+            "cfg": cfg,
             "sampler_name": "euler",
             "scheduler": "simple",
             "denoise": 1.0,
@@ -190,8 +209,12 @@ class Contender:
 
 
 class Rig:
-    def __init__(self, architecture: Architecture, peer: Path | None, scratch: Path | None) -> None:
-        self.architecture, self.peer = architecture, peer
+    def __init__(
+        self, architecture: Architecture, peer: Path | None, scratch: Path | None,
+        flags: Sequence[str] = ("--bf16-unet", "--cache-classic"),
+    ) -> None:  # fmt: skip
+        """`flags` are for every server on a GPU."""
+        self.architecture, self.peer, self.flags = architecture, peer, flags
         self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
         self.models = Path(tempfile.mkdtemp(prefix="dyno-models-", dir=scratch))
         cache = self.folder / "compiled"

@@ -57,10 +57,7 @@ def measure(arguments: argparse.Namespace) -> None:
 
     h3 = replace(known.MINIMAX_H3, settings=known.MINIMAX_H3.settings | {"num_layers": 4})
     models = {"z_image": known.Z_IMAGE, "klein9b": known.KLEIN_9B, "video": known.HUNYUAN_VIDEO_15, "h3": h3}
-    qwen_image = replace(known.TINY["qwen_image"], latents=((1, 16, 1, 128, 128),), context=(1, 64, 3584))
-    models["qwen_image"] = replace(qwen_image, settings={"image_model": "qwen_image", "num_layers": 60})
-    wan = {"dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
-    models["wan"] = known.TINY["wan"].changed(((1, 16, 21, 60, 104),), (1, 512, 4096), **wan)
+    models |= {"qwen_image": known.QWEN_IMAGE, "wan": known.WAN_14B}
     if arguments.part == "sparse":  # a step of a whole model at 720p would take a quarter of a minute
         models["wan"] = replace(models["wan"], settings=models["wan"].settings | {"num_layers": 8})
         models["video"] = replace(models["video"], settings=models["video"].settings | {"depth": 8})

@@ -31,16 +31,20 @@ def _vae(name: str, file: str) -> dict[str, Any]:
     return {"vae": loader} if name == "stock" else {"plain": loader, "vae": _node("DynoFastVAE", vae=["plain", 0])}
 
 
+def new_text(number: int) -> str:
+    """Z-Image pads its text to 32 tokens, so every fourth or fifth has a new shape."""
+    return " ".join(itertools.islice(itertools.cycle(_WORDS), 10 + 7 * number))
+
+
 def _prompt(rig: Rig, name: str, number: int, tiny: bool) -> dict[str, Any]:
-    words = 10 + 7 * number  # Z-Image pads its text to 32 tokens, so every fourth or fifth has a new shape
     prompt = text_to_picture(CHAINS[name], name) | _vae(name, file_name("bf16"))
     prompt["save"] = _node("BenchDiscard", images=["decode", 0])
-    prompt["text"]["inputs"]["text"] = " ".join(itertools.islice(itertools.cycle(_WORDS), words))
+    prompt["text"]["inputs"]["text"] = text = new_text(number)
     prompt["sampler"]["inputs"]["seed"] = number
     if name == "dyno":
         prompt["clip"]["inputs"]["compute"] = "fast"
     if tiny:  # the host builds an encoder at true size only
-        shapes = [(1, words, rig.architecture.context[2]), *rig.architecture.latents]
+        shapes = [(1, len(text.split()), rig.architecture.context[2]), *rig.architecture.latents]
         prompt["text"], prompt["sampler"]["inputs"]["latent_image"] = (
             _node("BenchInputs", shapes=json.dumps(shapes)),
             ["text", 1],
@@ -49,15 +53,15 @@ def _prompt(rig: Rig, name: str, number: int, tiny: bool) -> dict[str, Any]:
     return prompt
 
 
-def _run(contender: Contender, prompt: dict[str, Any]) -> dict[str, float]:
+def timed_prompt(contender: Contender, prompt: dict[str, Any]) -> dict[str, float]:
     """Milliseconds, of the whole and by node."""
     history, reports = contender.run(prompt)
     stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
     (run,) = reports[0]["runs"]
     whole = {"all": stamps["execution_success"] - stamps["execution_start"]}
-    return (
-        {node["id"]: node["ms"] for node in run["nodes"]} | whole | {"graphs": (run["compile"] or {}).get("graphs", 0)}
-    )
+    compiling = {key: (run["compile"] or {}).get(key) or 0 for key in ("graphs", "replayed_blocks")}
+    step = {"step": run["statistics"]["computed_median_ms"]}
+    return {node["id"]: node["ms"] for node in run["nodes"]} | whole | compiling | step
 
 
 def _vae_refusal(contender: Contender) -> str:
@@ -72,7 +76,7 @@ def _prompts(rig: Rig, name: str, gib: int, tiny: bool) -> dict[str, Any]:
     def session(numbers: range) -> list[dict[str, float]]:
         rig.wait()
         card.be(gib, 0)
-        runs = [_run(contender, _prompt(rig, name, number, tiny)) for number in numbers]
+        runs = [timed_prompt(contender, _prompt(rig, name, number, tiny)) for number in numbers]
         card.be(0, 0)
         return runs
 

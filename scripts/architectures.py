@@ -182,6 +182,12 @@ SDXL = TINY["sdxl"].changed(
     transformer_depth=[0, 0, 2, 2, 10, 10], transformer_depth_middle=10, context_dim=2048,
     transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10],
 )  # fmt: skip
+QWEN_IMAGE = Architecture(
+    "QwenImage", {"image_model": "qwen_image", "num_layers": 60}, ((1, 16, 1, 128, 128),), (1, 64, 3584)
+)
+WAN_14B = TINY["wan"].changed(
+    ((1, 16, 21, 60, 104),), (1, 512, 4096), dim=5120, num_heads=40, ffn_dim=13824, num_layers=40
+)
 
 
 def is_block_matrix(name: str, shape: Shape) -> bool:

@@ -153,6 +153,7 @@ def test_a_file_without_such_layers_says_so(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.rtx
 @pytest.mark.parametrize("family", ["flux2", "flux"])  # FLUX.1 has layers after a GELU
 def test_comfy_kitchens_kernel_passes_the_check(tmp_path, family):
     path, dense = write(tmp_path, "svdquant", family)

@@ -106,6 +106,7 @@ def test_one_blocks_routine_gives_the_next_blocks_result(tmp_path, monkeypatch, 
 
 
 @pytest.mark.gpu
+@pytest.mark.fp8
 @pytest.mark.parametrize("format", ["gguf", "fp8"])
 def test_a_routine_with_torchs_own_fp8_product(tmp_path, monkeypatch, format):
     monkeypatch.setattr("comfyui_dyno.nodes.kernels.scaled_mm_triton.BRIEF_OPERATIONS", 0)
@@ -222,7 +223,7 @@ def test_a_routine_keeps_no_tensor(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compute", ["exact", "fast"])
+@pytest.mark.parametrize("compute", ["exact", pytest.param("fast", marks=pytest.mark.fp8)])
 @pytest.mark.parametrize("format", FORMATS)
 def test_routines_change_no_picture(tmp_path, monkeypatch, format, compute):
     model = load(write(tmp_path, format)[0], compute, "fp8" if compute == "fast" else "auto")

@@ -20,6 +20,8 @@ from support import encoders
 
 scaled_mm_triton = pytest.importorskip("comfyui_dyno.nodes.kernels.scaled_mm_triton")
 
+pytestmark = [pytest.mark.also_gpu, pytest.mark.rtx]
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter rounds to bfloat16 wrongly
 CODECS = [*BLOCK_TYPES, *dequantise.BYTE_TYPES, *dequantise.NIBBLE_VALUES]

@@ -148,6 +148,7 @@ def test_a_cache_whose_distance_is_no_positive_number_does_not_cost_the_report(d
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_the_gpu_waits_for_python():
     assert found(delayed(dense_model(), 100), kernels=True)["waiting_for_python"]["cost_ms"] >= 5 * 100
     busy = before_each_call(dense_model(), lambda _: torch.cuda._sleep(800_000_000))

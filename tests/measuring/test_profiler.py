@@ -49,6 +49,7 @@ def test_known_delays_land_in_their_steps_and_previews_in_none(model):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_asynchronous_work_is_counted_in_the_step_that_queued_it(model):
     cycles = 400_000_000
     torch.cuda._sleep(1000)

@@ -189,10 +189,12 @@ MEMORY_MODES = [["--highvram"], ["--lowvram"], ["--novram"], ["--disable-dynamic
 
 
 @pytest.mark.parametrize(
-    "flags", [[], *(pytest.param(flags, marks=pytest.mark.gpu) for flags in MEMORY_MODES)], ids=str
+    "flags",
+    [[], *(pytest.param(flags, marks=[pytest.mark.gpu, pytest.mark.group(flags[0])]) for flags in MEMORY_MODES)],
+    ids=str,
 )
-def test_a_b_a_and_loras_in_every_memory_mode(server, tmp_path, flags):
-    with Server(tmp_path / "base", *flags) if flags else nullcontext(server) as server:
+def test_a_b_a_and_loras_in_every_memory_mode(request, tmp_path, flags):
+    with Server(tmp_path / "base", *flags) if flags else nullcontext(request.getfixturevalue("server")) as server:
         install(server, "models/unet", "a.gguf")
         install(server, "models/unet", "b.safetensors", write(tmp_path, "svdquant")[0])
         shapes = {

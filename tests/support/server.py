@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import re
 import time
 import urllib.error
 import urllib.parse
@@ -58,6 +59,11 @@ for name, gives, more in (
     members = {"RETURN_TYPES": (gives,), "INPUT_TYPES": staticmethod(inputs.copy)}
     NODE_CLASS_MAPPINGS[name] = type(name, (Wait,), members)
 """
+
+
+def complaints(log):
+    """The lines of a server's log that a user would worry about."""
+    return [line for line in log.splitlines() if re.search(r"WARNING|ERROR|Traceback|Warning:|^[WE]\d{4} ", line)]
 
 
 def node(kind, **inputs):

@@ -1,0 +1,156 @@
+"""The parts of scripts/gpu_check.py. Each gives its entry in the record."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import architectures
+import families
+import headline
+import making
+import torch
+from gpu_tests import RTX_CARDS, TestRun
+from headline import STOCK, SetUp
+from paths import ROOT
+from record import with_ratios
+from rig import GIB, GPU, Rig
+
+from comfyui_dyno.nodes.host import cards, facts
+from comfyui_dyno.profiling.cli.errors import UserError
+
+DEVICE = torch.device("cuda" if GPU else "cpu")
+FILES = ("bf16", "gguf")
+TUNING_SECONDS = 150
+_WORKER_BYTES = 3 * GIB  # of the card
+_DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.profiling.cli.main import main; sys.exit(main())"
+
+
+def machine() -> dict[str, Any]:
+    found = facts.describe_environment(DEVICE) | facts.package_versions(DEVICE)
+    names = "python", "torch", "cuda", "driver_cuda", "triton", "comfyui", "comfy-kitchen", "comfy-aimdo", "platform"
+    return {"card": found["device_name"], "cores": os.cpu_count(), "versions": {name: found[name] for name in names}}
+
+
+def checked_out(commit: str) -> Path:
+    """Kept in .dev, so that a machine without the history can be given it."""
+    if not (folder := ROOT / ".dev" / f"release-{commit}").is_dir():
+        archive = subprocess.run(
+            ["git", "archive", commit, "__init__.py", "nodes", "profiling", "web"], cwd=ROOT, capture_output=True
+        )
+        if archive.returncode:
+            raise UserError(f"git does not have {commit}. Run `git fetch --unshallow`, or name another --release.")
+        folder.parent.mkdir(exist_ok=True)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(unpacked := tempfile.mkdtemp(dir=folder.parent))
+        Path(unpacked).rename(folder)
+    return folder
+
+
+class Parts:
+    """Until the first part that is timed, whatever can be got ready goes on beside the tests."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.tiny, wanted = arguments, arguments.tiny, set(arguments.parts)
+        self.folder, self.runs = Path(tempfile.mkdtemp(prefix="dyno-check-")), dict[str, TestRun]()
+        self.network = architectures.TINY["flux"] if self.tiny else architectures.Z_IMAGE
+        self.rig = Rig(self.network, None, arguments.scratch, ())
+        self.headline = [STOCK, SetUp("bf16", "same"), SetUp("gguf", "close")]
+        self.files: Future[None] | None = None
+        if "prompt" in wanted:
+            self.headline.append(SetUp("gguf", "close", checked_out(arguments.release)))
+        self._start_tests(wanted)
+        if wanted & {"prompt", "qualities", "small-card", "tune"}:
+            self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
+        if "prompt" in wanted:
+            headline.start_servers(self.rig, self.headline)
+
+    def _start_tests(self, wanted: set[str]) -> None:
+        room = torch.cuda.mem_get_info()[0] // _WORKER_BYTES if GPU else 1
+        workers, more = max(1, min(room, (os.cpu_count() or 1) * 3 // 4)), self.arguments.pytest
+        if "tests" in wanted:
+            self.runs["this card"] = TestRun(self.folder / "own", "gpu and not alone", workers, more)
+        if "rtx" in wanted and cards.capability(DEVICE)[0] == cards.HOPPER:
+            for card in RTX_CARDS:
+                self.runs[card] = TestRun(self.folder / card, "gpu and rtx", max(1, workers // 3), more, card)
+
+    def _alone(self) -> None:
+        for run in self.runs.values():
+            run.process.wait()
+        if self.files:
+            self.files.result()
+
+    def tests(self) -> dict[str, Any]:
+        shared = self.runs["this card"].outcome()
+        self._alone()
+        timing = TestRun(self.folder / "alone", "gpu and alone", 0).outcome()
+        return {"tests": {"this card": {key: shared[key] + timing[key] for key in shared}}}
+
+    def rtx(self) -> dict[str, Any]:
+        """On another GPU than Hopper there is nothing to do."""
+        return {"tests": {card: self.runs[card].outcome() for card in RTX_CARDS if card in self.runs}}
+
+    def _prompts(self, rounds: Sequence[Sequence[SetUp]], gib: int = 0) -> dict[str, Any]:
+        self._alone()
+        return {"times": {"Z-Image": with_ratios(headline.measure(self.rig, rounds, gib, self.tiny))}}
+
+    def prompt(self) -> dict[str, Any]:
+        return {"release": self.arguments.release} | self._prompts([self.headline])
+
+    def qualities(self, gib: int = 0) -> dict[str, Any]:
+        same, close, draft = ([SetUp(files, quality) for files in FILES] for quality in families.QUALITIES[1:])
+        return self._prompts([same, [STOCK, *close], draft], gib)
+
+    def small_card(self) -> dict[str, Any]:
+        return self.qualities(8)
+
+    def tune(self) -> dict[str, Any]:
+        """From the GGUF files, with a time budget."""
+        self._alone()
+        self.rig.start("tune", [])
+        self.rig.wait()
+        (path := self.folder / "z-image.json").write_text(json.dumps(headline.workflow("gguf")))
+        contender, started = self.rig.contenders["tune"], time.monotonic()
+        command = [sys.executable, "-c", _DYNO, "tune", str(path), "--server", contender.server.url]
+        done = subprocess.run(
+            [*command, "--budget", str(TUNING_SECONDS)], cwd=ROOT / "scripts", stdout=subprocess.PIPE, text=True
+        )
+        print(done.stdout, flush=True)
+        self.rig.stop("tune")
+        if done.returncode:
+            raise UserError(f"dyno tune ended with status {done.returncode}.")
+        said = [line for line in done.stdout.splitlines() if line and str(self.folder) not in line]
+        return {"budget_s": TUNING_SECONDS, "took_s": time.monotonic() - started, "said": said}
+
+    def _without_z_images_files(self) -> None:
+        self._alone()
+        self.rig.close()
+
+    def families(self) -> dict[str, Any]:
+        self._without_z_images_files()
+        rows = families.measure(self.arguments.scratch, self.tiny)
+        return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+
+    def quantise(self) -> dict[str, Any]:
+        self._without_z_images_files()
+        self.rig = Rig(self.network, None, self.arguments.scratch)
+        making.quantise(self.rig, "z_image", 8, self.tiny)
+        return dict(self.rig.results["quantise"])
+
+    def close(self) -> None:
+        for run in self.runs.values():
+            run.stop()
+        self.rig.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

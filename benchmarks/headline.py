@@ -1,0 +1,148 @@
+"""The headline figure: Z-Image from new text to a saved picture, after *Speed up this workflow*."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cards import Card
+from model_files import file_name, write_encoder_and_vae, write_models, write_vae
+from paths import ROOT
+from rig import GIB, GPU, Contender, Rig
+from whole_prompt import new_text, timed_prompt
+
+from comfyui_dyno.profiling.cli.client import Client, new_session
+from comfyui_dyno.profiling.cli.editor_graph import BYPASSED, to_prompt
+from comfyui_dyno.profiling.cli.errors import UserError
+
+EXAMPLE = ROOT / "example_workflows" / "Z-Image GGUF with levers.json"
+WARM_UPS, PROMPTS = 2, 7
+ROOM_FOR_ALL = 70 * GIB
+_STAGES = {"text": "CLIPTextEncode", "sampler": "KSampler", "decode": "VAEDecode", "save": "SaveImage"}
+
+
+class SetUp(NamedTuple):
+    files: str  # bf16, through the stock loaders, or gguf, through Dyno's
+    quality: str | None = None  # None leaves Dyno Speed Up out
+    release: Path | None = None  # another checkout, to run in place of this one
+
+    @property
+    def server(self) -> str:
+        return "release" if self.release else self.files if self.quality else "stock"
+
+    def __str__(self) -> str:
+        return f"{self.files}, {self.quality}{', last release' * bool(self.release)}" if self.quality else "stock"
+
+
+STOCK = SetUp("bf16")
+
+
+def workflow(files: str) -> dict[str, Any]:
+    """The example as the editor saves it, without its levers."""
+    saved, name = json.loads(EXAMPLE.read_text(encoding="utf-8")), file_name(files)
+    changes = {
+        "DynoLoadModel": ("DynoLoadModel", [name]) if files == "gguf" else ("UNETLoader", [name, "default"]),
+        "DynoLoadTextEncoder": ("DynoLoadTextEncoder" if files == "gguf" else "CLIPLoader", [name, "lumina2"]),
+        "VAELoader": ("VAELoader", [file_name("bf16")]),
+        "KSampler": ("KSampler", [0, "fixed", 8, 1, "euler", "simple", 1]),
+    }
+    for node in saved["nodes"]:
+        node["mode"] = BYPASSED if node["type"] in ("DynoAttention", "DynoCompile") else 0
+        if node["type"] in changes:
+            node["type"], node["widgets_values"] = changes[node["type"]]
+    return saved
+
+
+async def _queued_form(url: str, set_up: SetUp) -> dict[str, Any]:
+    """The server makes the edit, as it does for the menu."""
+    async with new_session() as session:
+        saved = workflow(set_up.files)
+        if set_up.quality:
+            async with session.post(f"{url}/dyno/speed_up", json={"workflow": saved}) as reply:
+                saved = (await reply.json())["workflow"]
+        return to_prompt(saved, await Client(url, session).node_types())
+
+
+class _Runner:
+    def __init__(self, contender: Contender, set_up: SetUp, tiny: bool) -> None:
+        self.contender, self.set_up, self.tiny = contender, set_up, tiny
+        self.prompt = asyncio.run(_queued_form(contender.server.url, set_up))
+        self.ids = {node["class_type"]: key for key, node in self.prompt.items()}
+        self.runs: list[dict[str, float]] = []
+
+    def _numbered(self, number: int) -> dict[str, Any]:
+        prompt = copy.deepcopy(self.prompt)
+        inputs = {kind: prompt[key]["inputs"] for kind, key in self.ids.items()}
+        inputs["CLIPTextEncode"]["text"], inputs["KSampler"]["seed"] = new_text(number), number
+        if self.set_up.quality:
+            inputs["DynoSpeedUp"]["quality"] = self.set_up.quality
+        if self.tiny:  # the host builds an encoder at true size only
+            network, text = self.contender.rig.architecture, self.ids["CLIPTextEncode"]
+            shapes = json.dumps([(1, 8 + number, network.context[2]), *network.latents])
+            prompt[text] = {"class_type": "BenchInputs", "inputs": {"shapes": shapes}}
+            inputs["KSampler"]["latent_image"] = [text, 1]
+            inputs.get("DynoSpeedUp", {}).pop("clip", None)
+        return prompt
+
+    def run(self, prompts: int) -> bool:
+        self.runs += [timed_prompt(self.contender, self._numbered(len(self.runs) + n)) for n in range(prompts)]
+        return True
+
+    def figures(self) -> dict[str, Any]:
+        later = self.runs[WARM_UPS:]
+        keys = {"ms": "all", "step_ms": "step"} | {f"{stage}_ms": self.ids[kind] for stage, kind in _STAGES.items()}
+        found = {name: float(statistics.median(run[key] for run in later)) for name, key in keys.items()}
+        return found | {
+            "prompts_ms": [run["all"] for run in self.runs],
+            "replayed_blocks": later[-1]["replayed_blocks"],
+            **self.contender.what_ran(),
+        }
+
+
+def write_files(rig: Rig, tiny: bool) -> None:
+    write_models(rig.models, rig.architecture, ["gguf", "bf16"])
+    write_vae(rig.models, "flux") if tiny else write_encoder_and_vae(rig.models)
+
+
+def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:
+    for set_up in set_ups:
+        if set_up.server not in rig.contenders:
+            rig.start(set_up.server, [], set_up.release)
+
+
+def _in_turns(rig: Rig, set_ups: Sequence[SetUp], tiny: bool) -> dict[str, Any]:
+    """Each has a server of its own. They warm up side by side."""
+    runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
+    warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
+    if failed := runners.keys() - warm.keys():
+        raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")
+    for _ in range(PROMPTS):
+        for runner in runners.values():
+            runner.run(1)
+    return {str(runner.set_up): runner.figures() for runner in runners.values()}
+
+
+def measure(rig: Rig, rounds: Sequence[Sequence[SetUp]], gib: int, tiny: bool) -> dict[str, Any]:
+    """The set-ups of a round take turns where the GPU has room for all. `gib` is the size of the card, or 0 for all."""
+    set_ups, rows, card = [set_up for each in rounds for set_up in each], {}, Card()
+    start_servers(rig, set_ups)
+    rig.wait()
+    if not gib and (not GPU or torch.cuda.mem_get_info()[1] > ROOM_FOR_ALL):
+        for each in rounds:
+            rows |= _in_turns(rig, each, tiny)
+    else:
+        for server in dict.fromkeys(set_up.server for set_up in set_ups):
+            card.be(gib, 0)
+            for set_up in dict.fromkeys(set_up for set_up in set_ups if set_up.server == server):
+                rows |= _in_turns(rig, [set_up], tiny)
+            rig.stop(server)
+        card.be(0, 0)
+    for name in list(rig.contenders):
+        rig.stop(name)
+    return rows

@@ -1,0 +1,94 @@
+"""benchmarks/gpu_record.json: what scripts/gpu_check.py found, whether that passes, and its tables for the docs.
+
+Each part holds the card, the versions and the hash of the sources that it ran with, since parts can be run apart.
+A row of times is one set-up; `stock` is the row that the others beside it are compared with."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paths import ROOT
+
+FILE = ROOT / "benchmarks" / "gpu_record.json"
+MOST_LOSS = 0.05
+RELEASED = ", last release"
+
+Rows = dict[str, dict[str, Any]]
+
+
+def hash_of_sources(root: Path = ROOT) -> str:
+    """The same on Windows, whatever git has done to the ends of lines."""
+    files = sorted(
+        path.relative_to(root).as_posix() for name in ("nodes", "profiling") for path in (root / name).rglob("*.py")
+    )
+    contents = [(name, (root / name).read_text(encoding="utf-8")) for name in files]
+    return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
+
+
+def read(path: Path = FILE) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def with_ratios(rows: Rows) -> Rows:
+    """Above 1 is quicker."""
+    for name, row in rows.items():
+        if name != "stock":
+            row["speed_up"] = rows["stock"]["ms"] / row["ms"]
+        if released := rows.get(name + RELEASED):
+            row["against_release"] = released["ms"] / row["ms"]
+            row["step_against_release"] = released["step_ms"] / row["step_ms"]
+    return rows
+
+
+def problems(part: dict[str, Any]) -> Iterator[str]:
+    yield from [part["error"]] if "error" in part else []
+    for name, outcome in part.get("tests", {}).items():
+        yield from (f"{name}: {test} failed" for test in outcome["failed"])
+    losses = {"speed_up": "stock", "against_release": "the last release", "step_against_release": "its step there"}
+    for title, rows in part.get("times", {}).items():
+        for name, row in ((name, row) for name, row in rows.items() if not name.endswith(RELEASED)):
+            for ratio, other in losses.items():
+                if row.get(ratio, 1) < 1 - MOST_LOSS:
+                    yield f"{title}, {name}: {1 - row[ratio]:.0%} slower than {other}"
+            if row["complaints"] and name != "stock":
+                yield f"{title}, {name}: the server logged {row['complaints']} warnings or errors"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, *rows]
+    text = ["| " + " | ".join(cells) + " |" for cells in lines]
+    return "\n".join([text[0], "|---" + "|--:" * (len(header) - 1) + "|", *text[1:]])
+
+
+def _speed_ups(title: str, rows: Rows, files: str = "") -> list[str]:
+    found = (rows.get(f"{files}, {quality}".lstrip(", ")) for quality in ("same", "close", "draft"))
+    return [title, f"{rows['stock']['ms']:.0f} ms", *(f"{row['speed_up']:.2f}×" if row else "" for row in found)]
+
+
+def headline(record: dict[str, Any]) -> str:
+    """The README's table."""
+    lines = []
+    for part, card in (("qualities", ""), ("small-card", ", on 8 GiB")):
+        for rows in record.get(part, {}).get("times", {}).values():
+            for files, name in (("bf16", "stock loaders"), ("gguf", "GGUF")):
+                lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))
+    lines += [
+        _speed_ups(f"{title}, a step", rows) for title, rows in record.get("families", {}).get("times", {}).items()
+    ]
+    return _table(["", "Stock", "`same`", "`close`", "`draft`"], lines) if lines else ""
+
+
+def prompts(record: dict[str, Any]) -> str:
+    """Where each whole prompt's time went."""
+    keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms"), []
+    for part in ("prompt", "qualities", "small-card"):
+        for rows in record.get(part, {}).get("times", {}).values():
+            for name, row in rows.items():
+                slowest, ratio = max(row["prompts_ms"][2:]), f"{row['speed_up']:.2f}" if "speed_up" in row else ""
+                lines.append([f"`{part}`: {name}", *(f"{row[key]:.0f}" for key in keys), f"{slowest:.0f}", ratio])
+    header = ["Part and set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "The slowest", "Speed-up"]
+    return _table(header, lines) if lines else ""
