@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 from torch.nn import Parameter
@@ -18,7 +19,7 @@ from ...profiling.finding import Finding
 from ..host.injections import follow_new_network
 from ..host.journal import journal_of
 from ..host.wrappers import set_callback
-from . import binding, export, lora
+from . import binding, export, lora, patched_weight, stand_in
 from .binding import engine_of
 from .layer import PackedLinear
 from .storage import is_packed
@@ -33,7 +34,7 @@ class _UnpackedOnRead(dict):
 
     def __getitem__(self, key: str) -> Tensor:
         value = super().__getitem__(key)
-        return self.unpack(key) if is_packed(value) else value
+        return self.unpack(key) if is_packed(value) or patched_weight.is_one(value) else value
 
 
 @functools.cache
@@ -58,6 +59,12 @@ def _readable(kind: Any) -> type:
                     parts = export.layer_tensors(self, key, layer)
                     tensors |= {f"{key.removeprefix(prefix)}.{part}": tensor for part, tensor in parts.items()}
             return tensors
+
+        def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+            if (original := stand_in.original_of(self)) is self:
+                return super().state_dict_for_saving(*args, **kwargs)
+            comfy.model_management.load_models_gpu([original])  # as the host's save nodes do first
+            return original.state_dict_for_saving(*args, **kwargs)
 
     return PackedPatcher
 
@@ -90,5 +97,6 @@ def attach(patcher: Any, source: str, options: binding.Options, findings: list[F
         # Some networks cast a layer's input to its weight's type, and a bypass-mode LoRA casts itself.
         if isinstance(layer, PackedLinear) and layer.weight_comfy_model_dtype.itemsize > 1:
             layer.weight = Parameter(layer.weight.to(layer.weight_comfy_model_dtype), False)
-    binding.attach(patcher, source, options, findings)
+    for layer in binding.attach(patcher, source, options, findings).layers.values():
+        layer.register_state_dict_post_hook(patched_weight.show_patches)
     add_callbacks(patcher)

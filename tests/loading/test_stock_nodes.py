@@ -391,3 +391,25 @@ def test_the_nodes_whose_networks_are_large(tmp_path, monkeypatch, name):
 
 def test_the_nodes_that_read_weights_when_half_of_the_model_is_offloaded(tmp_path, monkeypatch, offloaded):
     assert faults_of(["ModelSave", "CLIPSave", "LoraSave"], tmp_path, monkeypatch) == {}
+
+
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_a_control_lora_is_built_from_the_weights_with_their_loras(tmp_path, monkeypatch, request, is_offloaded):
+    """It has only differences, which it adds to the UNet's own weights as sampling starts."""
+    files, network = Files(tmp_path, monkeypatch), NETWORKS["sdxl"]
+    files.detect(network)
+    whole = {name.removeprefix("control_model."): tensor for name, tensor in files._difference().items()}
+    own = {name: whole[name] for name in whole.keys() - network.shapes().keys() - {"difference"}}
+    layer = "input_blocks.1.1.transformer_blocks.0.attn1.to_q"
+    own |= {f"{layer}.up": noise(64, 2) / 8, f"{layer}.down": noise(2, 64) / 8}
+
+    def picture(packed):
+        control = comfy.controlnet.ControlLora(own).set_cond_hint(PICTURE.movedim(-1, 1))
+        model = Side(files, packed).with_lora(Side(files, packed).model("sdxl"), None)[0]
+        return network.sample(model, steps=1, positive=[[c, more | {"control": control}] for c, more in positive])
+
+    positive = network.conditioning()
+    expected = picture(packed=False)
+    if is_offloaded:
+        request.getfixturevalue("offloaded")
+    assert relative_error(picture(packed=True), expected) < 1e-4
