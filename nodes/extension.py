@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from threading import Thread
 
 import folder_paths
 import server
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 
 from .demo.nodes import DynoDemoModel
+from .host.numbered_files import remove_abandoned_parts
 from .host.store import Store
 from .kernels.selfcheck import keep_verdicts_in
 from .levers.attention.node import DynoAttention
@@ -60,6 +62,7 @@ class DynoExtension(ComfyExtension):
         ):  # there is none when nodes are loaded by a script
             instance.add_on_prompt_handler(forget_change_markers)
             add_routes(instance)
+            Thread(target=remove_abandoned_parts, args=[folder_paths.get_output_directory()], daemon=True).start()
             keep_verdicts_in(Store(Path(folder_paths.get_system_user_directory("dyno"), "verdicts")))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

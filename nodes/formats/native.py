@@ -99,16 +99,21 @@ def unpadded(weight: PackedWeight, shape: tuple[int, ...]) -> PackedWeight | Non
     return replace(weight, segments=(replace(segment, cols=shape[1], col_scale=col_scale),))
 
 
+def _written(weight: PackedWeight) -> Written | None:
+    is_scaled = weight.segments[0].col_scale is not None and weight.format != "nvfp4"
+    if weight.format not in _WRITERS or len(weight.segments) > 1 or is_scaled:
+        return None
+    return _WRITERS[weight.format](weight)
+
+
+def can_write(weight: PackedWeight) -> bool:
+    return _written(weight) is not None
+
+
 def write(weight: PackedWeight) -> dict[str, Tensor] | None:
     """The layer's tensors, by the last part of their names, if ComfyUI has a format that holds it as it is."""
     col_scale = weight.segments[0].col_scale
-    if (
-        weight.format not in _WRITERS
-        or len(weight.segments) > 1
-        or (col_scale is not None and weight.format != "nvfp4")
-    ):
-        return None
-    if (written := _WRITERS[weight.format](weight)) is None:
+    if (written := _written(weight)) is None:
         return None
     marker, tensors = written
     if col_scale is not None:

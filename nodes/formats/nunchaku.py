@@ -23,6 +23,8 @@ from .state import State
 _OLD_NAMES = {"smooth": "smooth_factor", "lora_down": "proj_down", "lora_up": "proj_up"}
 # In `quantization_config`: each layer is stored in place, under ComfyUI's name. Only Dyno writes that.
 COMFY_NAMES = {"dyno_names": "comfyui"}
+# Also there, since Nunchaku refuses a tensor that it does not know: ComfyUI's markers by name, each as its text.
+MARKERS = "dyno_markers"
 _UNUSED = ("smooth_orig", "smooth_factor_orig")
 _AFTER_GELU = re.compile(r"transformer_blocks\.\d+\.(mlp_fc2|mlp_context_fc2|(ff|ff_context|\w+_mlp)\.net\.2)$")
 _FUSED = ("qkv_proj", "qkv_proj_context", "to_qkv", "to_added_qkv", "add_qkv_proj")
@@ -121,13 +123,20 @@ def _dense_parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     return {re.sub(r"(blocks\.\d+)\.(norm_(added_)?[qk]\.)", r"\1.attn.\2", name): tensor}
 
 
+def _markers(config: dict[str, Any]) -> dict[str, Tensor]:
+    texts = config.get(MARKERS, {})
+    if not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
+        raise BadFile(f"is damaged: {MARKERS} in its quantisation header is not a list of texts")
+    return {name: torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8) for name, text in texts.items()}
+
+
 def read(
     tensors: dict[str, Tensor], metadata: dict[str, Any], device: torch.device, after_layer: Callable[[], None]
 ) -> State:
     """Nunchaku's quantised layers come out under ComfyUI's names, all else under diffusers'."""
     flux = "context_embedder.weight" in tensors
     config = parse_json(metadata.get("quantization_config", "{}"), "its quantisation header")
-    state, in_place = State({}), COMFY_NAMES.items() <= config.items()
+    state, in_place = State({**_markers(config)}), COMFY_NAMES.items() <= config.items()
     stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")

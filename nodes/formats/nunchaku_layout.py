@@ -7,10 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from .svdquant import TILE
 
 Shapes = dict[str, tuple[int, ...]]
 _EVERY = slice(None)
+# Nunchaku refuses a file with tensors of another type. On a card without bf16 it converts them itself.
+DTYPE = torch.bfloat16
 
 _FAMILIES = {
     "Flux": "flux",

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.packed_weight import PackedWeight, Segment
 from . import diffusers_names, nunchaku_layers, nunchaku_layout
-from .nunchaku import COMFY_NAMES
+from .nunchaku import COMFY_NAMES, MARKERS
 from .nunchaku_layout import Layout, Piece, Shapes
 
 _FLUX_PARTS = {
@@ -97,10 +97,11 @@ def _stacked(parts: list[PackedWeight]) -> tuple[Segment, Tensor | None]:
 def _layer(layout: Layout, stored: str, parts: list[PackedWeight], bias: Tensor | None) -> dict[str, Tensor]:
     (segment, up), down = _stacked(parts), parts[0].down
     assert segment.scales is not None
-    if segment.codec == "uint4":
-        return nunchaku_layers.awq_in_tiles(segment, bias, interleaved=layout.is_awq(stored))
     dtype = segment.scales.dtype if down is None else down.dtype
-    dtype = dtype if dtype.itemsize == 2 else torch.bfloat16
+    dtype = dtype if dtype.itemsize == 2 and layout.family is None else nunchaku_layout.DTYPE
+    if segment.codec == "uint4":
+        tensors = nunchaku_layers.awq_in_tiles(segment, bias, interleaved=layout.is_awq(stored))
+        return {part: t.to(dtype) if t.is_floating_point() else t for part, t in tensors.items()}
     if segment.shifted_sums is not None and layout.follows_gelu(stored):
         bias = -segment.shifted_sums if bias is None else bias - segment.shifted_sums
     smooth = torch.ones(segment.cols) if segment.col_scale is None else segment.col_scale.reciprocal()
@@ -159,11 +160,16 @@ def _dense_refiner(block: str, layer: str, dense: Callable[[str], Tensor]) -> It
         yield f"{block}feed_forward.net.0.proj.weight", torch.cat([weight, dense(f"{block}feed_forward.w1.weight")])
 
 
-def metadata(layout: Layout, config: Any, weights: dict[str, PackedWeight]) -> dict[str, str]:
+def metadata(
+    layout: Layout, config: Any, weights: dict[str, PackedWeight], markers: dict[str, Tensor]
+) -> dict[str, str]:
+    """`markers` are the tensors that hold a setting of ComfyUI's, and no weight."""
     fp4 = any(segment.codec == "e2m1" for weight in weights.values() for segment in weight.segments)
     numbers = {"dtype": "fp4_e2m1_all" if fp4 else "int4", "group_size": 16 if fp4 else 64}
     rank = max((weight.down.shape[-2] for weight in weights.values() if weight.down is not None), default=16)
     method: dict[str, Any] = {"method": "svdquant", "weight": numbers, "activation": numbers, "rank": rank}
+    if markers:
+        method[MARKERS] = {name: bytes(tensor.tolist()).decode() for name, tensor in markers.items()}
     if (family := layout.family) is None:
         return {"quantization_config": json.dumps(method | COMFY_NAMES)}
     ours = {key: value for key, value in config.unet_config.items() if key != "dtype"}
@@ -172,9 +178,14 @@ def metadata(layout: Layout, config: Any, weights: dict[str, PackedWeight]) -> d
         theirs |= {key: ours[key] * ours["patch_size"] ** 2 for key in ("in_channels", "out_channels")}
     if family == "z_image":
         method["skip_refiners"] = not any("_refiner." in name for name in weights)
+    # ComfyUI-nunchaku knows FLUX.1 Fill as a Flux with more channels, and brings a network of its own.
+    comfy_config = {
+        "model_class": type(config).__name__.removesuffix("Inpaint"),
+        "model_config": ours | {"disable_unet_model_creation": True},
+    }
     return {
         "model_class": f"Nunchaku{_CLASSES[family]}Model",
         "config": json.dumps(theirs),
-        "comfy_config": json.dumps({"model_class": type(config).__name__, "model_config": ours}, default=str),
+        "comfy_config": json.dumps(comfy_config, default=str),
         "quantization_config": json.dumps(method),
     }

@@ -42,7 +42,7 @@ def require_disk(path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(path.parent).free) < size:
         raise OSError(
-            f"{path.name} needs {size / 2**30:.3g} GiB, and {path.parent} has {free / 2**30:.3g} free. Make room there."
+            f"The file needs {size / 2**30:.3g} GiB, and {path.parent} has {free / 2**30:.3g} free. Make room there."
         )
 
 

@@ -72,7 +72,7 @@ def load_checkpoint(
         with naming(path):
             network.findings += check_vae(vae, in_the_vae, results)
             network.findings += check_text_encoders(clip, results) if clip else []
-        finish(model, path, options, network.findings)
+        finish(model, path, options, network)
     for index, part in ((1, clip), (2, vae)):
         if getattr(part, "patcher", None) is not None:
             part.patcher.cached_patcher_init = (_load_patcher, (path, index))

@@ -107,6 +107,7 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
     findings = completeness.check_network(network, shapes, renamed)
     if config.quant_config is not None:  # its layers are ComfyUI's to read
         return findings
+    shapes |= {name: tuple(buffer.shape) for name, buffer in network.named_buffers() if not buffer.numel()}
     for name, tensor in renamed.items():
         layer, _, part = name.rpartition(".")
         if name not in shapes:
@@ -120,6 +121,8 @@ def conform(config: Any, tensors: dict[str, Tensor]) -> list[Finding]:
                     f"has {name}, which Dyno cannot apply and will not ignore", "Use another file of this model."
                 )
         elif stored := stored_as.get(id(tensor)):
+            if 0 in shapes[name]:  # a marker counts by being there, and some writers give it an element
+                tensor = tensors[stored] = torch.empty(shapes[name])
             if is_packed(tensor) and (cut := native.unpadded(packed(tensor), shapes[name])):
                 tensor = tensors[stored] = store(cut)
             if not _same_order(tensor.shape, shapes[name]):

@@ -26,6 +26,7 @@ from ..formats.state import Value, as_dense
 from ..host.casting import cast_vectors
 from ..kernels.packed_weight import PackedWeight
 from . import depth, identify
+from .origin import Origin, dense_dtypes
 
 # What a configuration's `get_model` reads: Stable Audio's length embedders, Zero123's projection, how SDXL predicts.
 _BESIDE = re.compile(r"conditioner\.conditioners\.(seconds_|prompt\.padding_)|cc_projection\.|v_pred$|ztsnr$|edm_")
@@ -55,6 +56,7 @@ class Network:
     rest: dict[str, Any]  # a checkpoint's text encoders and VAE, as they are stored
     metadata: dict[str, str]
     findings: list[Finding]
+    origin: Origin
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -90,13 +92,15 @@ def read_network(checkpoint: Checkpoint, options: Options) -> Network:
     tensors |= beside
     state.findings += identify.conform(config, tensors)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in beside}
-    return Network(tensors, beside, rest, metadata, state.findings)
+    origin = Origin(None, metadata, checkpoint.container == "gguf", dense_dtypes(tensors))
+    return Network(tensors, beside, rest, metadata, state.findings, origin)
 
 
-def finish(patcher: Any, path: Path, options: Options, findings: list[Finding]) -> None:
+def finish(patcher: Any, path: Path, options: Options, network: Network) -> None:
+    patcher.model.dyno_origin = replace(network.origin, file=path)
     cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
     patcher.cached_patcher_init = (load_model, (path, options))
-    stock_nodes.attach(patcher, path.name, options, findings)
+    stock_nodes.attach(patcher, path.name, options, network.findings)
 
 
 def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> Any:
@@ -108,6 +112,6 @@ def load_model(path: Path, options: Options, disable_dynamic: bool = False) -> A
     patcher = comfy.sd.load_diffusion_model_state_dict(
         network.tensors, model_options, network.metadata, disable_dynamic=disable_dynamic
     )
-    finish(patcher, path, options, network.findings)
+    finish(patcher, path, options, network)
     checkpoint.release_pages()
     return patcher

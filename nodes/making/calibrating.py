@@ -19,6 +19,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ...profiling.report import safe_name
+from ..host import outputs
 from ..host.facts import STOCK_COMPILE
 from ..host.malloc_graph import sample_without_comfy_compiler
 from ..host.wrappers import set_wrapper, wrap_model_calls
@@ -28,11 +30,15 @@ from .calibration import Calibration, Layer
 from .source import Source
 
 KEY = "dyno.calibrate"
+DEFAULT_LABEL = "model"
 MOST_GROUPS = 96  # each takes a model call in each probe
 MOST_PROBES = 4
 PROBE_SIZE = 0.25  # of the weight. It has to stand out from the rounding of a 16-bit network
 _PROBED_AT = (0.0, 0.4)  # of the steps
 _TOKENS = 1024  # of each call
+
+# The model of each file that is yet to be written. Wan's two experts may both be set up before either has run.
+_promised: dict[Path, str] = {}
 
 
 def groups_of(names: Iterable[str]) -> list[list[str]]:
@@ -115,18 +121,28 @@ class _Watch:
         return output
 
 
-def calibrate(patcher: Any, path: Path) -> None:
-    """Each run of this model then adds to the file."""
+def _file_for(label: str, model: str) -> Path:
+    """The label's own file, unless another model has it. Then the model's fingerprint is part of the name."""
+    own, other = (outputs.folder() / f"{safe_name(label)}{end}{calibration.SUFFIX}" for end in ("", f"-{model[:8]}"))
+    owner = calibration.model_of(own) if own.exists() else _promised.setdefault(own, model)
+    # A file without a fingerprint is taken for this model's only if the user has named it.
+    return own if owner == model or (owner is None and label != DEFAULT_LABEL) else other
+
+
+def calibrate(patcher: Any, label: str) -> Path:
+    """Each run of this model then adds to the file that is returned."""
+    model = Source(patcher, with_loras=False).fingerprint()
 
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        source = Source(guider.model_patcher, with_loras=False)
+        source, path = Source(guider.model_patcher, with_loras=False), _file_for(label, model)
         found = calibration.read(path, source.shapes) if path.exists() else Calibration()
         found.layers = {name: replace(layer, moments=layer.moments.clone()) for name, layer in found.layers.items()}
         wrap_model_calls(extra_args, KEY, _Watch(source, found, sigmas.tolist()).model_call)
         result = executor(guider, sigmas, extra_args, *rest, **more)
-        found.write(path)
+        replace(found, model=model).write(path)
         return result
 
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, STOCK_COMPILE)  # its graph would leave the hooks out
     sample_without_comfy_compiler(patcher)
+    return _file_for(label, model)

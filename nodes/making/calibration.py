@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...profiling.report import replacing
 from ..formats.containers import safetensors_file
 from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import BadFile, naming
@@ -33,6 +34,7 @@ class Layer:
 class Calibration:
     layers: dict[str, Layer] = field(default_factory=dict)  # by the weight's name
     probes: int = 0
+    model: str | None = None  # the fingerprint of the weights that were watched, where the file has one
 
     def moments(self, name: str, device: torch.device) -> Moments | None:
         layer = self.layers.get(name)
@@ -52,7 +54,16 @@ class Calibration:
         for name, layer in self.layers.items():
             sums = torch.tensor([layer.calls, layer.injected, layer.felt], dtype=torch.float64)
             tensors |= {f"{name}.moments": layer.moments, f"{name}.sums": sums}
-        safetensors_file.write(path, tensors.items, {"dyno_calibration": _VERSION, "probes": str(self.probes)})
+        header = {"dyno_calibration": _VERSION, "probes": str(self.probes)} | (
+            {"model": self.model} if self.model else {}
+        )
+        with replacing(path) as partial:
+            safetensors_file.write(partial, tensors.items, header)
+
+
+def model_of(path: Path) -> str | None:
+    with naming(path):
+        return open_checkpoint(path).metadata.get("model")
 
 
 def _is_sound(moments: Tensor, sums: Tensor) -> bool:
@@ -70,7 +81,7 @@ def read(path: Path, shapes: dict[str, tuple[int, ...]]) -> Calibration:
             raise BadFile("is not a calibration", _AGAIN)
         if version != _VERSION:
             raise BadFile("was written by a newer Dyno", "Update Dyno.")
-        found = Calibration(probes=int(probes))
+        found = Calibration(probes=int(probes), model=file.metadata.get("model"))
         for name in (key.removesuffix(".sums") for key in file.tensors if key.endswith(".sums")):
             moments, sums = file.tensors.get(f"{name}.moments"), file.tensors[f"{name}.sums"]
             if moments is None or not _is_sound(moments, sums):

@@ -2,21 +2,19 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 from comfy_api.latest import io
 
-from ...profiling.report import safe_name
+from ...profiling.same_file import digest_of, stamp_of
 from ..engine.binding import Options
-from ..host import outputs
-from ..kernels import ggml_encode
+from ..host import numbered_files, outputs
 from ..loading.loader_nodes import compute_inputs, status_ui
 from . import calibration as calibrations
 from . import plan, saving
-from .calibrating import calibrate
+from .calibrating import DEFAULT_LABEL, calibrate
 from .quantising import Made, choose_format, quantise, room_on_the_card
 from .source import Source
 
@@ -41,7 +39,7 @@ def _size_inputs() -> list[Any]:
             "and 0 packs the large layers of the blocks, whatever size that gives.",
         ),
         io.Combo.Input(
-            "gguf_type", options=list(ggml_encode.TYPES), default="Q4_K", optional=True, advanced=True,
+            "gguf_type", options=list(plan.GGUF_TYPES), default="Q4_K", optional=True, advanced=True,
             tooltip="For gguf without a size.",
         ),
     ]  # fmt: skip
@@ -56,9 +54,10 @@ def _request(model: Any, format: str, size_gib: float, gguf_type: str) -> plan.R
 
 def _summary(made: Made, request: plan.Request, calibration: str) -> list[str]:
     types = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(row["type"] for row in made.layers).items()))
-    lines = [f"{made.file_bytes / 2**30:.3g} GiB as a file: {types}."]
+    lines = [f"{made.file_bytes / 2**30:.3g} GiB as a file: {types or 'every layer fits dense'}."]
     if request.size and made.file_bytes < 0.97 * request.size:
-        lines.append(f"That is the largest {request.format} file within {request.size / 2**30:.3g} GiB.")
+        limit = f"{request.size / 2**30:.3g} GiB"
+        lines.append(f"That is the largest {request.format} file within {limit} in which every bit is of use.")
     return [*lines, "Uncalibrated." if calibration == NONE else f"Calibrated by {calibration}."]
 
 
@@ -104,9 +103,11 @@ class DynoQuantize(io.ComfyNode):
             if chosen is None:
                 return io.NodeOutput(model, ui={"dyno_status": [f"Left {reason}."]})
             request, chose = request._replace(format=chosen), [f"Chose {chosen}: {reason}."]
-        found = (
-            None if calibration == NONE else calibrations.read(outputs.find_saved(calibration), Source(model).shapes)
-        )
+        found, source = None, Source(model, with_loras=False)
+        if calibration != NONE:
+            found = calibrations.read(outputs.find_saved(calibration), source.shapes)
+            if found.model not in (None, source.fingerprint()):
+                chose.append("The calibration was made with other weights. That suits another format of this model.")
         made = quantise(model, request, Options(compute, product), found)
         ui: dict[str, Any] = status_ui(made.model, *chose)
         ui["dyno_status"] += _summary(made, request, calibration)
@@ -124,26 +125,19 @@ class DynoCalibrate(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="The model that you are going to quantise."),
                 io.String.Input(
-                    "label", default="model", optional=True, tooltip="Names the file. Each run adds to it."
+                    "label", default=DEFAULT_LABEL, optional=True, tooltip="Names the file. Each run adds to it."
                 ),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def execute(cls, model: Any, label: str = "model") -> io.NodeOutput:
+    def execute(cls, model: Any, label: str = DEFAULT_LABEL) -> io.NodeOutput:
         outputs.require_room()
-        model, path = model.clone(), outputs.folder() / f"{safe_name(label)}{calibrations.SUFFIX}"
-        calibrate(model, path)
+        path = calibrate(model := model.clone(), label)
         return io.NodeOutput(
             model, ui={"dyno_calibration": [outputs.entry(path)], "dyno_status": [f"Adds to {path.name}"]}
         )
-
-
-def _new_path(prefix: str, ending: str) -> Path:
-    """Numbered as the host numbers its own files, so it never replaces one."""
-    folder, name, number, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
-    return Path(folder, f"{name}_{number:05}_{ending}")
 
 
 class DynoSaveModel(io.ComfyNode):
@@ -163,18 +157,24 @@ class DynoSaveModel(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, filename_prefix: str | None = None, **_: Any) -> int:
+        return numbered_files.count_gone(filename_prefix)  # the host would repeat "Saved" from its cache
+
+    @classmethod
     def execute(cls, filename_prefix: str, model: Any = None, clip: Any = None) -> io.NodeOutput:
         if model is None and clip is None:
             raise ValueError("Dyno Save Model has nothing to save. Connect a model or a text encoder.")
-        new_path, root = partial(_new_path, filename_prefix), Path(folder_paths.get_output_directory())
-        paths = [] if model is None else [saving.save_model(model, new_path)]
-        paths += [] if clip is None else saving.save_text_encoders(clip, new_path)
+        root = Path(folder_paths.get_output_directory())
+        paths = [] if model is None else [saving.save_model(model, filename_prefix)]
+        paths += [] if clip is None else saving.save_text_encoders(clip, filename_prefix)
         sizes = {path.relative_to(root): path.stat().st_size for path in paths}
         files = [
             {"filename": p.name, "subfolder": p.parent.as_posix(), "type": "output", "bytes": n}
             for p, n in sizes.items()
         ]
         lines = [f"Saved {path.as_posix()}, {size / 2**30:.3g} GiB." for path, size in sizes.items()]
+        if model is not None and (names := saving.left_out(model)):
+            lines.append(f"A file cannot hold {', '.join(names)}. Use the nodes that set them after its loader too.")
         return io.NodeOutput(ui={"dyno_saved": files, "dyno_status": lines})
 
 
@@ -188,7 +188,12 @@ class DynoQuantizeCheck(io.ComfyNode):
             display_name="Dyno Quantize Check",
             category="Dyno",
             description="For the dyno command. It fails if the size cannot be reached, or the disk is too full.",
-            inputs=[io.Model.Input("model", tooltip="As on Dyno Quantize."), _format_input(), *_size_inputs()],
+            inputs=[
+                io.Model.Input("model", tooltip="As on Dyno Quantize."),
+                _format_input(),
+                *_size_inputs(),
+                io.Boolean.Input("digest", default=False, optional=True, tooltip="Reads the file for its SHA-256."),
+            ],
             is_output_node=True,
             is_dev_only=True,
         )
@@ -198,13 +203,15 @@ class DynoQuantizeCheck(io.ComfyNode):
         return next(_runs)  # the disk may have filled
 
     @classmethod
-    def execute(cls, model: Any, format: str, size_gib: float = 0.0, gguf_type: str = "Q4_K") -> io.NodeOutput:
+    def execute(
+        cls, model: Any, format: str, size_gib: float = 0.0, gguf_type: str = "Q4_K", digest: bool = False
+    ) -> io.NodeOutput:
         source, request = Source(model), _request(model, format, size_gib, gguf_type)
         size = request.size if request.size and request.size < 2 * model.model_size() else 0
         size = max(size, plan.file_bytes(source, plan.smallest(source, request)))
         outputs.require_room()
         outputs.require_disk(outputs.folder() / "the file", size)
-        found = (path := source.file()) and path.stat()
-        return io.NodeOutput(
-            ui={"dyno_check": [{"bytes": size, "source": found and [found.st_size, found.st_mtime_ns]}]}
-        )
+        found: dict[str, Any] = {"bytes": size, "source": None}
+        if path := source.origin.file:
+            found |= {"source": stamp_of(path), "path": str(path), "sha256": digest_of(path) if digest else None}
+        return io.NodeOutput(ui={"dyno_check": [found]})

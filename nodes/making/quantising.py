@@ -26,9 +26,9 @@ from ..kernels import dequantise
 from ..kernels.packed_weight import PackedWeight, join
 from . import plan as planning
 from .calibration import Calibration
-from .plan import DENSE, Plan, Request
-from .rebuilding import built, carried_over
-from .source import Source
+from .plan import DENSE, KEPT, Plan, Request
+from .rebuilding import built, carried_over, changes_in_place
+from .source import Source, finite
 
 
 class Made(NamedTuple):
@@ -41,16 +41,16 @@ class Made(NamedTuple):
 def _layers(source: Source, plan: Plan, calibration: Calibration | None) -> Iterator[tuple[str, PackedWeight, Tensor]]:
     """Each with the matrix that it was made from."""
     for name, kind in plan.kinds.items():
-        if kind != DENSE:
+        if kind == KEPT and (kept := source.packed(name)):
+            yield name, kept.to(torch.device("cpu")), _finite(source, name)
+        elif kind != DENSE:
             matrix = _finite(source, name)
             weight = encode(matrix, kind, calibration.moments(name, source.device) if calibration else None)
             yield name, replace(weight, activations="never") if planning.is_sensitive(name) else weight, matrix
 
 
 def _finite(source: Source, name: str) -> Tensor:
-    if not (matrix := source.in_float32(name)).isfinite().all():
-        raise ValueError(f"This model's {name} holds NaN or infinity, so it is damaged. Download it again.")
-    return matrix
+    return finite(name, source.in_float32(name))
 
 
 def _svdquant_layers(
@@ -58,7 +58,7 @@ def _svdquant_layers(
 ) -> Iterator[tuple[str, PackedWeight, Tensor]]:
     """They are encoded as Nunchaku groups them, and then cut or joined to be ComfyUI's."""
     assert plan.layout is not None
-    dtype, halves = planning.half_of(source), defaultdict(list)
+    dtype, halves = planning.half_of(source, plan), defaultdict(list)
     for stored, pieces in plan.layout.layers.items():
         matrices = [_finite(source, piece.weight) for piece in pieces]
         matrix = torch.cat([whole[piece.rows, piece.cols] for whole, piece in zip(matrices, pieces, strict=True)])
@@ -81,6 +81,7 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
     # A LoRA that stays beside a packed layer is never rounded. But a file for others has to hold it.
     for_a_file = request.format in ("gguf", "svdquant") or request.size is not None or calibration is not None
     source = Source(patcher, with_loras=for_a_file)
+    changes_in_place(source)  # a refusal comes before the work
     progress = comfy.utils.ProgressBar(len(source.shapes) + len(source.layers) * (request.size is not None))
 
     def advance() -> None:
@@ -97,7 +98,7 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
         layers.append(
             {
                 "name": name.removesuffix(".weight"),
-                "type": plan.kinds[name],
+                "type": weight.segments[0].codec if weight.format == "gguf" else weight.format,
                 "bits": bits,
                 "error": math.sqrt(error / (size or 1)),
             }
@@ -105,10 +106,12 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
         missed, total = missed + error, total + size
         advance()
     for name in (name for name in source.shapes if name not in tensors):
-        tensors[name] = source.dense(name, planning.half_of(source) if plan.kinds.get(name) == DENSE else None)
+        tensors[name] = finite(name, source.dense(name, planning.dense_dtype(source, plan, name)))
         advance()
-    model = carried_over(source, built(source, tensors, f"quantised to {request.format}", options))
-    return Made(model, planning.file_bytes(source, plan), layers, math.sqrt(missed / (total or 1)))
+    fresh = built(source, tensors, f"quantised to {request.format}", options, is_gguf=request.format == "gguf")
+    return Made(
+        carried_over(source, fresh), planning.file_bytes(source, plan), layers, math.sqrt(missed / (total or 1))
+    )
 
 
 def room_on_the_card(device: torch.device) -> int:

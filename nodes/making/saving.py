@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import comfy.lora
 import comfy.model_management
 import comfy.sd1_clip
 import comfy.utils
@@ -14,118 +15,156 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
-from ..engine import export
-from ..engine.storage import is_packed, packed
-from ..formats import encoding, nunchaku_writer
+from ..engine import export, stand_in
+from ..formats import nunchaku_layout, nunchaku_writer
 from ..formats.containers import gguf_writer, safetensors_file
 from ..formats.containers.checkpoint import Blocks
-from ..kernels import dequantise, ggml_encode
+from ..host import detection, numbered_files, other_packs, prediction
+from ..host.changed_in_place import CannotBeCarried
+from ..kernels import ggml_encode
 from ..kernels.packed_weight import PackedWeight
-from .source import PREFIX, Source
+from . import rebuilding
+from .source import PREFIX, Source, finite
 
-T = TypeVar("T")
-NewPath = Callable[[str], Path]  # from the end of a file's name
+Value = TypeVar("Value", bound=Tensor | Blocks)
+Values = Callable[[], Iterator[tuple[str, Value]]]  # a writer goes through them twice
+# CLIP's files often lack it, and the stock loader then leaves whatever its memory held.
+_NEVER_READ = "text_projection.weight"
 
 
-def _followed(items: Callable[[], Iterator[T]], count: int) -> Callable[[], Iterator[T]]:
-    """With progress and Cancel, for a writer that goes through them twice."""
-    progress = comfy.utils.ProgressBar(2 * count)
+def _checked(values: Values[Value], count: int) -> Values[Value]:
+    """With progress and Cancel. A value that is not finite ends the first pass, before a byte is written."""
+    progress, seen = comfy.utils.ProgressBar(2 * count), set()
 
-    def followed() -> Iterator[T]:
-        for item in items():
+    def checked() -> Iterator[tuple[str, Value]]:
+        for name, value in values():
             comfy.model_management.throw_exception_if_processing_interrupted()
-            yield item
+            if isinstance(value, Tensor) and name not in seen and not name.endswith(_NEVER_READ):
+                finite(name, value)
+            seen.add(name)
+            yield name, value
             progress.update(1)
 
-    return followed
+    return checked
 
 
-def _gguf_layer(source: Source, name: str, weight: PackedWeight) -> Tensor | Blocks:
-    kinds = {segment.codec for segment in weight.segments}
-    if name not in source.merged and len(kinds) == 1 and not any(segment.left for segment in weight.segments):
-        return Blocks(kinds.pop(), weight.shape, torch.cat([s.codes for s in weight.segments]).view(-1).cpu())
-    matrix = source.in_float32(name)
-    allowed = export.MAX_ROUNDING * float((matrix - dequantise.dense(weight.to(source.device))).norm())
-    # A LoRA is often smaller than a quantisation step, so take the smallest type that keeps it.
-    for kind in (kind for kind in ggml_encode.TYPES[2:] if encoding.can_encode(weight.shape, kind)):
-        encoded = encoding.encode(matrix, kind)
-        if (dequantise.dense(encoded.to(source.device)) - matrix).norm() <= allowed:
-            return Blocks(kind, weight.shape, encoded.segments[0].codes.view(-1))
-    return matrix.to("cpu", source.dtype(name))
+def _whole(source: Source, network: Values[Value], beside: dict[str, Tensor]) -> Iterator[tuple[str, Value | Tensor]]:
+    """The network has no prefix such as a checkpoint's, or Load Diffusion Model would drop all that is beside it."""
+    prefix = detection.prefix_of(source.patcher.model.model_config)
+    yield from ((prefix + name, value) for name, value in network())
+    yield from beside.items()
 
 
-def _as_gguf(source: Source, weights: dict[str, PackedWeight]) -> Iterator[tuple[str, Tensor | Blocks]]:
+def _gguf_value(source: Source, name: str) -> Tensor | Blocks:
+    dtype = gguf_writer.stored_dtype(source.dtype(name), name in source.layers)
+    if (weight := source.packed(name)) is None:
+        return source.dense(name, dtype)
+    if name not in source.merged:
+        return gguf_writer.blocks_of(weight) if gguf_writer.can_hold(weight) else source.dense(name, dtype)
+    merged, patches = source.in_float32(name), source.patcher.patches[PREFIX + name]
+    encoded = export.encoded_again(merged, source.unpatched(name), patches, ggml_encode.TYPES)
+    return gguf_writer.blocks_of(encoded) if encoded else merged.to("cpu", dtype)
+
+
+def _write_gguf(source: Source, path: Path) -> None:
+    beside = {name: t.to(gguf_writer.stored_dtype(t.dtype, False)) for name, t in source.beside().items()}
+    values = partial(_whole, source, lambda: ((name, _gguf_value(source, name)) for name in source.shapes), beside)
+    label = gguf_writer.label_of(source.patcher.model.model_config)
+    gguf_writer.write(path, _checked(values, len(source.shapes)), label, source.metadata())
+
+
+def _stock_layer(source: Source, name: str) -> dict[str, Tensor]:
+    """A layer that the stock loader holds quantised, by its parts. Its LoRAs go in as they do for sampling."""
+    key, layer = PREFIX + name, source.module_of(name)
+    weight: Any = source.unpatched(name)
+    if name in source.merged:
+        matrix = layer.convert_weight(weight.to(source.device, torch.float32))
+        matrix = finite(name, comfy.lora.calculate_weight(source.patcher.patches[key], matrix, key))
+        weight = layer.set_weight(matrix, seed=comfy.utils.string_to_seed(key), return_weight=True)
+    parts = layer.state_dict() | weight.state_dict("weight")
+    return {part: tensor.detach().cpu() for part, tensor in parts.items() if part != "bias"}
+
+
+def _as_comfys(source: Source) -> Iterator[tuple[str, Tensor]]:
     for name in source.shapes:
-        if name in weights:
-            yield name, _gguf_layer(source, name, weights[name])
-        else:
-            yield name, source.dense(name, gguf_writer.stored_dtype(source.dtype(name), name in source.layers))
-    yield from ((name, tensor.float()) for name, tensor in source.beside().items())
-
-
-def _as_comfys(source: Source, weights: dict[str, PackedWeight]) -> Iterator[tuple[str, Tensor]]:
-    for name in source.shapes:
-        if name in weights:
+        if isinstance(stored := source.unpatched(name), QuantizedTensor):
             layer = name.removesuffix(".weight")
-            parts = export.layer_tensors(source.patcher, PREFIX + layer, source.layers[name])
+            if source.packed(name):
+                parts = export.layer_tensors(source.patcher, PREFIX + layer, source.layers[name])
+            else:
+                parts = _stock_layer(source, name)
             yield from ((f"{layer}.{part}", tensor) for part, tensor in parts.items())
         else:
-            yield name, source.dense(name)
-    yield from source.beside().items()
+            is_plain_fp8 = source.is_quantised(name) and name not in source.merged
+            yield name, source.dense(name, stored.dtype if is_plain_fp8 else None)
 
 
-def _from_the_host(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """It merges a tensor's LoRAs as the tensor is moved."""
-    return ((name, tensor.to("cpu")) for name, tensor in tensors.items())
+def _write_comfys(source: Source, path: Path) -> None:
+    tensors = partial(_whole, source, partial(_as_comfys, source), source.beside())
+    count = sum(3 if source.is_quantised(name) else 1 for name in source.shapes)
+    safetensors_file.write(path, _checked(tensors, count), source.metadata())
 
 
-def _as_nunchakus(source: Source, weights: dict[str, PackedWeight], path: Path) -> None:
+def _write_nunchakus(source: Source, weights: dict[str, PackedWeight], path: Path) -> None:
     if source.merged & weights.keys():
         raise ValueError("A LoRA or a merge cannot be saved into SVDQuant layers. Put Dyno Quantize after it.")
     config, weights = source.patcher.model.model_config, {n: w.to(torch.device("cpu")) for n, w in weights.items()}
     layout = nunchaku_writer.layout_of(config, source.shapes, weights)
+    if layout.family is None:
+        markers: dict[str, Tensor] = {}
+        network = partial(nunchaku_writer.tensors, layout, config, source.shapes, weights, source.dense)
+        tensors: Any = partial(_whole, source, network, source.beside())
+    else:
+        markers = {name: source.dense(name) for name, shape in source.shapes.items() if 0 in shape} | source.settings
+        shapes = {name: shape for name, shape in source.shapes.items() if name not in markers}
+        dense = partial(source.dense, dtype=nunchaku_layout.DTYPE)
+        tensors = partial(nunchaku_writer.tensors, layout, config, shapes, weights, dense)
+    metadata = source.metadata() | nunchaku_writer.metadata(layout, config, weights, markers)
+    safetensors_file.write(path, _checked(tensors, len(source.shapes) + 5 * len(layout.layers)), metadata)
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from nunchaku_writer.tensors(layout, config, source.shapes, weights, source.dense)
-        yield from source.beside().items()
 
-    metadata = source.metadata() | nunchaku_writer.metadata(layout, config, weights)
-    safetensors_file.write(path, _followed(tensors, len(source.shapes) + 5 * len(layout.layers)), metadata)
-
-
-def _refuse_what_a_file_cannot_hold(source: Source) -> None:
-    patcher = source.patcher
-    if left_out := [key for key in patcher.patches if key.removeprefix(PREFIX) in source.shapes.keys() - source.merged]:
-        raise ValueError(
-            f"A LoRA widens {left_out[0]}, so it cannot be saved into this model. Load it beside the file."
-        )
-    if "bypass_lora" in patcher.injections:
+def _refuse_what_a_file_cannot_hold(source: Source, wired: Any) -> None:
+    if widened := [key for key in wired.patches if key.removeprefix(PREFIX) in source.shapes.keys() - source.merged]:
+        raise ValueError(f"A LoRA widens {widened[0]}, so it cannot be saved into this model. Load it beside the file.")
+    if "bypass_lora" in wired.injections:
         raise ValueError("A bypass-mode LoRA cannot be saved into a model. Load it with the plain LoRA node.")
 
 
-def save_model(patcher: Any, new_path: NewPath) -> Path:
+def left_out(patcher: Any) -> list[str]:
+    """Names of what other nodes have set on the model that is no weight, and so is in no file."""
+    named = {key.rpartition(".")[2] for key in patcher.object_patches}
+    if prediction.is_in_the_markers(patcher):
+        named -= set(prediction.PARTS)
     source = Source(patcher)
-    _refuse_what_a_file_cannot_hold(source)
-    stored = {name: source.unpatched(name) for name in source.shapes}
-    weights = {name: packed(tensor) for name, tensor in stored.items() if is_packed(tensor)}
-    formats, count = {weight.format for weight in weights.values()}, len(source.shapes)
-    path = new_path(".gguf" if formats == {"gguf"} else ".safetensors")
-    if formats == {"gguf"}:
-        label = gguf_writer.label_of(patcher.model.model_config)
-        gguf_writer.write(path, _followed(partial(_as_gguf, source, weights), count), label, source.metadata())
-    elif formats == {"svdquant"}:
-        _as_nunchakus(source, weights, path)
-    elif any(isinstance(tensor, QuantizedTensor) for name, tensor in stored.items() if name not in weights):
-        comfy.model_management.load_models_gpu([patcher])  # the host's own layers, which it writes best
-        tensors = patcher.state_dict_for_saving()
-        safetensors_file.write(path, _followed(partial(_from_the_host, tensors), len(tensors)), source.metadata())
-    else:
-        tensors_in_turn = _followed(partial(_as_comfys, source, weights), count + 2 * len(weights))
-        safetensors_file.write(path, tensors_in_turn, source.metadata())
-    return path
+    with_settings = {(PREFIX + name).rpartition(".")[0] for name in source.settings}
+    try:
+        named |= {name for path, name in rebuilding.changes_in_place(source) if path not in with_settings}
+    except CannotBeCarried:
+        named.add("another pack's changes to the network")
+    return sorted(named | set(other_packs.patch_names(patcher.model_options["transformer_options"])))
 
 
-def save_text_encoders(clip: Any, new_path: NewPath) -> list[Path]:
+def save_model(patcher: Any, prefix: str) -> Path:
+    source = Source(stand_in.original_of(patcher))
+    _refuse_what_a_file_cannot_hold(source, patcher)
+    weights = {name: weight for name in source.layers if (weight := source.packed(name))}
+    formats = {weight.format for weight in weights.values()}
+    if source.origin.is_gguf and formats <= {"gguf"}:
+        return numbered_files.write(prefix, ".gguf", partial(_write_gguf, source))
+    if formats == {"svdquant"}:
+        return numbered_files.write(prefix, ".safetensors", partial(_write_nunchakus, source, weights))
+    return numbered_files.write(prefix, ".safetensors", partial(_write_comfys, source))
+
+
+def _from_the_host(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """It merges a tensor's LoRAs as the tensor is moved."""
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "caster"):  # a part of a quantised weight, which can be moved only once
+            tensor = tensors[name] = tensor.to("cpu")
+        yield name, tensor.to("cpu")
+
+
+def save_text_encoders(clip: Any, prefix: str) -> list[Path]:
     """A file for each, as the stock loaders take them. Packed layers are written in fp16."""
     clip.load_model()
     tensors, paths = clip.state_dict_for_saving(), []
@@ -143,6 +182,6 @@ def save_text_encoders(clip: Any, new_path: NewPath) -> list[Path]:
             if n.startswith(f"{encoder}.")
         }
         own |= others if encoder == (encoders or [""])[-1] else {}
-        paths.append(new_path(f"{encoder}.safetensors"))
-        safetensors_file.write(paths[-1], _followed(partial(_from_the_host, own), len(own)), {})
+        write = partial(safetensors_file.write, tensors=_checked(partial(_from_the_host, own), len(own)), metadata={})
+        paths.append(numbered_files.write(prefix, f"{encoder}.safetensors", write))
     return paths

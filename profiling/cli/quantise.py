@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ..same_file import digest_of, stamp_of
 from . import destinations, likeness, rewiring, text
 from .address import Address
 from .client import Client, failure, new_session
@@ -20,7 +21,7 @@ from .errors import UserError
 from .node_inputs import inputs_of
 from .workflow import Workflow, as_prompt
 
-GGUF_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+GGUF_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", *(f"Q{bits}_K_{mix}" for bits in "345" for mix in "SM"))
 FORMATS = ("gguf", "svdquant", "nvfp4", "int8", "fp8", *GGUF_TYPES)
 CALIBRATION_RUNS = 3
 _LOADERS = {"DynoLoadModel": "model_name", "DynoLoadCheckpoint": "ckpt_name"}
@@ -92,14 +93,33 @@ async def _run(client: Client, prompt: Workflow, doing: str) -> dict[str, Any]:
     return history
 
 
+async def _checked(client: Client, job: Job, source: Workflow, doing: str, **more: Any) -> dict[str, Any]:
+    prompt = source | {_END: _node("DynoQuantizeCheck", model=[_SOURCE, 0], **job.settings, **more)}
+    return (await _run(client, prompt, doing))["outputs"][_END]["dyno_check"][0]
+
+
+async def _is_the_model(client: Client, job: Job, source: Workflow, found: dict[str, Any]) -> bool:
+    """Fine-tunes of one model have the same size to the byte, and often the same name."""
+    if not (local := Path(job.model)).is_file():
+        wanted = PureWindowsPath(job.model).parts
+        return PureWindowsPath(found["path"]).parts[-len(wanted) :] == wanted
+    if (stamp := stamp_of(local)) == found["source"] or stamp["bytes"] != found["source"]["bytes"]:
+        return stamp == found["source"]
+    theirs = await _checked(client, job, source, "Comparing the server's file with yours", digest=True)
+    return theirs["sha256"] == digest_of(local)
+
+
 async def _check(client: Client, job: Job, source: Workflow) -> None:
-    prompt = source | {_END: _node("DynoQuantizeCheck", model=[_SOURCE, 0], **job.settings)}
-    (found,) = (await _run(client, prompt, "Checking"))["outputs"][_END]["dyno_check"]
-    if (local := Path(job.model)).is_file() and found["source"] and local.stat().st_size != found["source"][0]:
-        raise UserError(f"The server's {local.name} is another file than {local}. Copy yours there, under a new name.")
+    found = await _checked(client, job, source, "Checking")
+    if "path" not in found:
+        raise UserError(f"The server at {client.url} has an older Dyno. Update ComfyUI-Dyno there.")
+    if not await _is_the_model(client, job, source, found):
+        raise UserError(
+            f"The server's {found['path']} is another file than {job.model}. Copy yours there, under a new name."
+        )
     if job.out is None:
         return
-    if job.out.exists() and [job.out.stat().st_size, job.out.stat().st_mtime_ns] == found["source"]:
+    if job.out.exists() and stamp_of(job.out) == found["source"]:
         raise UserError(f"--out {job.out} would replace the model itself. Name another file.")
     folder = next(parent for parent in job.out.resolve().parents if parent.exists())
     if (free := shutil.disk_usage(folder).free) < found["bytes"]:

@@ -24,12 +24,12 @@ from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.formats.errors import ModelFileError
 from comfyui_dyno.nodes.levers.nodes import DynoCache
 from comfyui_dyno.nodes.making import calibrating, calibration, plan
-from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize, DynoSaveModel
+from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize
 from comfyui_dyno.nodes.making.source import Source
 from comfyui_dyno.profiling.quality import relative_error
 from support import encoders
+from support.making import MIB, SMALL, WEIGHTS, quantised, saved, small
 from support.models import (
-    FLUX2,
     FORMATS,
     dense_model,
     load,
@@ -41,24 +41,6 @@ from support.models import (
     write,
 )
 from support.profiles import lever
-
-SMALL = FLUX2.changed(FLUX2.latents, FLUX2.context, depth=1, depth_single_blocks=1)
-WEIGHTS = dict(SMALL.weights())
-MIB = 2**-10  # in GiB
-
-
-def small(weights=WEIGHTS):
-    return SMALL.patcher(dict(weights))
-
-
-def quantised(model, format, **inputs):
-    return DynoQuantize.execute(model, format, "exact", **inputs).result[0]
-
-
-def saved(model=None, clip=None):
-    files = DynoSaveModel.execute("made/test", model, clip).ui["dyno_saved"]
-    paths = [Path(folder_paths.get_output_directory(), f["subfolder"], f["filename"]) for f in files]
-    return paths[0] if len(paths) == 1 else paths
 
 
 def matrices(model):

@@ -5,10 +5,10 @@ import shutil
 import signal
 from types import SimpleNamespace
 
+import gguf
 import pytest
 from architectures import TINY
 
-from comfyui_dyno.nodes.kernels import ggml_encode
 from comfyui_dyno.nodes.making import plan
 from comfyui_dyno.profiling.cli import quantise, rewiring
 from comfyui_dyno.profiling.cli.errors import UserError
@@ -72,6 +72,33 @@ def test_bad_jobs_are_refused_before_any_work(server, source, workflow, tmp_path
     assert "Make room" in refusal(source.name, "--out", tmp_path / "a.gguf")
 
 
+def test_a_namesake_of_the_same_size_is_not_taken_for_the_model_and_a_copy_is(server, source, tmp_path, capsys):
+    (folder := tmp_path / "v2" / "mine").mkdir(parents=True)
+    weights = dict(NETWORK.weights())
+    weights["final_layer.linear.weight"][3, 5] += 1
+    other = encoders.save(folder / source.name, weights)
+    assert other.stat().st_size == source.stat().st_size
+    for name in (other, f"v2/mine/{source.name}"):  # the second is no file here
+        assert "another file than" in in_process(capsys, "quantize", name, "--server", server.url, code=2)[1]
+    options = "--server", server.url, "--format", "Q4_K_M", "--out", tmp_path / "a.gguf"
+    in_process(capsys, "quantize", shutil.copy(source, folder), *options)
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    assert [types[f"double_blocks.0.img_attn.{layer}.weight"] for layer in ("qkv", "proj")] == ["Q5_K", "Q4_K"]
+
+
+def test_save_model_writes_again_only_when_its_file_has_gone(server):
+    prompt = {"1": demo_prompt()["1"], "2": node("DynoSaveModel", model=["1", 0], filename_prefix="again/")}
+
+    def files():
+        server.run(prompt)
+        return list((server.base / "output" / "again").iterdir())
+
+    for _ in range(2):
+        (path,) = files()
+        assert files() == [path] and path.name == "Dyno_00001_.gguf"
+        path.unlink()
+
+
 def test_ctrl_c_cancels_the_servers_work(server, source, tmp_path):
     prompt = demo_prompt(10000)
     prompt["3"]["inputs"]["model"] = prompt.pop("2")["inputs"]["model"]
@@ -85,7 +112,7 @@ def test_ctrl_c_cancels_the_servers_work(server, source, tmp_path):
 
 
 def test_the_commands_formats_are_the_nodes():
-    assert set(quantise.FORMATS) == {*plan.FORMATS, *ggml_encode.TYPES}
+    assert set(quantise.FORMATS) == {*plan.FORMATS, *plan.GGUF_TYPES}
 
 
 def test_of_two_experts_the_named_one_is_rewired_and_a_video_is_previewed_as_frames(server):

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....profiling.report import replacing
 from ...host.outputs import require_disk
 from ..errors import BadFile
 from .checkpoint import (
@@ -92,7 +91,7 @@ def read(memory: mmap.mmap) -> Checkpoint:
 
 
 def write(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]], metadata: dict[str, str]) -> None:
-    """`tensors` is gone through twice, since the header comes first."""
+    """`tensors` is gone through twice, since the header comes first. The caller sees to it that the file is whole."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     found = [(name, names[tensor.dtype], list(tensor.shape), tensor.nbytes) for name, tensor in tensors()]
     header: dict[str, Any] = {"__metadata__": metadata | {"format": "pt"}}
@@ -103,11 +102,11 @@ def write(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]], metad
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 16)
     require_disk(path, size)
-    with replacing(path) as partial, partial.open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors():
             start, end = header[name]["data_offsets"]
             if end - start != tensor.nbytes:
-                raise RuntimeError(f"{name} changed while {path.name} was being written. Run it again.")
+                raise RuntimeError(f"{name} changed while it was being written. Run it again.")
             file.seek(8 + len(text) + start)
             file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data if tensor.nbytes else b"")
