@@ -19,7 +19,7 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..engine import matmul
+from ..engine import matmul, stand_in
 from ..engine.binding import Options
 from ..engine.dispatch import QUICKEST, make_plan
 from ..engine.layer import PackedLinear
@@ -29,6 +29,7 @@ from ..formats import fp8, markers, native
 from ..formats.encoding import can_encode, encode
 from ..formats.marked_layer import MarkedLayer
 from ..host import cards, other_packs
+from ..host.changed_in_place import CannotBeCarried
 from ..kernels.packed_weight import PackedWeight
 from ..kernels.selfcheck import TOKENS, Trial, random_source, self_check
 from ..loading.model_loader import WIDENED
@@ -146,7 +147,10 @@ def in_eight_bits(patcher: Any, product: str) -> Any:
     format = "fp8" if "fp8" in cards.eight_bit_products(source.device, with_fp8=product == QUICKEST) else "int8"
     is_quantised = any(_stored_format(source, name) for name in source.layers)  # then one copy serves every product
     wanted = patcher.is_dynamic(), None if is_quantised else format
-    if _made.get(patcher.model, (None,))[0] != wanted:
-        _made.pop(patcher.model, None)  # first, so that two copies need not fit
-        _made[patcher.model] = wanted, _make(source, format, product)
-    return carried_over(source, _made[patcher.model][1])
+    try:
+        if _made.get(patcher.model, (None,))[0] != wanted:
+            _made.pop(patcher.model, None)  # first, so that two copies need not fit
+            _made[patcher.model] = wanted, _make(source, format, product)
+        return stand_in.mark(carried_over(source, _made[patcher.model][1]), patcher)
+    except CannotBeCarried as refusal:
+        raise DoesNotPay(refusal.cause) from None
