@@ -62,8 +62,11 @@ def _seen(draw: Draw, width: int = 1280) -> Any:
 
 
 def _operations(network: Any) -> dict[str, Any]:
+    """For a part that is built again, with the kind of linear layer that the rest of the network has."""
     weight = next(network.parameters())
-    return {"dtype": weight.dtype, "device": weight.device, "operations": comfy.ops.disable_weight_init}
+    linear = next(type(module) for module in network.modules() if hasattr(module, "in_features"))
+    operations = type("Operations", (comfy.ops.disable_weight_init,), {"Linear": linear})
+    return {"dtype": weight.dtype, "device": weight.device, "operations": operations}
 
 
 def _unets() -> dict[str, Architecture]:
