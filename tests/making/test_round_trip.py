@@ -42,7 +42,25 @@ VARIANTS = {
     "wan_flow_rvs": changed("wan", "WAN21_FlowRVS"),
     "minimax_h3_pruned": changed("minimax_h3", adaln_curve_grid=33, time_embed_dim=8),
 }
-NETWORKS = ZOO | VARIANTS
+DEPTHS = {
+    "depth", "depth_single_blocks", "num_layers", "n_layers", "layers", "num_blocks", "patch_depth",
+    "num_double_stream_layers", "num_text_blocks", "num_visual_blocks", "num_dit_layers",
+}  # fmt: skip
+# Their blocks differ by their place, or their width follows from their depth.
+KEEP_DEPTH = {"sd3", "wan_vace", "wan_s2v", "wan_dancer", "wan_animate", "seedvr2", "hunyuan3d21", "hidream"}
+
+
+def shallow(name, network):
+    """One block of each kind is as hard to save as many."""
+    less = {} if name in KEEP_DEPTH else {key: 1 for key in DEPTHS if network.settings.get(key)}
+    if "transformer_depth" in network.settings:
+        less = {"transformer_depth": [0, 1], "transformer_depth_middle": 1, "transformer_depth_output": [0] * 4}
+    elif "blocks" in network.settings:
+        less = {"blocks": [[1, 1], [1, 1]]}
+    return replace(network, settings=network.settings | less)
+
+
+NETWORKS = {name: shallow(name, network) for name, network in (ZOO | VARIANTS).items()}
 HEADERS = {
     "wan_causal": {"causal_ar": True},
     "wan_flow_rvs": {"model_type": "flow_rvs"},
@@ -52,17 +70,18 @@ HEADERS = {
 FORMATS = {"gguf": 0.01, "int8": 0.015, "nvfp4": 0.11, "fp8": 0.03, "svdquant": 0.11}
 # At this size they have no layer whose sides are multiples of 128, as SVDQuant needs.
 NO_WHOLE_TILES = {"cascade_b", "lumina2", "newbie", "hidream_o1", "omnigen2", "boogu"}
+QUICK = ("gguf", "int8", "gguf", "fp8")
 # Pairs that each have a way of their own to go wrong.
 ALWAYS = {
     "qwen_image_edit": ("gguf", "svdquant"), "chroma_radiance": ("gguf",), "cosxl": ("gguf",), "sdxl": ("nvfp4",),
-    "ltxv": ("nvfp4",), "flux_fill": ("svdquant",),
+    "ltxv": ("nvfp4",), "stable_audio3": ("nvfp4",), "flux_fill": ("svdquant",), "pixeldit": ("svdquant",),
 }  # fmt: skip
 
 
 def cases():
     for number, name in enumerate(NETWORKS):
         formats = [format for format in FORMATS if format != "svdquant" or name not in NO_WHOLE_TILES]
-        in_turn = formats[number % len(formats)]
+        in_turn = QUICK[number % len(QUICK)]
         for format in formats if os.environ.get("DYNO_EVERY_FORMAT") else ALWAYS.get(name, [in_turn]):
             yield name, format
 
