@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 
-def stamp_of(path: Path) -> dict[str, int]:
-    """Equal for one file, whichever path or link leads to it. A copy has another."""
+def stamp_of(path: Path) -> list[int]:
+    """Its size, its time and its inode, which are the same whichever path or link leads to it."""
     status = path.stat()
-    return {"bytes": status.st_size, "changed": status.st_mtime_ns, "inode": status.st_ino}
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
 
 
 def digest_of(path: Path) -> str:

@@ -1,4 +1,5 @@
-"""Speed Up may run a rounded copy in a model's place. What is saved after it is still the model itself."""
+"""Speed Up, and a loader that keeps weights unpacked, run a rounded copy in a model's place. What is saved or
+quantised after them is still the model itself."""
 
 from __future__ import annotations
 
@@ -13,6 +14,11 @@ def mark(copy: Any, original: Any) -> Any:
     """The original is not kept in memory for this."""
     copy.set_attachments(KEY, (weakref.ref(original), original.cached_patcher_init))
     return copy
+
+
+def mark_loaded(copy: Any, loader: tuple[Any, ...]) -> None:
+    """`loader` opens the original, and has the form of a `cached_patcher_init`."""
+    copy.set_attachments(KEY, (lambda: None, loader))
 
 
 def _loaded_again(loader: tuple[Any, ...] | None) -> Any:

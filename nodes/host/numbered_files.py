@@ -16,7 +16,8 @@ import folder_paths
 from filelock import FileLock
 
 DEFAULT_NAME = "Dyno"
-_PART = re.compile(r"\.[0-9a-f]{32}\.part")  # `report.replacing` names its own alike, and takes no lock
+# `report.replacing` names its own parts alike, and takes no lock.
+_UNFINISHED = re.compile(r"\.[0-9a-f]{32}\.(part|lock)")
 _LONGEST_PAUSE = 3600  # in seconds, of a writer that holds no lock
 
 _written: dict[Path, str] = {}  # by this process, with each one's prefix
@@ -32,15 +33,15 @@ def _remove_if_abandoned(part: Path) -> None:
     with suppress(OSError):  # it is being written, or another server has just removed it
         if lock.exists() or time.time() - part.stat().st_mtime > _LONGEST_PAUSE:
             with FileLock(lock, timeout=0):
-                part.unlink()
+                part.unlink(missing_ok=True)
             lock.unlink(missing_ok=True)
 
 
 def remove_abandoned_parts(top: str | Path) -> None:
     """What killed servers have left in this folder and below it."""
     for folder, _, names in os.walk(top):
-        for name in filter(_PART.fullmatch, names):
-            _remove_if_abandoned(Path(folder, name))
+        for name in filter(_UNFINISHED.fullmatch, names):
+            _remove_if_abandoned(Path(folder, name).with_suffix(".part"))
 
 
 def _place(prefix: str) -> tuple[Path, str, int]:

@@ -13,7 +13,7 @@ import comfy.sd
 from torch import Tensor
 
 from ...profiling.finding import Finding
-from ..engine import matmul, stock_nodes
+from ..engine import matmul, stand_in, stock_nodes
 from ..engine.binding import Options
 from ..engine.layer import Operations
 from ..engine.storage import is_packed, store
@@ -100,6 +100,8 @@ def finish(patcher: Any, path: Path, options: Options, network: Network) -> None
     patcher.model.dyno_origin = replace(network.origin, file=path)
     cast_vectors(patcher.model.diffusion_model, patcher.model.get_dtype_inference())
     patcher.cached_patcher_init = (load_model, (path, options))
+    if options.keep_unpacked:
+        stand_in.mark_loaded(patcher, (load_model, (path, replace(options, keep_unpacked=False))))
     stock_nodes.attach(patcher, path.name, options, network.findings)
 
 

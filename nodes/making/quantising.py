@@ -18,6 +18,7 @@ from ..engine.binding import Options
 from ..engine.dispatch import make_plan as choose_paths
 from ..engine.layer import PackedLinear
 from ..engine.selfcheck import time_against_dense
+from ..engine.stand_in import original_of
 from ..engine.storage import packed, store
 from ..formats import svdquant
 from ..formats.encoding import encode
@@ -80,7 +81,7 @@ def _svdquant_layers(
 def quantise(patcher: Any, request: Request, options: Options, calibration: Calibration | None = None) -> Made:
     # A LoRA that stays beside a packed layer is never rounded. But a file for others has to hold it.
     for_a_file = request.format in ("gguf", "svdquant") or request.size is not None or calibration is not None
-    source = Source(patcher, with_loras=for_a_file)
+    source = Source(original_of(patcher), with_loras=for_a_file)
     changes_in_place(source)  # a refusal comes before the work
     progress = comfy.utils.ProgressBar(len(source.shapes) + len(source.layers) * (request.size is not None))
 
@@ -110,7 +111,10 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
         advance()
     fresh = built(source, tensors, f"quantised to {request.format}", options, is_gguf=request.format == "gguf")
     return Made(
-        carried_over(source, fresh), planning.file_bytes(source, plan), layers, math.sqrt(missed / (total or 1))
+        carried_over(source, fresh, patcher),
+        planning.file_bytes(source, plan),
+        layers,
+        math.sqrt(missed / (total or 1)),
     )
 
 

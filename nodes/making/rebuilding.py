@@ -118,10 +118,10 @@ def _follow_changes_in_place(old: Any, fresh: Any) -> None:
     recipe.changes = changes
 
 
-def carried_over(source: Source, fresh: Any) -> Any:
+def carried_over(source: Source, fresh: Any, wired: Any = None) -> Any:
     """The new network with the LoRAs, wrappers and options of the source, and none of its identity.
-    Raises `CannotBeCarried`."""
-    old = source.patcher
+    They are those of `wired`, if that stands in for the source. Raises `CannotBeCarried`."""
+    old = wired or source.patcher
     _follow_changes_in_place(old, fresh)
     result = old.clone(model_override=fresh.get_clone_model_override())
     result.parent, result.size, result.hook_backup = None, 0, {}

@@ -135,6 +135,7 @@ def left_out(patcher: Any) -> list[str]:
     named = {key.rpartition(".")[2] for key in patcher.object_patches}
     if prediction.is_in_the_markers(patcher):
         named -= set(prediction.PARTS)
+    named |= {key for key in patcher.model_options if key != "transformer_options" and not key.startswith("dyno_")}
     source = Source(patcher)
     with_settings = {(PREFIX + name).rpartition(".")[0] for name in source.settings}
     try:

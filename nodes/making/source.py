@@ -46,7 +46,8 @@ class Source:
         with without_object_patches(patcher):
             modules = dict(patcher.model.diffusion_model.named_modules(remove_duplicate=False))
         # A file may leave a part to the text encoder, as LTX-2's do. The rest of that part is only empty memory.
-        absent = {path.partition(".")[0] for path, m in modules.items() if is_linear(m) and m.weight is None}
+        linear = [(path.partition(".")[0], module.weight) for path, module in modules.items() if is_linear(module)]
+        absent = {part for part, _ in linear} - {part for part, weight in linear if weight is not None}
         modules = {path: module for path, module in modules.items() if path.partition(".")[0] not in absent}
         self._places: dict[str, tuple[Any, str]] = {}  # each tensor's module, and its name there
         self.layers: dict[str, Any] = {}  # the linear ones, by their weight's name

@@ -103,7 +103,7 @@ async def _is_the_model(client: Client, job: Job, source: Workflow, found: dict[
     if not (local := Path(job.model)).is_file():
         wanted = PureWindowsPath(job.model).parts
         return PureWindowsPath(found["path"]).parts[-len(wanted) :] == wanted
-    if (stamp := stamp_of(local)) == found["source"] or stamp["bytes"] != found["source"]["bytes"]:
+    if (stamp := stamp_of(local)) == found["source"] or stamp[0] != found["source"][0]:
         return stamp == found["source"]
     theirs = await _checked(client, job, source, "Comparing the server's file with yours", digest=True)
     return theirs["sha256"] == digest_of(local)
@@ -119,7 +119,7 @@ async def _check(client: Client, job: Job, source: Workflow) -> None:
         )
     if job.out is None:
         return
-    if job.out.exists() and stamp_of(job.out) == found["source"]:
+    if job.out.exists() and stamp_of(job.out)[:2] == found["source"][:2]:  # a network share has inodes of its own
         raise UserError(f"--out {job.out} would replace the model itself. Name another file.")
     folder = next(parent for parent in job.out.resolve().parents if parent.exists())
     if (free := shutil.disk_usage(folder).free) < found["bytes"]:

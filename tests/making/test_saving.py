@@ -18,8 +18,10 @@ from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
 from zoo import ZOO
 
+from comfyui_dyno.nodes.engine.binding import Options
 from comfyui_dyno.nodes.formats.containers import gguf_writer
 from comfyui_dyno.nodes.host import numbered_files
+from comfyui_dyno.nodes.loading.model_loader import load_model
 from comfyui_dyno.nodes.making import calibrating, calibration, eight_bit, plan
 from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize, DynoSaveModel
 from comfyui_dyno.nodes.making.source import Source
@@ -84,6 +86,7 @@ def test_a_killed_servers_part_is_removed_and_a_living_ones_is_not():
         numbered_files.remove_abandoned_parts(output())
         assert [path.read_text() for path in set(folder.glob(".*.part")) - {recent, users}] == ["half"]
         writer.kill()
+    (folder / f".{'c' * 32}.lock").touch()  # of a server that was killed before it had written a byte
     path = saved(small())
     assert set(folder.iterdir()) == {path, recent, users}
 
@@ -173,7 +176,13 @@ def test_after_speed_up_the_model_is_saved_and_not_its_rounded_copy(tmp_path, mo
     ours = {f"model.diffusion_model.{name}": t for name, t in safetensors.torch.load_file(saved(model)).items()}
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(stock, expected)
-    assert saved(quantised(model, "gguf", gguf_type="Q8_0")).suffix == ".gguf"
+    after, without = (saved(quantised(each, "gguf", gguf_type="Q8_0")) for each in (model, with_lora(small(), patch)))
+    assert after.read_bytes() == without.read_bytes()
+
+
+def test_a_model_that_is_kept_unpacked_is_saved_as_its_file_has_it(tmp_path):
+    source, _ = in_gguf(tmp_path, "Q8_0")
+    assert types_in(saved(load_model(source, Options(keep_unpacked=True)))) == types_in(source)
 
 
 @pytest.mark.parametrize("format", [None, "gguf", "int8"])
