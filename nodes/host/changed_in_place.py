@@ -122,7 +122,12 @@ def _is_a_note(path: str, module: Module, name: str, value: Any, is_new: bool) -
 
 
 def _differences(path: str, module: Module, pristine: dict[str, Any]) -> dict[str, Any]:
-    own = _attributes(module)
+    # Where an object patch was taken off a method, the class's own is left as an attribute.
+    own = {
+        name: value
+        for name, value in _attributes(module).items()
+        if not (isinstance(value, MethodType) and value.__func__ is getattr(type(module), name, None))
+    }
     changed = {name: value for name, value in own.items() if name not in pristine or not _same(value, pristine[name])}
     code = {name: value for name, value in changed.items() if callable(value) and not is_known(value)}
     data = {

@@ -130,8 +130,10 @@ def test_another_branchs_object_patch_does_not_reach_the_copy():
     source = small()
     expected, branch = SMALL.sample(source), source.clone()
     branch.add_object_patch("diffusion_model.single_blocks.0.pre_norm", torch.nn.Tanh())
+    branch.add_object_patch("diffusion_model.process_img", source.model.diffusion_model.process_img)
     changed = SMALL.sample(branch)  # its patch is now in the network that both share
     assert relative_error(SMALL.sample(quantised(source, "int8")), expected) < 0.02 < relative_error(changed, expected)
+    assert len(DynoSaveModel.execute("x", source).ui["dyno_status"]) == 1  # it names nothing as left out
 
 
 class ComfyAttention(Module):
