@@ -8,6 +8,7 @@ import re
 import torch
 
 HOPPER = 9
+ADA = 8, 9
 SINCE = {"fp8": ((8, 9), "RTX 40"), "int8": ((7, 5), "RTX 20")}  # the first with tensor cores for it
 
 # Triton has used no tensor cores below Ampere since 3.3.

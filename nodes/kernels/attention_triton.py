@@ -41,10 +41,25 @@ def tiling(device: torch.device, values: torch.dtype, width: int) -> Tiling:
     return HOPPER._replace(keys=64) if values == torch.float16 else HOPPER
 
 
+@triton.jit
+def _narrow(values, dtype: tl.constexpr, ADA: tl.constexpr):
+    """On the RTX 40 Triton goes to FP8 by way of float16. Rounding twice puts attention 1% off its reference."""
+    if ADA and dtype == tl.float8e4nv:
+        codes = tl.inline_asm_elementwise(
+            "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; "
+            "mov.b32 $0, {a, b}; }",
+            "=r,f,f,f,f", [values], tl.uint8, is_pure=True, pack=4,
+        )  # fmt: skip
+        narrowed = codes.to(dtype, bitcast=True)
+    else:
+        narrowed = narrow(values, dtype)
+    return narrowed
+
+
 @triton.jit(do_not_specialize=["tokens", "stored"])
 def dyno_attention_pack(
     x, codes, scales, pooled, mean, order, tokens, stored, x_head, x_token,
-    LARGEST: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, ADA: tl.constexpr,
 ):  # fmt: skip
     block, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row, col = tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -66,11 +81,11 @@ def dyno_attention_pack(
             scale = peak / LARGEST
             tile, place = tile * (1.0 / scale), row * WIDTH + col
         tl.store(scales + at, scale)
-        tl.store(codes + at * (BLOCK * WIDTH) + place, narrow(tile, codes.dtype.element_ty))
+        tl.store(codes + at * (BLOCK * WIDTH) + place, _narrow(tile, codes.dtype.element_ty, ADA))
 
 
 @triton.jit
-def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key, bias):
+def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key, bias, ADA: tl.constexpr):
     """One step of the online softmax. V's scale rides in the exponent, where it costs nothing for each score."""
     WIDTH: tl.constexpr = q.shape[1]
     col = tl.arange(0, WIDTH)
@@ -91,7 +106,7 @@ def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key,
     if values.dtype == tl.float16:
         result = tl.dot(weights.to(tl.float16), values, result * fade[:, None])
     else:  # FP8 tensor cores sum in fewer bits than float32 has, too few for hundreds of blocks
-        result = tl.fma(result, fade[:, None], tl.dot(weights.to(values.dtype), values))
+        result = tl.fma(result, fade[:, None], tl.dot(_narrow(weights, values.dtype, ADA), values))
     return result, new_top, total
 
 
@@ -100,6 +115,7 @@ def dyno_attention(
     out, q, k, k_scales, v, v_powers, v_mean, order, ranked, dropped,
     scale, queries, keys, stored, free, count, q_head, q_token, out_head, out_token,
     LARGEST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
+    ADA: tl.constexpr,
 ):  # fmt: skip
     # Backwards, since the rows that see every block come last, and take longest.
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1).to(tl.int64)
@@ -130,11 +146,11 @@ def dyno_attention(
             pooled = (block - last - 1) * BLOCK + key
             stands_in = tl.load(dropped + pooled, mask=(pooled >= 0) & (pooled < free), other=0)
             bias = tl.where(stands_in != 0, LOG2_BLOCK, bias)
-        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias)
+        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias, ADA)
     for turn in range(visits * PARTS):
         block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS)
         key = turn % PARTS * KEYS + tl.arange(0, KEYS)
-        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None)
+        result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None, ADA)
 
     result = result * (1.0 / total)[:, None] + tl.load(v_mean + head * WIDTH + col)
     token = place if order is None else token  # which needs no register through the loops
@@ -148,7 +164,8 @@ def pack_into(
     heads, tokens, width = x.shape
     codes, scales = packed or (None, None)
     stored, largest = (scales.stride(0), LARGEST.get(codes.dtype, 0.0)) if packed else (0, 0.0)
-    tensors, sizes = (x, codes, scales, pooled, mean, order), (tokens, stored, *x.stride()[:2], largest, values, width)
+    tensors = x, codes, scales, pooled, mean, order
+    sizes = tokens, stored, *x.stride()[:2], largest, values, width, cards.capability(x.device) == cards.ADA
     launch(dyno_attention_pack, (blocks_of(tokens), heads, 1), tensors, sizes, warps=8)
 
 
@@ -160,7 +177,7 @@ def attend_into(
     sizes = (
         scale * math.log2(math.e), queries, keys, k.codes.shape[1], dropped.shape[2] if selection else 0, count,
         *q.stride()[:2], *out.stride()[:2], LARGEST[k.codes.dtype],
-        tile.rows, tile.keys, attention.BLOCK // tile.keys, width,
+        tile.rows, tile.keys, attention.BLOCK // tile.keys, width, cards.capability(q.device) == cards.ADA,
     )  # fmt: skip
     stages = tile.sparse_stages if selection else tile.stages
     tensors = out, q, *k, *v, v_mean, order, ranked, dropped

@@ -1,5 +1,6 @@
 """The reference and the Triton kernels are each held to attention in float64."""
 
+import itertools
 import math
 
 import pytest
@@ -38,14 +39,19 @@ def with_means_for_the_rest(q, k, v, sparsity):
     """Sparse attention as it is defined: a key in a block that is left out becomes that block's mean."""
     order, free = sparsity.order.tokens.long(), sparsity.order.free
     q, k, v = (x[0][:, order].double() for x in (q, k, v))
-    out = torch.empty_like(q)
-    for head, first in ((head, first) for head in range(len(q)) for first in range(0, len(order), BLOCK)):
-        rows, keys, values = q[head, first : first + BLOCK], k[head].clone(), v[head].clone()
-        blocks = [slice(n * BLOCK, (n + 1) * BLOCK) for n in range(free)]
-        scores = [math.inf if b.start == first else float(rows.mean(0) @ keys[b].mean(0)) for b in blocks]
-        for n in sorted(range(free), key=scores.__getitem__)[: free - sparsity.kept] if first < free * BLOCK else ():
-            keys[blocks[n]], values[blocks[n]] = keys[blocks[n]].mean(0), values[blocks[n]].mean(0)
-        out[head, order[first : first + BLOCK]] = in_float64(rows[None, None], keys, values)[0, 0]
+    out, (k_means, v_means) = (
+        torch.empty_like(q),
+        (x[:, : free * BLOCK].unflatten(1, (free, BLOCK)).mean(2) for x in (k, v)),
+    )
+    for head, (block, tokens) in itertools.product(range(len(q)), enumerate(order.split(BLOCK))):
+        rows, keys, values = q[head, block * BLOCK :][:BLOCK], k[head].clone(), v[head].clone()
+        if block < free:
+            scores = k_means[head] @ rows.mean(0)
+            scores[block] = math.inf
+            left_out = scores.argsort()[: free - sparsity.kept]
+            for x, means in ((keys, k_means), (values, v_means)):
+                x[: free * BLOCK].view(free, BLOCK, -1)[left_out] = means[head, left_out, None]
+        out[head, tokens] = in_float64(rows[None, None], keys, values)[0, 0]
     return out[None]
 
 
@@ -134,4 +140,10 @@ def test_a_videos_size_in_bfloat16_within_a_tenth_more_memory(precision, density
     before = torch.cuda.memory_allocated()
     found = attend(attention_triton.TRITON, PRECISIONS[precision], q, k, v, None, sparsity)
     assert torch.cuda.max_memory_allocated() - before - q.nbytes <= 0.1 * 4 * q.nbytes
-    assert relative_error(found[:, :, ::301], in_float64(q[:, :, ::301], k, v)) < BOUNDS[precision]
+    if sparsity:  # even in float64, leaving out three blocks in four puts these inputs 5% off
+        assert (
+            relative_error(found[:, -1:], with_means_for_the_rest(*(x[:, -1:] for x in (q, k, v)), sparsity))
+            < BOUNDS[precision]
+        )
+    else:
+        assert relative_error(found[:, :, ::301], in_float64(q[:, :, ::301], k, v)) < BOUNDS[precision]
