@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,12 @@ from paths import ROOT
 RTX_CARDS = {"RTX 30": "sm86", "RTX 40": "sm89"}
 
 
+def _files_with_gpu_tests() -> list[str]:
+    """The others need a browser and the templates even to be collected."""
+    paths = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [str(path) for path in paths if re.search(r"mark\.(also_)?gpu", path.read_text(encoding="utf-8"))]
+
+
 class TestRun:
     """Starts at once, so that several can share the GPU."""
 
@@ -29,6 +36,7 @@ class TestRun:
         command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{workers}", "--dist=loadgroup"]
         command += ["--no-loadscope-reorder", "--tb=short", "--show-capture=no", "--durations=10"]
         command += [f"--junitxml={self.results}", "-o", "junit_family=xunit1", f"--basetemp={folder / 'files'}", *more]
+        command += _files_with_gpu_tests()
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log)
 

@@ -144,7 +144,8 @@ def test_a_blocks_own_class_reads_any_option_and_is_called_no_extra_time(traced)
     assert len(calls) == len(expected_calls) == 9
 
 
-def test_after_comfyui_gguf_no_lora_or_strength_compiles_again(traced):
+def test_after_comfyui_gguf_no_lora_or_strength_compiles_again(traced, monkeypatch):
+    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
     wan, graphs = TINY["wan"], []
     base, dense = gguf_pack.loaded(wan, weights_of("wan"))
     first, second = lora(dense, 0.3), lora(dense, 0.2, seed=1, rank=8, only=lambda name: "blocks.1." in name)

@@ -105,6 +105,8 @@ def written(models, family, file):
     elif file == "svdquant":
         tensors, dense = nunchaku_tensors(family, False)
         encoders.save(path, tensors)
+    elif file in ("fp16", "bf16"):  # the file's type can decide the one that the network computes in
+        return (encoders.save(path, {name: weight.to(CASTS[file]) for name, weight in weights.items()}).name,) * 2
     elif file in CASTS:
         encoders.save(path, dense := {name: weight.to(CASTS[file]) for name, weight in weights.items()})
     else:
@@ -123,7 +125,7 @@ def server_with(tmp_path_factory):
             (base / folder).mkdir(parents=True)
         (base / "custom_nodes" / "tiny.py").write_text(HELPER)
         for family in NETWORKS:
-            encoders.save(base / "models" / "loras" / f"{family}.safetensors", lora(weights_of(family), 1.0))
+            encoders.save(base / "models" / "loras" / f"{family}.safetensors", lora(weights_of(family), 0.5))
         return running.enter_context(Server(base, *flags))
 
     with contextlib.ExitStack() as running:
@@ -175,6 +177,7 @@ def test_speed_up_gives_the_picture_and_no_lever_fails(server_with, wiring, reco
     error, stocks_error = relative_error(found, expected), relative_error(without_dyno, expected)
     record_property("errors", (error, stocks_error))
     in_eight_bits = quality == "close" or (loader == OURS and format in ("fp8", "int8_rotated"))
+    in_eight_bits |= format == "fp8_cast" and wiring.lora  # merged once into FP8, as the host does on a large card
     assert error < stocks_error + (DRAFT if quality == "draft" else EIGHT_BITS if in_eight_bits else SIXTEEN_BITS)
     assert not complaints(server.log.read_bytes()[logged:].decode())
     assert not [finding for name, finding in findings(run).items() if name in FAULTS] and "it raised" not in said
