@@ -113,6 +113,7 @@ def device_bytes() -> int:
 
 class Contender:
     last_prompt = 0.0
+    left_off: Sequence[str] = ()  # by Dyno Speed Up, in the last prompt
     _read = 0  # of its log
     report: dict[str, Any] | None = None  # the last one
 
@@ -145,6 +146,7 @@ class Contender:
         run = self.report["runs"][0]
         return {
             "products": sorted(run["settings"].get("loader", {}).get("paths", ())),
+            "left_off": self.left_off,
             "findings": [finding["id"] for finding in run["findings"]],
             "complaints": len(logged),
         }
@@ -163,6 +165,8 @@ class Contender:
         self.last_prompt = time.monotonic()
         if problem := failure(history):
             raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-3000:]}")
+        said = (line for output in history["outputs"].values() for line in output.get("dyno_status", ()))
+        self.left_off = [line for line in said if line.startswith("Off: ") and "that is for" not in line]
         for report in reports:
             self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
             self.report = report

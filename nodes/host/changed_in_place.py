@@ -69,6 +69,11 @@ def without_object_patches(patcher: Any) -> Iterator[None]:
             comfy.utils.set_attr(patcher.model, key, patch)
 
 
+def _modules_of(model: Module) -> dict[str, Module]:
+    """Without those that Dyno hangs on a model when it runs, such as its CUDA graphs."""
+    return {path: module for path, module in model.named_modules() if not path.startswith("dyno_")}
+
+
 def _holds(value: Any, modules: Collection[int]) -> bool:
     """Whether it leads to a module with one of these ids, other than through a patcher or a global."""
     seen, waiting = set(), [value]
@@ -149,7 +154,7 @@ class Pristine:
 
     @classmethod
     def of(cls, model: Module) -> Pristine:
-        modules = dict(model.named_modules())
+        modules = _modules_of(model)
         return cls(
             {path: type(m) for path, m in modules.items()}, {path: _attributes(m) for path, m in modules.items()}
         )
@@ -167,7 +172,7 @@ class Pristine:
     def changes_in(self, patcher: Any) -> Changes:
         """Raises `CannotBeCarried`, also for an object patch that would go on running the patcher's own network."""
         with without_object_patches(patcher):
-            modules = dict(patcher.model.named_modules())
+            modules = _modules_of(patcher.model)
             self._refuse_other_modules(modules)
             found = {
                 (path, name): value

@@ -12,6 +12,7 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.host.journal import Journal
+from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
 from comfyui_dyno.nodes.levers.compile.speedup import Speedup, size_of
 from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache
@@ -20,6 +21,7 @@ from comfyui_dyno.nodes.levers.speed_up.node import DynoSpeedUp
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.nodes.making import eight_bit
 from comfyui_dyno.profiling.quality import relative_error
+from comfyui_dyno.profiling.timers import time_calls
 from support import cards, encoders, tiny_clip
 from support.models import dense_model, load, lora, sample, weights_of, with_lora, write
 
@@ -132,6 +134,17 @@ def test_a_dense_model_is_quantised_once_for_every_lora(card, capability, monkey
     for model, strength in ((first, 1.0), (second, -1.0), (first, 1.0)):
         assert 0 < relative_error(sample(model), sample(with_lora(base, patch, strength))) < 0.05
     assert first.model is second.model is not base.model
+
+
+def test_a_model_that_has_run_with_every_lever_can_still_be_copied(card, traced, monkeypatch):
+    card(RTX_40)
+    source = dense_model("wan")
+    levers = DynoCache.execute(DynoAttention.execute(source, "flash").result[0], "first_block").result[0]
+    with monkeypatch.context() as real_clock:
+        real_clock.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
+        real_clock.setattr(selfcheck, "time_calls", time_calls)
+        observed(regional.compiled(levers, compiled_kind.CompileSettings()), family="wan")
+    assert "On: int8 products" in sped_up(source, "close")[1]
 
 
 def test_the_copy_goes_with_its_source(card):

@@ -196,3 +196,13 @@ def test_speed_up_gives_the_picture_and_no_lever_fails(server_with, wiring, reco
         assert run["compile"]["replayed_blocks"], run["findings"]
     if wiring.lora:
         assert error < relative_error(sampled(server, family, STOCK, dense, False)[0], expected) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.group("wirings-False-True-True")
+def test_a_model_that_has_run_at_one_quality_gets_the_next_ones_products(server_with):
+    server = server_with(())
+    file, _ = written(server.base / "models", "sdxl", "fp16")
+    for quality, line in (("same", "Off: 8-bit products"), ("close", "On: int8 products"), ("draft", "8 products")):
+        _, history = sampled(server, "sdxl", STOCK, file, False, node("DynoSpeedUp", quality=quality))
+        assert any(line in said for said in history["outputs"]["DynoSpeedUp"]["dyno_status"]), history["outputs"]
