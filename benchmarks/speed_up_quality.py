@@ -18,7 +18,7 @@ from support import cards, encoders, svdquant
 from support.models import diffusers_names, load
 
 STEPS, SEEDS = 20, quality.SEEDS[:6]
-CARDS = {"int8": (8, 6), "FP8": (8, 9)}
+CARDS = {"RTX 30": (8, 6), "RTX 40": (8, 9)}
 
 
 def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
@@ -30,11 +30,11 @@ def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
 
     patches.setattr(choices.regional, "compiled", lambda model, _: model)  # the row above has its effect
     be = cards.pretend_for_speed_up(patches)
-    for product, capability in CARDS.items():
+    for card, capability in CARDS.items():
         be(capability)
         for level in ("close", "draft"):
             model = DynoSpeedUp.execute(quality.DEMO.patcher(weights), quality=level).result[0]
-            quality.score(f"{level}, {product}", quality.pictures(model, STEPS, SEEDS), expected)
+            quality.score(f"{level}, {card}, {cards.outcome(model)[0]}", quality.pictures(model, STEPS, SEEDS), expected)
 
     be(CARDS["int8"]).times["4bit (comfy-kitchen)"] = 1.0
     tensors = svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]

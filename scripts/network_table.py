@@ -109,7 +109,7 @@ def sentence(rows: dict[str, str]) -> str:
     served, runnable, newer = summary(rows)
     return (
         f"Both levers serve {served} of the {runnable} official templates that have a stock sampler and run on "
-        f"ComfyUI 0.30 ({served / runnable:.0%}). Another {newer} need a newer ComfyUI, and are untested."
+        f"ComfyUI 0.30 ({served / runnable:.0%}). Another {newer} need a newer ComfyUI."
     )
 
 
