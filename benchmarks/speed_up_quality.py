@@ -34,7 +34,9 @@ def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
         be(capability)
         for level in ("close", "draft"):
             model = DynoSpeedUp.execute(quality.DEMO.patcher(weights), quality=level).result[0]
-            quality.score(f"{level}, {card}, {cards.outcome(model)[0]}", quality.pictures(model, STEPS, SEEDS), expected)
+            quality.score(
+                f"{level}, {card}, {cards.outcome(model)[0]}", quality.pictures(model, STEPS, SEEDS), expected
+            )
 
     be(CARDS["int8"]).times["4bit (comfy-kitchen)"] = 1.0
     tensors = svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]

@@ -24,6 +24,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 
 
+class Block(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 @pytest.mark.parametrize(("width", "lead"), [(16, 0), (682, 0), (1280, 0), (768, 256), (1024, 48)])
 def test_swiglu_codes_against_float64(width, lead):
     torch.manual_seed(width)
@@ -132,7 +138,7 @@ def test_a_read_is_not_moved_past_a_change_in_place(graphs, in_place):
 
     inputs = torch.randn(2, 4, 32, device=DEVICE)
     kind = compiled_kind.CompiledKind("block", str(in_place), compiled_kind.CompileSettings())
-    found = kind(block, tuple(inputs.clone()), {}, [], False)
+    found = kind(Block(block), tuple(inputs.clone()), {}, [], False)
     torch.testing.assert_close(found, block(*inputs.clone()))
     assert (graphs["gate_quantise"], graphs["quantise"]) == ((0, 3) if in_place else (1, 1))
 
@@ -167,5 +173,7 @@ def test_a_swiglu_in_place_is_fused_unless_its_change_can_be_seen(graphs, block,
     x, weight = torch.randn(4, 32, device=DEVICE), torch.randn(64, 32, device=DEVICE)
     ours, theirs = x.clone(), x.clone()
     kind = compiled_kind.CompiledKind("block", block.__name__, compiled_kind.CompileSettings())
-    torch.testing.assert_close((kind(block, (ours, weight), {}, [], False), ours), (block(theirs, weight), theirs))
+    torch.testing.assert_close(
+        (kind(Block(block), (ours, weight), {}, [], False), ours), (block(theirs, weight), theirs)
+    )
     assert graphs["gate_quantise"] == fused_gates

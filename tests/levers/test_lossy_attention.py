@@ -167,7 +167,9 @@ def test_a_fixed_density_holds_whatever_the_error_which_is_still_measured(card):
 def test_a_prompt_of_another_length_needs_no_new_race_and_no_second_row(card):
     called(budget := started("8bit"), LOCAL)
     raced = len(selfcheck.verdicts)
-    assert called(budget, [x[:, :, 1:] for x in LOCAL])[0] < 0.05 and len(selfcheck.verdicts) == raced == 3
+    assert called(budget, [x[:, :, 1:] for x in LOCAL])[0] < 0.05 and len(selfcheck.verdicts) == raced == len(
+        PRECISIONS
+    )
     assert len(budget_report.settings_of(budget)["measured"]["layers"]) == 1
 
 

@@ -15,6 +15,7 @@ from comfy.ldm.modules.attention import attention_basic
 from comfy.model_patcher import ModelPatcher
 from comfy.text_encoders.llama import Llama2_
 
+from comfyui_dyno.nodes.blocks import streams
 from comfyui_dyno.nodes.engine.streaming import add_streaming
 from comfyui_dyno.nodes.host import malloc_graph, remedies
 from comfyui_dyno.nodes.host.peak_memory import peak_bytes
@@ -47,6 +48,7 @@ def test_the_model_of_the_compiler_passes_stock_and_catches_an_unguarded_cache(r
     H3.sample(dense_model("minimax_h3"), steps=2)
     assert (recorder.forwards, recorder.fatal_frees) == (2, 0)
     monkeypatch.setattr(malloc_graph, "comfy_compiler_off", nullcontext)
+    monkeypatch.setattr(streams._Call, "is_in_place", lambda *_: False)  # so a skip gives back a tensor of its own
     H3.sample(first_block(dense_model("minimax_h3")))
     assert recorder.fatal_frees
 

@@ -47,7 +47,9 @@ class Backend:
 
     @property
     def installed(self) -> bool:
-        return self.package is None or self.package in sys.modules or _can_be_imported(self.package)
+        if self.package in sys.modules:
+            return sys.modules[self.package] is not None
+        return self.package is None or _can_be_imported(self.package)
 
     def constraint(self, q: Tensor) -> str | None:
         """The one that these queries do not meet, or None."""
