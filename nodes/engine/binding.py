@@ -51,13 +51,21 @@ class Engine:
     uses_triton: bool = False
     bound: object = None  # what the layers were last configured for
 
-    def bind(self, patcher: Any, hooks: Any = None) -> Plan:
-        self.compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
+    def _place(self, patcher: Any) -> tuple[torch.device, torch.dtype, str, str]:
+        compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
         product = patcher.model_options.get(PRODUCT_OPTION, self.options.product)
-        place = patcher.load_device, _compute_dtype(patcher), self.compute, product
+        return patcher.load_device, _compute_dtype(patcher), compute, product
+
+    def plan_for(self, patcher: Any) -> Plan:
+        """What this clone would run. The layers are left as they are."""
+        place = self._place(patcher)
         if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
             self.plans[place] = make_plan(self.layers, *place)
-        plan = self.plans[place]
+        return self.plans[place]
+
+    def bind(self, patcher: Any, hooks: Any = None) -> Plan:
+        place, plan = self._place(patcher), self.plan_for(patcher)
+        self.compute = place[2]
         self.uses_triton = any(path.backend is not REFERENCE for path in plan.paths.values())
         wanted = (place, patcher.patches_uuid, None if hooks is None else object())
         changed, self.bound = self.bound != wanted, None  # a LoRA that is refused leaves the layers half done

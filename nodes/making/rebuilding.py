@@ -124,9 +124,12 @@ def carried_over(source: Source, fresh: Any, wired: Any = None) -> Any:
     old = wired or source.patcher
     _follow_changes_in_place(old, fresh)
     result = old.clone(model_override=fresh.get_clone_model_override())
-    result.parent, result.size, result.hook_backup = None, 0, {}
+    # When a loaded patcher goes, the host turns to its parent. Without one it takes a network that lives on for a leak.
+    result.parent, result.size, result.hook_backup = fresh, 0, {}
     result.patches = {key: p for key, p in result.patches.items() if key.removeprefix(PREFIX) not in source.merged}
-    result.clone_base_uuid, result.patches_uuid = fresh.clone_base_uuid, uuid.uuid4()
+    is_patched = result.patches or result.weight_wrapper_patches or result.hook_patches or result.force_cast_weights
+    result.clone_base_uuid = fresh.clone_base_uuid
+    result.patches_uuid = uuid.uuid4() if is_patched else fresh.patches_uuid
     result.cached_patcher_init = fresh.cached_patcher_init
     result.remove_attachments(stand_in.KEY)
     follow_new_network(old, result)

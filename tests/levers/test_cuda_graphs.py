@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.blocks.hooks import Depth, around_blocks
+from comfyui_dyno.nodes.engine.binding import COMPUTE_OPTION, PRODUCT_OPTION, engine_of
 from comfyui_dyno.nodes.engine.streaming import feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
@@ -98,6 +99,20 @@ def test_no_graph_outlives_its_lora_its_size_or_its_weights(tmp_path):
     assert not base.model.dyno_graphs.shapes
     run = replayed(lever(DynoCache, base, method="first_block", threshold=10.0, max_skips=1))
     assert run["compile"]["replayed_blocks"] and any(step["cached"] for step in run["steps"])
+
+
+def test_no_graph_reads_scales_that_were_dropped_while_another_clone_ran(tmp_path):
+    """An 8-bit product works its row scales out in a layer's first call, which may be the one that is recorded."""
+    exact = load(write(tmp_path, "gguf")[0])
+    fast = exact.clone()
+    fast.model_options |= {COMPUTE_OPTION: "fast", PRODUCT_OPTION: "int8"}
+    expected, layers = FLUX2.sample(lever(DynoCompile, fast, cuda_graphs=False), steps=3), engine_of(fast).layers
+    dropped = []  # kept, so that nothing else comes to lie there
+    for _ in range(3):
+        dropped += [layer.scale.fill_(torch.nan) for layer in layers.values() if layer.scale is not None]
+        engine_of(exact).bind(exact)
+        picture, run = profile(FLUX2, lever(DynoCompile, fast), steps=3)
+        assert torch.equal(picture, expected) and run["compile"]["replayed_blocks"]
 
 
 def test_streamed_blocks_are_replayed_and_their_graphs_serve_the_next_run(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import gc
 import weakref
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.sd
 import pytest
 import torch
@@ -145,6 +146,27 @@ def test_a_model_that_has_run_with_every_lever_can_still_be_copied(card, traced,
         real_clock.setattr(selfcheck, "time_calls", time_calls)
         observed(regional.compiled(levers, compiled_kind.CompileSettings()), family="wan")
     assert "On: int8 products" in sped_up(source, "close")[1]
+
+
+def test_the_host_does_not_take_the_kept_copy_for_a_leak(card):
+    """It would warn, and collect garbage twice, at every load from then on."""
+    card(RTX_40)
+    base, patch = dense_model(), lora(weights_of("flux2"), 0.3)
+    for strength in (1.0, 0.5):
+        sample(sped_up(with_lora(base, patch, strength), "close")[0])
+        gc.collect()
+        assert not any(loaded.is_dead() for loaded in comfy.model_management.current_loaded_models)
+
+
+def test_running_the_node_again_leaves_a_packed_models_layers_as_they_are(tmp_path, card):
+    card(RTX_40)
+    source = load(write(tmp_path, "gguf")[0], "auto")
+    sample(sped_up(source, "close")[0])
+    scales = [layer.scale for layer in engine_of(source).layers.values()]
+    sped_up(source, "close")
+    assert all(
+        layer.scale is scale is not None for layer, scale in zip(engine_of(source).layers.values(), scales, strict=True)
+    )
 
 
 def test_the_copy_goes_with_its_source(card):

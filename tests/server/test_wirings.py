@@ -199,10 +199,19 @@ def test_speed_up_gives_the_picture_and_no_lever_fails(server_with, wiring, reco
 
 
 @pytest.mark.gpu
-@pytest.mark.group("wirings-False-True-True")
-def test_a_model_that_has_run_at_one_quality_gets_the_next_ones_products(server_with):
+@pytest.mark.group("wirings-turns")
+@pytest.mark.parametrize(("loader", "format"), [(STOCK, "bf16"), (OURS, "gguf")])
+def test_qualities_and_a_lora_in_turn_on_one_model(server_with, loader, format):
+    """Its graphs, its scales and its 8-bit copy outlive each prompt."""
     server = server_with(())
-    file, _ = written(server.base / "models", "sdxl", "fp16")
-    for quality, line in (("same", "Off: 8-bit products"), ("close", "On: int8 products"), ("draft", "8 products")):
-        _, history = sampled(server, "sdxl", STOCK, file, False, node("DynoSpeedUp", quality=quality))
-        assert any(line in said for said in history["outputs"]["DynoSpeedUp"]["dyno_status"]), history["outputs"]
+    file, dense = written(server.base / "models", "flux", format)
+    expected = {with_lora: sampled(server, "flux", STOCK, dense, with_lora)[0] for with_lora in (False, True)}
+    logged = server.log.stat().st_size
+    for turn, quality in enumerate(("same", "close", "same", "close", "close", "draft", "close")):
+        with_lora = turn == 4
+        levers = node("DynoSpeedUp", quality=quality), node("DynoProfiler")
+        found, history = sampled(server, "flux", loader, file, with_lora, *levers)
+        assert relative_error(found, expected[with_lora]) < (SIXTEEN_BITS if quality == "same" else EIGHT_BITS), turn
+        said = history["outputs"]["DynoSpeedUp"]["dyno_status"]
+        assert any(line.startswith(("On: int8", "On: fp8")) for line in said) == (quality != "same"), said
+    assert not complaints(server.log.read_bytes()[logged:].decode())

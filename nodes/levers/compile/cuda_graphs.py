@@ -223,11 +223,13 @@ class Graphs(Module):
             shape.proven, shape.races, self.saved_ms[shape.stack] = True, dict(attention.races), plain_ms - verdict.ms
         return verdict
 
-    def _call_and_record(self, shape: _Shape, key: Hashable, run: Run, tensors: list[Tensor]) -> None:
+    def _call_and_record(self, shape: _Shape, block: Block, options: Hashable, run: Run, tensors: list[Tensor]) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
         own = {buffer.data_ptr() for buffer in shape.buffers.inputs}  # the block is about to overwrite these
         inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
         written = shape.buffers.compute_and_watch(run, tensors)
+        # Only now, since a layer's first call can make tensors that later ones read, such as its row scales.
+        key = block.name, _addresses(block.parts, shape.buffers.device), options
         results = [(buffer, copied(buffer)) for buffer in shape.buffers.holding_work(written)]
         try:
             if isinstance(graph := self._record(shape, run), Verdict):
@@ -292,7 +294,7 @@ class Graphs(Module):
             return None
         if (shape := self._shape((block.stack, kind, form), block, streams, arguments, tensors)) is None:
             return None
-        recording = shape.graphs.get(key := (block.name, addresses, options))
+        recording = shape.graphs.get((block.name, addresses, options))
         if recording and self._has_recorded:  # each turn between the pools waits for the GPU
             return None
         self._has_recorded = recording is None
@@ -303,7 +305,7 @@ class Graphs(Module):
             shape.buffers.write_back(tensors, recording.written)
             attention.races.update(shape.races)
         else:
-            _on_side_stream(device, lambda: self._call_and_record(shape, key, run, tensors))
+            _on_side_stream(device, lambda: self._call_and_record(shape, block, options, run, tensors))
         return shape.buffers.streams
 
     def handed_over(self, stack: str, result: Any) -> Any:

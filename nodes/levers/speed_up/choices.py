@@ -47,7 +47,7 @@ def _why_no_triton(device: torch.device) -> str | None:
 
 def _products_of(patcher: Any) -> tuple[set[str], dict[str, Any]]:
     """Those below 16 bits that its layers take, and the plan's findings by id."""
-    plan = engine_of(patcher).bind(patcher)
+    plan = engine_of(patcher).plan_for(patcher)
     products = {path.precision for path in plan.paths.values()} - {"exact", "fp16"}
     return products, {finding.id: finding for finding in plan.findings}
 
