@@ -84,7 +84,7 @@ class Parts:
             self.runs["this card"] = TestRun(self.folder / "own", "gpu and not alone", workers, more)
         if "rtx" in wanted and cards.capability(DEVICE)[0] == cards.HOPPER:
             for card in RTX_CARDS:
-                self.runs[card] = TestRun(self.folder / card, "gpu and rtx", max(1, workers // 3), more, card)
+                self.runs[card] = TestRun(self.folder / card, "rtx and gpu", max(1, workers // 3), more, card)
 
     def _alone(self) -> None:
         for run in self.runs.values():
@@ -95,30 +95,35 @@ class Parts:
     def tests(self) -> dict[str, Any]:
         shared = self.runs["this card"].outcome()
         self._alone()
-        timing = TestRun(self.folder / "alone", "gpu and alone", 0).outcome()
+        timing = TestRun(self.folder / "alone", "alone", 0).outcome()
         return {"tests": {"this card": {key: shared[key] + timing[key] for key in shared}}}
 
     def rtx(self) -> dict[str, Any]:
         """On another GPU than Hopper there is nothing to do."""
         return {"tests": {card: self.runs[card].outcome() for card in RTX_CARDS if card in self.runs}}
 
-    def _prompts(self, rounds: Sequence[Sequence[SetUp]], gib: int = 0) -> dict[str, Any]:
+    def _prompts(self, rounds: Sequence[Sequence[SetUp]], prompts: int, gib: int = 0) -> dict[str, Any]:
         self._alone()
-        return {"times": {"Z-Image": with_ratios(headline.measure(self.rig, rounds, gib, self.tiny))}}
+        return {"times": {"Z-Image": with_ratios(headline.measure(self.rig, rounds, prompts, gib, self.tiny))}}
 
     def prompt(self) -> dict[str, Any]:
-        return {"release": self.arguments.release} | self._prompts([self.headline])
+        return {"release": self.arguments.release} | self._prompts([self.headline], 7)
 
     def qualities(self, gib: int = 0) -> dict[str, Any]:
         same, close, draft = ([SetUp(files, quality) for files in FILES] for quality in families.QUALITIES[1:])
-        return self._prompts([same, [STOCK, *close], draft], gib)
+        return self._prompts([same, [STOCK, *close], draft], 3, gib)
 
     def small_card(self) -> dict[str, Any]:
         return self.qualities(8)
 
+    def _stop_servers(self) -> None:
+        for name in list(self.rig.contenders):
+            self.rig.stop(name)
+
     def tune(self) -> dict[str, Any]:
         """From the GGUF files, with a time budget."""
         self._alone()
+        self._stop_servers()
         self.rig.start("tune", [])
         self.rig.wait()
         (path := self.folder / "z-image.json").write_text(json.dumps(headline.workflow("gguf")))

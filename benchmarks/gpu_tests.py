@@ -18,14 +18,14 @@ from paths import ROOT
 RTX_CARDS = {"RTX 30": "sm86", "RTX 40": "sm89"}
 
 
-def _files_with_gpu_tests() -> list[str]:
+def _files_with(mark: str) -> list[str]:
     """The others need a browser and the templates even to be collected."""
     paths = sorted((ROOT / "tests").rglob("test_*.py"))
-    return [str(path) for path in paths if re.search(r"mark\.(also_)?gpu", path.read_text(encoding="utf-8"))]
+    return [str(path) for path in paths if re.search(rf"mark\.(also_)?{mark}", path.read_text(encoding="utf-8"))]
 
 
 class TestRun:
-    """Starts at once, so that several can share the GPU."""
+    """Starts at once, so that several can share the GPU. `marks` begins with one that each of its tests has."""
 
     def __init__(self, folder: Path, marks: str, workers: int, more: Sequence[str] = (), card: str = "") -> None:
         folder.mkdir(parents=True)
@@ -36,7 +36,7 @@ class TestRun:
         command = [sys.executable, "-m", "pytest", "-q", "-m", marks, f"-n{workers}", "--dist=loadgroup"]
         command += ["--no-loadscope-reorder", "--tb=short", "--show-capture=no", "--durations=10"]
         command += [f"--junitxml={self.results}", "-o", "junit_family=xunit1", f"--basetemp={folder / 'files'}", *more]
-        command += _files_with_gpu_tests()
+        command += _files_with(marks.split()[0])
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log)
 

@@ -22,7 +22,7 @@ from comfyui_dyno.profiling.cli.editor_graph import BYPASSED, to_prompt
 from comfyui_dyno.profiling.cli.errors import UserError
 
 EXAMPLE = ROOT / "example_workflows" / "Z-Image GGUF with levers.json"
-WARM_UPS, PROMPTS = 2, 7
+WARM_UPS = 2
 ROOM_FOR_ALL = 70 * GIB
 _STAGES = {"text": "CLIPTextEncode", "sampler": "KSampler", "decode": "VAEDecode", "save": "SaveImage"}
 
@@ -44,7 +44,7 @@ STOCK = SetUp("bf16")
 
 
 def workflow(files: str) -> dict[str, Any]:
-    """The example as the editor saves it, without its levers."""
+    """The example as the editor saves it, without its levers and its Profiler."""
     saved, name = json.loads(EXAMPLE.read_text(encoding="utf-8")), file_name(files)
     changes = {
         "DynoLoadModel": ("DynoLoadModel", [name]) if files == "gguf" else ("UNETLoader", [name, "default"]),
@@ -53,7 +53,7 @@ def workflow(files: str) -> dict[str, Any]:
         "KSampler": ("KSampler", [0, "fixed", 8, 1, "euler", "simple", 1]),
     }
     for node in saved["nodes"]:
-        node["mode"] = BYPASSED if node["type"] in ("DynoAttention", "DynoCompile") else 0
+        node["mode"] = BYPASSED if node["type"] in ("DynoAttention", "DynoCompile", "DynoProfiler") else 0
         if node["type"] in changes:
             node["type"], node["widgets_values"] = changes[node["type"]]
     return saved
@@ -66,7 +66,12 @@ async def _queued_form(url: str, set_up: SetUp) -> dict[str, Any]:
         if set_up.quality:
             async with session.post(f"{url}/dyno/speed_up", json={"workflow": saved}) as reply:
                 saved = (await reply.json())["workflow"]
-        return to_prompt(saved, await Client(url, session).node_types())
+        prompt = to_prompt(saved, await Client(url, session).node_types())
+    # Last of all, since whatever follows a Profiler runs again in every prompt.
+    (sampler,) = (node["inputs"] for node in prompt.values() if node["class_type"] == "KSampler")
+    prompt["profiler"] = {"class_type": "DynoProfiler", "inputs": {"model": sampler["model"]}}
+    sampler["model"] = ["profiler", 0]
+    return prompt
 
 
 class _Runner:
@@ -116,33 +121,36 @@ def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:
             rig.start(set_up.server, [], set_up.release)
 
 
-def _in_turns(rig: Rig, set_ups: Sequence[SetUp], tiny: bool) -> dict[str, Any]:
+def _in_turns(rig: Rig, set_ups: Sequence[SetUp], prompts: int, tiny: bool) -> dict[str, Any]:
     """Each has a server of its own. They warm up side by side."""
     runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
     warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
     if failed := runners.keys() - warm.keys():
         raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")
-    for _ in range(PROMPTS):
+    for _ in range(prompts):
         for runner in runners.values():
             runner.run(1)
-    return {str(runner.set_up): runner.figures() for runner in runners.values()}
+    rows = {str(runner.set_up): runner.figures() for runner in runners.values()}
+    for name, row in rows.items():
+        rig.say(name, **row)
+    return rows
 
 
-def measure(rig: Rig, rounds: Sequence[Sequence[SetUp]], gib: int, tiny: bool) -> dict[str, Any]:
+def measure(rig: Rig, rounds: Sequence[Sequence[SetUp]], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
     """The set-ups of a round take turns where the GPU has room for all. `gib` is the size of the card, or 0 for all."""
     set_ups, rows, card = [set_up for each in rounds for set_up in each], {}, Card()
+    for name in [name for name in rig.contenders if gib or name not in {set_up.server for set_up in set_ups}]:
+        rig.stop(name)  # a small card is made for servers that hold nothing yet
     start_servers(rig, set_ups)
     rig.wait()
     if not gib and (not GPU or torch.cuda.mem_get_info()[1] > ROOM_FOR_ALL):
         for each in rounds:
-            rows |= _in_turns(rig, each, tiny)
+            rows |= _in_turns(rig, each, prompts, tiny)
     else:
         for server in dict.fromkeys(set_up.server for set_up in set_ups):
             card.be(gib, 0)
             for set_up in dict.fromkeys(set_up for set_up in set_ups if set_up.server == server):
-                rows |= _in_turns(rig, [set_up], tiny)
+                rows |= _in_turns(rig, [set_up], prompts, tiny)
             rig.stop(server)
         card.be(0, 0)
-    for name in list(rig.contenders):
-        rig.stop(name)
     return rows
