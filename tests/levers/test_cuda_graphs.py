@@ -45,7 +45,14 @@ def replayed(model, architecture=FLUX2, **sampling):
     return run
 
 
-@pytest.mark.parametrize("family", TINY)
+# The model of CUDA graphs is slow, and FLUX.2 is in most of the tests below.
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in ("z_image", "qwen_image", "wan", "sdxl") else pytest.param(name, marks=pytest.mark.gpu)
+        for name in TINY
+    ],
+)
 def test_each_family_replays(family):
     model = dense_model(family)
     model = lever(

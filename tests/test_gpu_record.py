@@ -1,0 +1,57 @@
+"""The rule by which scripts/gpu_check.py passes or fails, and the figures that the docs take from its record."""
+
+import importlib
+import subprocess
+import sys
+
+import host
+import pytest
+
+
+@pytest.fixture
+def record(monkeypatch):
+    monkeypatch.syspath_prepend(host.ROOT / "benchmarks")
+    return importlib.import_module("record")
+
+
+def problems(record, ms=100.0, step_ms=10.0, stock_ms=200.0, complaints=0):
+    rows = {
+        "stock": {"ms": stock_ms, "complaints": 3},
+        "gguf, close": {"ms": ms, "step_ms": step_ms, "complaints": complaints},
+        "gguf, close, last release": {"ms": 100.0, "step_ms": 10.0, "complaints": 3},
+    }
+    return [text.partition(": ")[2] for text in record.problems({"times": {"Z-Image": record.with_ratios(rows)}})]
+
+
+def test_a_loss_of_over_five_percent_a_warning_or_a_failed_test_is_a_problem(record):
+    assert problems(record, ms=104.0, step_ms=10.4, stock_ms=100.0) == []
+    assert problems(record, ms=107.0) == ["7% slower than the last release"]
+    assert problems(record, step_ms=12.5) == ["20% slower than its step there"]
+    assert problems(record, stock_ms=90.0) == ["10% slower than stock"]
+    assert problems(record, complaints=2) == ["the server logged 2 warnings or errors"]
+    assert list(record.problems({"tests": {"RTX 30": {"failed": ["test_a"]}}})) == ["RTX 30: test_a failed"]
+
+
+def test_the_hash_follows_the_sources_and_not_their_line_ends(record, tmp_path):
+    (tmp_path / "nodes").mkdir()
+    hashes = []
+    for content in (b"a = 1\n", b"a = 1\r\n", b"a = 2\n"):
+        (tmp_path / "nodes" / "a.py").write_bytes(content)
+        hashes.append(record.hash_of_sources(tmp_path))
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_the_docs_give_the_records_figures_and_it_passed(record):
+    found = record.read()
+    readme, page = ((host.ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/benchmarks.md"))
+    assert (
+        "×" in (table := record.headline(found)) and table in readme and table in page and record.prompts(found) in page
+    )
+    assert {"tests", "rtx", "prompt"} <= found.keys() and not [
+        p for part in found.values() for p in record.problems(part)
+    ]
+
+
+def test_an_unknown_part_is_refused_before_anything_is_set_up():
+    done = subprocess.run([sys.executable, host.ROOT / "scripts/gpu_check.py", "promt"], capture_output=True, text=True)
+    assert done.returncode == 2 and "no part promt. The parts are tests, rtx" in done.stderr
