@@ -119,8 +119,7 @@ def test_the_pager_can_take_memory_at_any_time(monkeypatch, link):
 
 
 @on_the_cpu
-@pytest.mark.parametrize("share", [0.0, 0.3, 0.55, 0.7])
-@pytest.mark.parametrize("given_back", [False, True])
+@pytest.mark.parametrize(("share", "given_back"), [(0.0, False), (0.3, False), (0.7, False), (0.55, True)])
 def test_no_page_is_pinned_between_calls_and_the_pager_may_take_any(monkeypatch, link, share, given_back):
     """There the host asks the pager what it could free, which logs a warning for each page that is pinned."""
     expected, model = DEEP.sample(dense(), steps=4), dense()

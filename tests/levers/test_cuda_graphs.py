@@ -66,7 +66,9 @@ def test_each_family_replays(family):
     assert run["compile"]["replayed_blocks"] == 4 * len(blocks)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8_rotated", "nvfp4"])
+@pytest.mark.parametrize(
+    "format", ["fp8", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("int8_rotated", "nvfp4"))]
+)
 def test_the_stock_loaders_quantised_layers_are_replayed_and_follow_a_lora(tmp_path, format):
     base = comfy.sd.load_diffusion_model(str(write(tmp_path, format)[0]))
     for model in (base, with_lora(base, lora(weights_of("flux2"), 0.3)), base):

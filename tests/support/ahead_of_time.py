@@ -84,6 +84,7 @@ def attention_launches(card, everything):
     for precision, width, sparse in itertools.islice(cases, None if everything else 1):
         attend(precision, width, sparse)
         packing = ("V's means", "V", "Q's means", "K's means", "K") if sparse else ("V", "K")
+        packing += "the mean of all V", "the mean of all K"
         name = f"{'sparse ' * sparse}attention in {precision}, {width} wide"
         yield from (name, *(f"{name}: packing {what}" for what in packing))
 
