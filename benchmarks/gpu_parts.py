@@ -27,6 +27,7 @@ from headline import STOCK, SetUp
 from paths import ROOT
 from record import with_ratios
 from rig import GIB, GPU, Rig
+from whole_prompt import write_files
 
 from comfyui_dyno.nodes.host import cards, facts
 from comfyui_dyno.profiling.cli.errors import UserError
@@ -73,7 +74,7 @@ class Parts:
             self.headline.append(SetUp("gguf", "close", checked_out(arguments.release)))
         self._start_tests(wanted)
         if wanted & {"prompt", "qualities", "small-card", "tune"}:
-            self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
+            self.files = ThreadPoolExecutor(1).submit(write_files, self.rig, self.tiny)
         if "prompt" in wanted:
             headline.start_servers(self.rig, self.headline)
 

@@ -42,10 +42,10 @@ class TestRun:
 
     def stop(self) -> None:
         """With its workers and their servers, which would keep their GPU memory."""
+        if self.process.poll() is not None:
+            return
         with suppress(psutil.NoSuchProcess):
-            for process in (
-                psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else ()
-            ):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
                 process.kill()
         self.process.kill()
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from cards import Card
-from model_files import file_name, write_encoder_and_vae, write_models, write_vae
+from model_files import file_name
 from paths import ROOT
 from rig import GIB, GPU, Contender, Rig
 from whole_prompt import new_text, timed_prompt
@@ -108,11 +108,6 @@ class _Runner:
             "replayed_blocks": later[-1]["replayed_blocks"],
             **self.contender.what_ran(),
         }
-
-
-def write_files(rig: Rig, tiny: bool) -> None:
-    write_models(rig.models, rig.architecture, ["gguf", "bf16"])
-    write_vae(rig.models, "flux") if tiny else write_encoder_and_vae(rig.models)
 
 
 def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:

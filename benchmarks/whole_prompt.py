@@ -119,10 +119,14 @@ def _empty_caches(rig: Rig, name: str) -> None:
         rig.environment[variable] = str(rig.folder / "caches" / name / variable)
 
 
-def prompt(rig: Rig, gib: int, tiny: bool) -> None:
-    """`gib` is the size of the card, or 0 for all of it."""
+def write_files(rig: Rig, tiny: bool) -> None:
     write_models(rig.models, rig.architecture, ["gguf", "bf16"])
     write_vae(rig.models, "flux") if tiny else write_encoder_and_vae(rig.models)
+
+
+def prompt(rig: Rig, gib: int, tiny: bool) -> None:
+    """`gib` is the size of the card, or 0 for all of it."""
+    write_files(rig, tiny)
     for name in CHAINS:
         _empty_caches(rig, name)
         rig.say(name, **_prompts(rig, name, gib, tiny))
