@@ -30,13 +30,13 @@ from rig import GIB, GPU, Rig
 from whole_prompt import write_files
 
 from comfyui_dyno.nodes.host import cards, facts
-from comfyui_dyno.profiling.cli.errors import UserError
+from comfyui_dyno.workflows.errors import UserError
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
 FILES = ("bf16", "gguf")
 TUNING_SECONDS = 150
 _WORKER_BYTES = 3 * GIB  # of the card
-_DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.profiling.cli.main import main; sys.exit(main())"
+_DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.command.main import main; sys.exit(main())"
 
 
 def machine() -> dict[str, Any]:
@@ -49,7 +49,7 @@ def checked_out(commit: str) -> Path:
     """Kept in .dev, so that a machine without the history can be given it."""
     if not (folder := ROOT / ".dev" / f"release-{commit}").is_dir():
         archive = subprocess.run(
-            ["git", "archive", commit, "__init__.py", "nodes", "profiling", "web"], cwd=ROOT, capture_output=True
+            ["git", "archive", commit, "--", ".", ":!tests", ":!docs"], cwd=ROOT, capture_output=True
         )
         if archive.returncode:
             raise UserError(f"git does not have {commit}. Run `git fetch --unshallow`, or name another --release.")

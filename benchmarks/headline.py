@@ -17,9 +17,9 @@ from paths import ROOT
 from rig import GIB, GPU, Contender, Rig
 from whole_prompt import new_text, timed_prompt
 
-from comfyui_dyno.profiling.cli.client import Client, new_session
-from comfyui_dyno.profiling.cli.editor_graph import BYPASSED, to_prompt
-from comfyui_dyno.profiling.cli.errors import UserError
+from comfyui_dyno.command.client import Client, new_session
+from comfyui_dyno.workflows.editor_graph import BYPASSED, to_prompt
+from comfyui_dyno.workflows.errors import UserError
 
 EXAMPLE = ROOT / "example_workflows" / "Z-Image GGUF with levers.json"
 WARM_UPS = 2

@@ -25,10 +25,11 @@ import torch
 from architectures import Architecture
 from model_files import file_name
 
-from comfyui_dyno.profiling.cli.client import Client, failure, new_session
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.cli.local_server import LocalServer
+from comfyui_dyno.command.client import Client, new_session
+from comfyui_dyno.command.local_server import LocalServer
 from comfyui_dyno.profiling.summary_stats import steady
+from comfyui_dyno.workflows.answers import failure
+from comfyui_dyno.workflows.errors import UserError
 from support.server import complaints
 
 GIB = 2**30

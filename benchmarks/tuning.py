@@ -23,9 +23,9 @@ from PIL import Image
 import host  # isort: skip
 
 host.import_pack()
-from comfyui_dyno.profiling.cli import main as command  # noqa: E402
-from comfyui_dyno.profiling.cli.client import Client, new_session  # noqa: E402
-from comfyui_dyno.profiling.cli.local_server import LocalServer, device_flags  # noqa: E402
+from comfyui_dyno.command import main as command  # noqa: E402
+from comfyui_dyno.command.client import Client, new_session  # noqa: E402
+from comfyui_dyno.command.local_server import LocalServer, device_flags  # noqa: E402
 
 STEPS, FLOOR, UNSEEN = 30, 35, range(1000, 1032)
 

@@ -27,11 +27,11 @@ import host
 
 host.import_pack()
 
-from comfyui_dyno.profiling.cli.editor_graph import to_prompt  # noqa: E402
-from comfyui_dyno.profiling.cli.editor_widgets import fits  # noqa: E402
-from comfyui_dyno.profiling.cli.errors import UserError  # noqa: E402
-from comfyui_dyno.profiling.cli.local_server import LocalServer  # noqa: E402
-from comfyui_dyno.profiling.cli.node_inputs import declared_inputs  # noqa: E402
+from comfyui_dyno.command.local_server import LocalServer  # noqa: E402
+from comfyui_dyno.workflows.editor_graph import to_prompt  # noqa: E402
+from comfyui_dyno.workflows.editor_widgets import fits  # noqa: E402
+from comfyui_dyno.workflows.errors import UserError  # noqa: E402
+from comfyui_dyno.workflows.node_inputs import declared_inputs  # noqa: E402
 
 TEMPLATES = Path(comfyui_workflow_templates_json.__file__).with_name("templates")
 CHROMIUM_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # the page reaches its server alone

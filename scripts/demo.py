@@ -7,7 +7,7 @@ from bootstrap import PYTHON, ROOT, set_up
 
 if __name__ == "__main__":
     set_up(for_tests=False)
-    command = [str(PYTHON), "-m", "comfyui_dyno.profiling.cli.main", "demo"]
+    command = [str(PYTHON), "-m", "comfyui_dyno.command.main", "demo"]
     try:
         sys.exit(subprocess.call([*command, "--folder", str(ROOT / ".dev" / "demo"), *sys.argv[1:]]))
     except KeyboardInterrupt:

@@ -70,8 +70,8 @@ def check(arguments: argparse.Namespace) -> int:
     host.enter(["--cpu"])
     import gpu_parts
 
-    from comfyui_dyno.profiling.cli.errors import UserError
     from comfyui_dyno.profiling.report import write_atomically
+    from comfyui_dyno.workflows.errors import UserError
 
     started, found, problems = time.monotonic(), record.read(arguments.record), list[str]()
     setting = gpu_parts.machine() | {"sources": record.hash_of_sources(), "date": date.today().isoformat()}

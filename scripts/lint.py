@@ -13,7 +13,7 @@ def _type_check() -> int:
     # mypy names a package after its folder, and this one's name is the user's choice.
     with tempfile.TemporaryDirectory() as scratch:
         package = Path(scratch, "comfyui_dyno")
-        for folder in ("nodes", "profiling"):
+        for folder in ("profiling", "workflows", "tuning", "command", "nodes"):
             shutil.copytree(ROOT / folder, package / folder)
         shutil.copy(ROOT / "__init__.py", package)
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]

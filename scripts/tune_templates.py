@@ -23,30 +23,30 @@ import templates
 from check_templates import TEMPLATES
 from stand_in_switch import SWITCH
 
-from comfyui_dyno.profiling.cli.answers import failure
-from comfyui_dyno.profiling.cli.client import Client, new_session
-from comfyui_dyno.profiling.cli.editor_graph import to_prompt
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.cli.local_server import LocalServer
-from comfyui_dyno.profiling.cli.workflow import Workflow, as_prompt
-from comfyui_dyno.profiling.tuning import search
-from comfyui_dyno.profiling.tuning.checkpoint import Checkpoint
-from comfyui_dyno.profiling.tuning.levers import Choice
-from comfyui_dyno.profiling.tuning.limits import Limits
-from comfyui_dyno.profiling.tuning.speed_up import sped_up
-from comfyui_dyno.profiling.tuning.tuner import Tuner
-from comfyui_dyno.profiling.tuning.writing import with_edits
+from comfyui_dyno.command.client import Client, new_session
+from comfyui_dyno.command.local_server import LocalServer
+from comfyui_dyno.tuning import search
+from comfyui_dyno.tuning.checkpoint import Checkpoint
+from comfyui_dyno.tuning.levers import Choice
+from comfyui_dyno.tuning.limits import Limits
+from comfyui_dyno.tuning.tuner import Tuner
+from comfyui_dyno.workflows.answers import failure
+from comfyui_dyno.workflows.editor_graph import to_prompt
+from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.graph import Prompt
+from comfyui_dyno.workflows.speed_up import sped_up
+from comfyui_dyno.workflows.writing import with_edits
 
 TARGET = 0.95
 CANNOT_LOAD = "this ComfyUI cannot load it"
 PASSED, NOT_LOADED = "wired and tuned", f"wired; {CANNOT_LOAD}"
 
 
-def read(name: str) -> Workflow:
+def read(name: str) -> Prompt:
     return json.loads((TEMPLATES / f"{name}.json").read_bytes())
 
 
-def wired(workflow: Workflow, node_types: dict[str, Any]) -> Workflow:
+def wired(workflow: Prompt, node_types: dict[str, Any]) -> Prompt:
     """Judged by the stock nodes' names, and not by the types that the wiring goes by."""
     result = sped_up(workflow, node_types)
     prompt = to_prompt(result, node_types, strict=False)
@@ -58,12 +58,12 @@ def wired(workflow: Workflow, node_types: dict[str, Any]) -> Workflow:
     return result
 
 
-async def _run(client: Client, workflow: Workflow, node_types: dict[str, Any]) -> None:
+async def _run(client: Client, workflow: Prompt, node_types: dict[str, Any]) -> None:
     if problem := failure(await client.run(as_prompt(workflow, node_types, client.url))):
         raise UserError(problem)
 
 
-async def _is_refused(client: Client, prompt: Workflow) -> bool:
+async def _is_refused(client: Client, prompt: Prompt) -> bool:
     """As it is: some templates hold values that this ComfyUI's nodes do not have."""
     try:
         await client.run(prompt)
@@ -72,7 +72,7 @@ async def _is_refused(client: Client, prompt: Workflow) -> bool:
     return False
 
 
-async def tune(client: Client, workflow: Workflow, node_types: dict[str, Any]) -> dict[str, Any]:
+async def tune(client: Client, workflow: Prompt, node_types: dict[str, Any]) -> dict[str, Any]:
     prompt = as_prompt(workflow, node_types, client.url)
     tuner = Tuner(workflow, prompt, node_types, Limits(min_psnr=0), without=("compile", "products"))
     if unwritable := [reason for reason in tuner.left_out if "cannot be" in reason]:

@@ -12,7 +12,7 @@ import pytest
 from comfyui_dyno.profiling.environment import VERSION
 from support.server import Server, demo_prompt
 
-SHIPPED = ("__init__.py", "nodes/", "profiling/", "web/", "example_workflows/")
+SHIPPED = ("__init__.py", "nodes/", "profiling/", "workflows/", "tuning/", "command/", "web/", "example_workflows/")
 
 
 def run(*command, **options):

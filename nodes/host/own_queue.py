@@ -11,8 +11,8 @@ from typing import Any
 import execution
 from aiohttp import web
 
-from ...profiling.cli.answers import rejection
-from ...profiling.cli.errors import UserError
+from ...workflows.answers import rejection
+from ...workflows.errors import UserError
 
 _POLL_SECONDS = 0.05
 

@@ -4,7 +4,7 @@ import pytest
 import tune_templates
 from playwright.sync_api import expect
 
-from comfyui_dyno.profiling.cli.html import tuning_page
+from comfyui_dyno.command.html import tuning_page
 from support.browser import assert_readable, example
 
 pytestmark = pytest.mark.browser

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
-from comfyui_dyno.profiling.cli import html, sweep_table, text
+from comfyui_dyno.command import html, sweep_table, text
 from comfyui_dyno.profiling.difference import judge, judge_steps
 from comfyui_dyno.profiling.report import new_report
 from comfyui_dyno.profiling.summary_stats import step_statistics

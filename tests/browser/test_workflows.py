@@ -11,8 +11,9 @@ import pytest
 from check_templates import export, what_runs
 from playwright.sync_api import expect
 
-from comfyui_dyno.profiling.cli.editor_graph import to_prompt
-from comfyui_dyno.profiling.cli.workflow import read_workflow, with_profilers
+from comfyui_dyno.workflows.editor_graph import to_prompt
+from comfyui_dyno.workflows.files import read_workflow
+from comfyui_dyno.workflows.profiled import with_profilers
 from support.browser import EXAMPLES, example
 from support.command import dyno, saved
 from support.profiles import strict

@@ -1,8 +1,8 @@
 import pytest
 
-from comfyui_dyno.profiling.cli.address import parse_address
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.cli.main import main
+from comfyui_dyno.command.address import parse_address
+from comfyui_dyno.command.main import main
+from comfyui_dyno.workflows.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from comfyui_dyno.profiling.cli.compare import compare
-from comfyui_dyno.profiling.cli.main import main
+from comfyui_dyno.command.compare import compare
+from comfyui_dyno.command.main import main
 from support.command import dyno, in_process, saved
 
 GIB = 2**30

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from comfyui_dyno.profiling.cli import likeness
+from comfyui_dyno.command import likeness
 
 
 def true_psnr(a, b):

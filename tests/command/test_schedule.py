@@ -1,6 +1,6 @@
 from collections import deque
 
-from comfyui_dyno.profiling.cli.schedule import Schedule, Server, Variant
+from comfyui_dyno.command.schedule import Schedule, Server, Variant
 
 
 def test_a_server_takes_a_variant_of_its_own_and_then_helps_one_of_its_own_kind():

@@ -3,7 +3,7 @@ import json
 
 import host
 
-from comfyui_dyno.profiling.cli import sweep_table, text
+from comfyui_dyno.command import sweep_table, text
 
 
 def places(value, path=()):

@@ -4,9 +4,10 @@ import random
 import pytest
 from PIL import Image, PngImagePlugin
 
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.cli.settings import parse_setting, sweep
-from comfyui_dyno.profiling.cli.workflow import marked, read_workflow, with_profilers
+from comfyui_dyno.command.settings import parse_setting, sweep
+from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.files import read_workflow
+from comfyui_dyno.workflows.profiled import marked, with_profilers
 from support.server import demo_prompt, node
 
 PROMPT = demo_prompt(label="café 猫")

@@ -11,12 +11,12 @@ import pytest
 import torch
 from architectures import TINY
 
+from comfyui_dyno.command import text
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional, speedup
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling import environment
-from comfyui_dyno.profiling.cli import text
 from comfyui_dyno.profiling.findings import diagnose
 from comfyui_dyno.profiling.kernel_capture import ceilings
 from comfyui_dyno.profiling.report import new_report

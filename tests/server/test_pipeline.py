@@ -10,7 +10,7 @@ import threading
 import host
 import pytest
 
-from comfyui_dyno.profiling.cli import client, connection
+from comfyui_dyno.command import client, connection
 from support.command import finish, in_process, saved, start
 from support.profiles import strict
 from support.proxy import Proxy

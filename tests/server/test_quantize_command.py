@@ -9,9 +9,10 @@ import gguf
 import pytest
 from architectures import TINY
 
+from comfyui_dyno.command import quantise
 from comfyui_dyno.nodes.making import plan
-from comfyui_dyno.profiling.cli import quantise, rewiring
-from comfyui_dyno.profiling.cli.errors import UserError
+from comfyui_dyno.workflows import rewiring
+from comfyui_dyno.workflows.errors import UserError
 from support import encoders
 from support.command import finish, in_process, saved, start
 from support.server import demo_prompt, node, with_model

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import tune_templates
 
-from comfyui_dyno.profiling.cli.client import Client, new_session
-from comfyui_dyno.profiling.cli.editor_graph import to_prompt
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.tuning.levers import LEVERS, ORIGINAL, Setting
-from comfyui_dyno.profiling.tuning.limits import Limits
-from comfyui_dyno.profiling.tuning.tuner import Tuner
-from comfyui_dyno.profiling.tuning.writing import with_edits
+from comfyui_dyno.command.client import Client, new_session
+from comfyui_dyno.tuning.levers import LEVERS, ORIGINAL, Setting
+from comfyui_dyno.tuning.limits import Limits
+from comfyui_dyno.tuning.tuner import Tuner
+from comfyui_dyno.workflows.editor_graph import to_prompt
+from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.writing import with_edits
 from support.command import finish, in_process, saved, start
 from support.proxy import Proxy
 from support.server import demo_prompt, node, unsampled_prompt, with_more_samplers

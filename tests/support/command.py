@@ -6,14 +6,12 @@ import sys
 
 import host
 
-from comfyui_dyno.profiling.cli.main import main
+from comfyui_dyno.command.main import main
 
 _START = f"import sys; sys.path[0] = {str(host.ROOT / 'scripts')!r}; import host; host.import_pack(); "
 # A shell's background jobs, and so their children, ignore Ctrl-C.
 _START += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-_START += (
-    "from comfyui_dyno.profiling.cli.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
-)
+_START += "from comfyui_dyno.command.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
 
 
 def start(*arguments):

@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from comfyui_dyno.profiling.cli.errors import UserError
-from comfyui_dyno.profiling.tuning import outcome
-from comfyui_dyno.profiling.tuning.bench import Request
-from comfyui_dyno.profiling.tuning.levers import ORIGINAL, Choice, Setting
-from comfyui_dyno.profiling.tuning.limits import IDENTICAL_DB, Limits, Run
-from comfyui_dyno.profiling.tuning.search import MOST_UNSEEN, Search
+from comfyui_dyno.tuning import outcome
+from comfyui_dyno.tuning.bench import Request
+from comfyui_dyno.tuning.levers import ORIGINAL, Choice, Setting
+from comfyui_dyno.tuning.limits import IDENTICAL_DB, Limits, Run
+from comfyui_dyno.tuning.search import MOST_UNSEEN, Search
+from comfyui_dyno.workflows.errors import UserError
 
 # Each choice's share of the time, and its mean PSNR. Seeds spread by 3 dB about that.
 WORLD = {

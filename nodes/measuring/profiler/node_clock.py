@@ -22,7 +22,7 @@ from ....profiling.memory import Peak
 from ....profiling.prompt_marker import MARKER
 from ....profiling.recorder import timestamp
 from ....profiling.timers import synchronise
-from ....profiling.tuning.trial_prompt import TRIAL
+from ....workflows.trial import TRIAL
 from .prompt_report import save_unsampled
 
 PROFILER = "DynoProfiler"

@@ -8,12 +8,11 @@ import time
 import uuid
 from typing import Any
 
-from ....profiling.cli.address import without_secrets
-from ....profiling.cli.errors import UserError, unforeseen
-from ....profiling.cli.workflow import Workflow
-from ....profiling.tuning import outcome
-from ....profiling.tuning.checkpoint import Checkpoint
-from ....profiling.tuning.tuner import Tuner
+from ....tuning import outcome
+from ....tuning.checkpoint import Checkpoint
+from ....tuning.tuner import Tuner
+from ....workflows.errors import UserError, unforeseen, without_secrets
+from ....workflows.graph import Prompt
 from ...host.own_queue import run_prompt
 from . import references
 
@@ -22,7 +21,7 @@ class _OwnQueue:
     def __init__(self, instance: Any) -> None:
         self.instance = instance
 
-    async def run(self, workflow: Workflow) -> dict[str, Any]:
+    async def run(self, workflow: Prompt) -> dict[str, Any]:
         return await run_prompt(self.instance, workflow)
 
     async def forget_prompt(self, prompt_id: str) -> None:

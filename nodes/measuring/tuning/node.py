@@ -5,8 +5,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ....profiling.tuning.limits import IDENTICAL_DB
-from ....profiling.tuning.trial_prompt import MOST_OUTPUTS, NO_REFERENCE, TRIAL
+from ....tuning.limits import IDENTICAL_DB
+from ....workflows.trial import MOST_OUTPUTS, NO_REFERENCE, TRIAL
 from ..profiler.node_clock import NodeClock
 from . import references
 from .previews import previews_of

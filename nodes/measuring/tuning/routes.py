@@ -10,11 +10,12 @@ from typing import Any
 
 from aiohttp import web
 
-from ....profiling.cli.errors import UserError, unforeseen
-from ....profiling.cli.workflow import as_prompt, checked_workflow, is_editors
-from ....profiling.tuning.limits import Limits
-from ....profiling.tuning.speed_up import sped_up
-from ....profiling.tuning.tuner import Tuner
+from ....tuning.limits import Limits
+from ....tuning.tuner import Tuner
+from ....workflows.errors import UserError, unforeseen
+from ....workflows.files import checked_workflow, is_editors
+from ....workflows.speed_up import sped_up
+from ....workflows.workflow import Workflow
 from ...host.own_queue import node_types
 from . import references
 from .job import Job
@@ -60,7 +61,7 @@ class _Routes:
         body, types = await _body(request, "workflow", "prompt", "limits"), await node_types(self.instance, request)
         limits, workflow = _limits(body.get("limits", {})), checked_workflow(body.get("workflow"), "This workflow")
         exported = body.get("prompt", workflow) if is_editors(workflow) else workflow
-        prompt = as_prompt(checked_workflow(exported, "This workflow"), types, request.host)
+        prompt = Workflow(checked_workflow(exported, "This workflow"), types).graph.prompt
         tuner = await asyncio.to_thread(Tuner, workflow, prompt, types, limits)
         if self.job and not self.job.task.done():
             raise UserError("Another tuning is running on this server. Wait for it, or cancel its prompt in the queue.")

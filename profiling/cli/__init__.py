@@ -1,1 +1,0 @@
-"""The `dyno` command. It starts without importing torch."""

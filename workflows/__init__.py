@@ -1,0 +1,1 @@
+"""A workflow as data: reading, editing and writing it, Speed Up's edit, and the trial."""
