@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from typing import Any
 
+from .private_names import compile_seconds, dynamo_record
+
 MOST_REASONS = 20
-
-
-def _dynamo() -> Any:
-    return sys.modules.get("torch._dynamo.utils")  # if it was never imported, nothing has been compiled
 
 
 def _first_line(text: object) -> str:
@@ -19,11 +16,11 @@ def _first_line(text: object) -> str:
 
 def compile_ms() -> float:
     """All the time that this process has spent compiling."""
-    return 1e3 * sum(getattr(_dynamo(), "compilation_time_metrics", {}).get("_compile.compile_inner", ()))
+    return 1e3 * sum(compile_seconds())
 
 
 def _counts() -> tuple[int, Counter[str], Counter[str], Counter[str]]:
-    counters, failures = getattr(_dynamo(), "counters", {}), getattr(_dynamo(), "guard_failures", {})
+    counters, failures = dynamo_record("counters"), dynamo_record("guard_failures")
     reasons = Counter(
         f"{code.co_name}: {_first_line(getattr(fail, 'reason', fail))}"
         for code, fails in failures.items()

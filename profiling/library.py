@@ -21,6 +21,7 @@ import torch
 from . import environment
 from .findings import diagnose
 from .kernel_capture.capture import Capture, annotating, annotating_layers
+from .private_names import execution_device, is_compiled
 from .recorder import Recorder
 from .report import Report, Run, new_report, to_json, write_atomically
 from .summary_stats import step_statistics
@@ -72,8 +73,8 @@ class _Session:
             raise ValueError("This pipeline has no scheduler with a transformer or a unet, so it has no steps to time.")
         self.network = next(iter(self.networks.values()))
         self.called: list[set[str]] = [set()]  # the networks of each step
-        self.device = torch.device(getattr(pipeline, "_execution_device", self.network.device))
-        self.compiled = any(hasattr(network, "_orig_mod") for network in self.networks.values())
+        self.device = torch.device(execution_device(pipeline) or self.network.device)
+        self.compiled = any(is_compiled(network) for network in self.networks.values())
         self.recorder = Recorder(label, self.device, Capture(self.device, self._labels) if kernels else None)
         self.total: int | None = None
         self.done = self.batch = 0

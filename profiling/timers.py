@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .private_names import keep_gpu_busy
+
 
 def synchronise(device: torch.device) -> None:
     if device.type != "cpu" and (backend := getattr(torch, device.type, None)) and hasattr(backend, "synchronize"):
@@ -54,8 +56,8 @@ def time_calls(call: Callable[[], object], device: torch.device, calls: int = 12
     call()
     watch = Stopwatch(device)
     synchronise(device)
-    if device_only and device.type == "cuda" and hasattr(torch.cuda, "_sleep"):
-        torch.cuda._sleep(calls * _CYCLES_TO_QUEUE_A_CALL)
+    if device_only and device.type == "cuda":
+        keep_gpu_busy(calls * _CYCLES_TO_QUEUE_A_CALL)
     marks = [watch.mark()]
     for _ in range(calls):
         call()

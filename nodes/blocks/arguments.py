@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..host.torch_internals import tree_leaves, tree_map
 from ..host.wrappers import uncompiled
 from .quirks import quirks_of
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
+from ..host.torch_modules import own_children
 from ..host.wrappers import uncompiled
 
 
@@ -23,7 +24,7 @@ class Block:
     @property
     def module(self) -> Module:
         """What is in its place now. Other packs swap blocks for the length of a model call."""
-        module = self.container._modules[self.key]
+        module = own_children(self.container)[self.key]
         assert module is not None
         return module
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
-from torch.utils._pytree import TreeSpec, tree_flatten
 
+from ..host.torch_internals import TreeSpec, tree_flatten
 from ..host.wrappers import uncompiled
 from .arguments import Arguments, by_name
 from .discovery import Block, by_stack, size_of_stack

@@ -7,6 +7,7 @@ survive `clone(disable_dynamic=True)`.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -20,8 +21,9 @@ from ..host.overlap import overlap_steps
 from ..host.wrappers import set_callback, set_wrapper
 from ..kernels import rope
 from ..kernels.backends import REFERENCE
+from ..kernels.selfcheck import Verdict
 from . import routines, workspace
-from .dispatch import Plan, make_plan
+from .dispatch import MatmulPlan, make_plan
 from .layer import PackedLinear
 from .lora import Adapter
 from .storage import packed
@@ -32,6 +34,8 @@ KEY = "dyno.loader"
 COMPUTE_OPTION = "dyno_compute"
 PRODUCT_OPTION = "dyno_product"
 
+Place = tuple[torch.device, torch.dtype, str, str]  # with the compute mode and the product
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,30 +45,41 @@ class Options:
 
 
 @dataclass
+class Shortcuts:
+    """What one run has learnt of the shortcuts that it was offered."""
+
+    refused_routines: set[str] = field(default_factory=set)
+    rotary: dict[Hashable, Verdict] = field(default_factory=dict)
+
+
+@dataclass
 class Engine:
     source: str
     options: Options
     findings: list[Finding]
     layers: dict[str, PackedLinear]
-    plans: dict[tuple[torch.device, torch.dtype, str, str], Plan] = field(default_factory=dict)
+    plans: dict[Place, MatmulPlan] = field(default_factory=dict)
     compute: str = "auto"
     uses_triton: bool = False
     bound: object = None  # what the layers were last configured for
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
-    def _place(self, patcher: Any) -> tuple[torch.device, torch.dtype, str, str]:
+    def _place(self, patcher: Any) -> Place:
         compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
         product = patcher.model_options.get(PRODUCT_OPTION, self.options.product)
         return patcher.load_device, _compute_dtype(patcher), compute, product
 
-    def plan_for(self, patcher: Any) -> Plan:
+    def plan_for(self, patcher: Any) -> MatmulPlan:
         """What this clone would run. The layers are left as they are."""
-        place = self._place(patcher)
+        return self._plan_at(self._place(patcher))
+
+    def _plan_at(self, place: Place) -> MatmulPlan:
         if place not in self.plans or not all(verdict.lasting for verdict in self.plans[place].verdicts):
             self.plans[place] = make_plan(self.layers, *place)
         return self.plans[place]
 
-    def bind(self, patcher: Any, hooks: Any = None) -> Plan:
-        place, plan = self._place(patcher), self.plan_for(patcher)
+    def bind(self, patcher: Any, hooks: Any = None) -> MatmulPlan:
+        plan = self._plan_at(place := self._place(patcher))
         self.compute = place[2]
         self.uses_triton = any(path.backend is not REFERENCE for path in plan.paths.values())
         wanted = (place, patcher.patches_uuid, None if hooks is None else object())
@@ -137,9 +152,10 @@ def _on_run(patcher: Any) -> None:
 
 
 def _on_cleanup(patcher: Any) -> None:
-    rotary = {verdict.refusal for verdict in rope.in_this_run.values() if verdict.refusal}
-    rope.in_this_run.clear()
-    refusals = {"Repeating a layer's launches": routines.refusals, "Dyno's rotary embedding": rotary}
+    engine = engine_of(patcher)
+    shortcuts, engine.shortcuts = engine.shortcuts, Shortcuts()
+    rotary = {verdict.refusal for verdict in shortcuts.rotary.values() if verdict.refusal}
+    refusals = {"Repeating a layer's launches": shortcuts.refused_routines, "Dyno's rotary embedding": rotary}
     if evidence := " ".join(f"{what} was tried, and {min(why)}." for what, why in refusals.items() if why):
         remedy = "None is needed: the plain code ran, and the picture is the same."
         journal_of(patcher.model).findings.append(
@@ -148,7 +164,9 @@ def _on_cleanup(patcher: Any) -> None:
 
 
 def _model_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    with workspace.reused(), rope.offered() if executor.class_obj.dyno_engine.uses_triton else nullcontext():
+    engine = executor.class_obj.dyno_engine
+    rotary = rope.offered(engine.shortcuts.rotary) if engine.uses_triton else nullcontext()
+    with workspace.reused(), routines.noting_refusals(engine.shortcuts.refused_routines), rotary:
         return executor(*args, **kwargs)
 
 

@@ -31,7 +31,7 @@ Tried = tuple[Verdict, Matmul]
 
 
 @dataclass
-class Plan:
+class MatmulPlan:
     paths: dict[str, Matmul] = field(default_factory=dict)
     verdicts: list[Verdict] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -78,7 +78,7 @@ class _Planner:
     def __init__(self, layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype) -> None:
         self.layers, self.device, self.dtype = layers, device, dtype
         self.weights = {name: packed(layer.weight) for name, layer in layers.items()}
-        self.plan = Plan(dict.fromkeys(layers, Matmul()))
+        self.plan = MatmulPlan(dict.fromkeys(layers, Matmul()))
 
     def _by_kind(self, names: list[str]) -> list[list[str]]:
         groups: dict[Hashable, list[str]] = {}
@@ -230,9 +230,9 @@ class _Planner:
 
 def make_plan(
     layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str
-) -> Plan:
+) -> MatmulPlan:
     if not layers:
-        return Plan()
+        return MatmulPlan()
     planner = _Planner(layers, device, dtype)
     planner.choose_kernels()
     if compute != "exact":

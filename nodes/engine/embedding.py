@@ -9,6 +9,7 @@ import torch
 from comfy.text_encoders.llama import BaseQwen3
 from torch import Tensor
 
+from ..host.torch_modules import LoadsItself
 from ..kernels import dequantise
 from .layer import Operations, PackedLinear
 from .storage import is_packed, packed
@@ -41,16 +42,17 @@ class PackedEmbedding(PackedLinear):
         return super().forward(x)
 
 
-class Embedding(comfy.ops.manual_cast.Embedding):
+class Embedding(LoadsItself, comfy.ops.manual_cast.Embedding):
     """Becomes a `PackedEmbedding` if it is given a packed table."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def load_own(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> bool:
         weight: Any = state_dict.get(f"{prefix}weight")
         if not is_packed(weight):
-            return super()._load_from_state_dict(state_dict, prefix, *rest)
+            return False
         self.in_features, self.out_features = self.embedding_dim, weight.shape[0]  # converters drop spare rows
         self.weight_comfy_model_dtype, self.__class__ = self.weight.dtype, PackedEmbedding
-        return self.adopt(weight)
+        self.adopt(weight)
+        return True
 
 
 class EncoderOperations(Operations):

@@ -8,11 +8,11 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
 from ..formats import native
 from ..formats.encoding import FORMATS, can_encode, encode, encoded_bytes
+from ..host.quantised_tensors import codes_of
 from ..kernels import dequantise
 from ..kernels.packed_weight import PackedWeight
 from .layer import PackedLinear
@@ -25,7 +25,7 @@ MAX_ROUNDING = 0.5
 
 def code_bytes(weight: Tensor) -> int:
     """How finely it is stored. Scales that lie apart from the codes are left out."""
-    return (weight._qdata if isinstance(weight, QuantizedTensor) else weight).nbytes
+    return codes_of(weight).nbytes
 
 
 def _finest(weight: Tensor, patches: Sequence[Patch]) -> int:

@@ -17,6 +17,8 @@ from torch.nn import Parameter
 from ...profiling.stages import kind_of_layer, stage
 from ..host.casting import RMSNorm, uncast_dense_weights, uncast_weights
 from ..host.custom_ops import NAMESPACE, library, opaque_operator
+from ..host.quantised_tensors import codes_of
+from ..host.torch_modules import LoadsItself, MovesItself, SavesItself
 from ..kernels import dequantise, quantise
 from ..kernels.backends import REFERENCE
 from . import matmul
@@ -32,7 +34,7 @@ _handles = itertools.count()
 _OPERANDS = "_dyno_operands"  # kept on a weight, so that they leave the device with it
 
 
-class Linear(comfy.ops.manual_cast.Linear):
+class Linear(LoadsItself, comfy.ops.manual_cast.Linear):
     """Holds no weight until one is loaded, and becomes a `PackedLinear` if that one is packed."""
 
     weight: Any  # None, a tensor or a QuantizedTensor
@@ -46,9 +48,7 @@ class Linear(comfy.ops.manual_cast.Linear):
         self.register_parameter("weight", None)
         self.bias = Parameter(torch.zeros(out_features, device=device, dtype=dtype), False) if bias else None
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
-    ) -> None:
+    def load_own(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> bool:
         if self.bias is not None and f"{prefix}bias" in state_dict:
             self.bias = Parameter(state_dict[f"{prefix}bias"].to(self.bias.dtype, copy=True), False)
         weight = state_dict.get(f"{prefix}weight")
@@ -61,6 +61,7 @@ class Linear(comfy.ops.manual_cast.Linear):
         else:
             copy = not metadata.get("assign_to_params_buffers")  # as the stock layer does
             self.weight = Parameter(weight.to(self.weight_comfy_model_dtype, copy=copy), False)
+        return True
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.weight is None:
@@ -79,7 +80,7 @@ class Operations(comfy.ops.manual_cast):
     RMSNorm = RMSNorm
 
 
-class PackedLinear(Linear):
+class PackedLinear(SavesItself, MovesItself, Linear):
     """The host merges a LoRA into a weight by several routes. This layer declines them all, and takes
     the patches from the engine instead, as an `Adapter`."""
 
@@ -134,7 +135,7 @@ class PackedLinear(Linear):
     def working_tensors(self) -> list[Tensor]:
         """Every tensor that a call reads, other than its input."""
         factors = self.adapter.held_factors if self.adapter else None
-        tensors = (self.weight._qdata, self.weight_extras, self.bias, self.scale, *(factors or ()))
+        tensors = (codes_of(self.weight), self.weight_extras, self.bias, self.scale, *(factors or ()))
         return [tensor for tensor in tensors if tensor is not None]
 
     def _forget_operands(self) -> None:
@@ -231,7 +232,7 @@ class PackedLinear(Linear):
             return multiply()
         form = form_of(params.plan), path.precision, lora and lora[0].shape, dtype, x.device
         # The bias is first, for `_repeat`.
-        operands = Operands(form, [bias, weight._qdata, params.scale, scale, *(lora or ())])  # type: ignore[attr-defined]
+        operands = Operands(form, [bias, codes_of(weight), params.scale, scale, *(lora or ())])
         self._keep_operands(weight, operands)
         return operands.run(multiply, x)
 
@@ -251,20 +252,19 @@ class PackedLinear(Linear):
             self.weight = Parameter(self.weight.to(weight.device), False)
         return None
 
-    def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedLinear:
-        # Module._apply swaps `.data`, which a tensor subclass ignores.
+    def move_own(self, move: Callable[[Tensor], Tensor]) -> None:
+        # torch would swap `.data`, which a tensor subclass ignores.
         for name, parameter in list(self.named_parameters(recurse=False)):
             if (moved := move(parameter)) is not parameter:
                 stale = moved.is_inference() and not torch.is_inference_mode_enabled()
                 setattr(self, name, Parameter(moved.clone() if stale else moved, False))
-        return self
 
     @property
     def weight_extras(self) -> Tensor:
         """Scales and factors. They are listed in the state dict so that the host counts their size."""
         return self.weight.params.scale
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def save_own(self, destination: dict[str, Any], prefix: str) -> None:
         destination[f"{prefix}weight"] = self.weight
         destination[f"{prefix}weight_extras"] = self.weight_extras
         if self.bias is not None:

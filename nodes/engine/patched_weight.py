@@ -14,6 +14,7 @@ from comfy_kitchen.tensor import QuantizedTensor, register_layout_class
 from torch import Tensor
 
 from ..host.custom_ops import NAMESPACE
+from ..host.quantised_tensors import codes_of, has_layout
 from .layer import PackedLinear
 from .lora import Adapter
 from .storage import PackedLayout
@@ -36,11 +37,11 @@ register_layout_class(_LAYOUT, _PatchedLayout)
 
 
 def is_one(tensor: object) -> bool:
-    return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == _LAYOUT
+    return has_layout(tensor, _LAYOUT)
 
 
 def show_patches(layer: PackedLinear, tensors: dict[str, Any], prefix: str, _: Any) -> None:
     """A hook for the end of the layer's `state_dict()`."""
     if layer.adapter and layer.adapter.patches:
         params = _PatchedLayout.Params(**vars(layer.weight.params), adapter=layer.adapter)
-        tensors[f"{prefix}weight"] = QuantizedTensor(layer.weight._qdata, _LAYOUT, params)
+        tensors[f"{prefix}weight"] = QuantizedTensor(codes_of(layer.weight), _LAYOUT, params)

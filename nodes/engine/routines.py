@@ -6,16 +6,27 @@ of the call's inputs or in scratch, so they serve that layer in every block, whe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...profiling.stages import is_watched
+from ..host.torch_internals import (
+    COPY,
+    SCALED_MM,
+    TorchDispatchMode,
+    current_device,
+    current_stream,
+    is_capturing,
+    is_in_place,
+    quick_cuda_allocator,
+)
 from ..kernels import launcher
 from ..kernels.launcher import ByAddress, Launch
 from ..kernels.selfcheck import Trial, self_check
@@ -27,7 +38,7 @@ _COMPARED = 1 << 16  # bytes, spread over the output, so that the check needs no
 
 _aten = torch.ops.aten
 _ALLOCATING = {_aten.empty, _aten.empty_like, _aten.new_empty}
-_REPEATABLE = {_aten.linear, _aten.mm, _aten.addmm, _aten._scaled_mm, _aten.cat, _aten.to, _aten._to_copy}
+_REPEATABLE = {_aten.linear, _aten.mm, _aten.addmm, _aten.cat, _aten.to, SCALED_MM, COPY}
 
 Slots = list[Any]  # the inputs, then scratch, then each tensor that a step has made
 Step = Callable[[Slots, list[Any], int], Tensor | None]  # is given the slots, their addresses and the stream
@@ -80,7 +91,7 @@ class _Notes(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if self._launching or not self.repeatable:
             return result
-        if function._schema.is_mutable or not isinstance(result, Tensor):
+        if is_in_place(function) or not isinstance(result, Tensor):
             self.repeatable = False
         elif not any(_holds(base, result) for base in self.known):  # a view needs no note
             self.repeatable = function.overloadpacket in _ALLOCATING | _REPEATABLE and result.is_contiguous()
@@ -123,8 +134,8 @@ def _resolved(value: Any, slots: Slots) -> Any:
 
 def _allocation(like: Tensor) -> Step:
     shape, stride, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
-    if device.type == "cuda" and (quickly := getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)):
-        return lambda *_: quickly(shape, stride, dtype)  # as Inductor's code allocates
+    if device.type == "cuda" and (quickly := quick_cuda_allocator()):
+        return lambda *_: quickly(shape, stride, dtype)
     return lambda *_: torch.empty_strided(shape, stride, dtype=dtype, device=device)
 
 
@@ -186,7 +197,24 @@ class _Routine:
 
 _forms: dict[Hashable, int] = {}
 _routines: dict[Hashable, _Routine | None] = {}
-refusals: set[str] = set()  # why routines failed their check
+_problems: dict[Hashable, str] = {}  # of those that failed their check
+_refusals: ContextVar[set[str] | None] = ContextVar("refusals", default=None)
+
+
+@contextmanager
+def noting_refusals(refusals: set[str]) -> Iterator[None]:
+    """Adds why a routine that a call would have taken failed its check, whenever that was."""
+    token = _refusals.set(refusals)
+    try:
+        yield
+    finally:
+        _refusals.reset(token)
+
+
+def _without_routine(key: Hashable, call: Callable[[], Tensor]) -> Tensor:
+    if key in _problems and (refusals := _refusals.get()) is not None:
+        refusals.add(_problems[key])
+    return call()
 
 
 def _sample(out: Tensor) -> Tensor:
@@ -213,6 +241,7 @@ def _learn(key: Hashable, call: Callable[[], Tensor], x: Tensor, operands: Slots
     """A routine is kept only if it gives the very bytes that the call gave."""
     if len(_routines) >= MOST_ROUTINES:
         _routines.clear()
+        _problems.clear()
     routine, expected = _noted(call, [x, *operands])
     if routine is None:
         _routines[key] = None
@@ -226,15 +255,16 @@ def _learn(key: Hashable, call: Callable[[], Tensor], x: Tensor, operands: Slots
     verdict = self_check("routine", trial, 0.0, x.device)
     if verdict.lasting:
         _routines[key] = None if verdict.problem else routine
-        refusals.update(filter(None, [verdict.problem]))
-    return call() if verdict.problem else results[0]
+        if verdict.problem:
+            _problems[key] = verdict.problem
+    return _without_routine(key, call) if verdict.problem else results[0]
 
 
 def _stream(device: int) -> int | None:
     """None where a routine cannot run. A CUDA graph has to own its scratch."""
-    if device < 0 or device != torch._C._cuda_getDevice() or torch.is_autocast_enabled():
+    if device < 0 or device != current_device() or torch.is_autocast_enabled():
         return None
-    return None if torch._C._cuda_isCurrentStreamCapturing() else torch._C._cuda_getCurrentRawStream(device)
+    return None if is_capturing() else current_stream(device)
 
 
 class Operands:
@@ -266,5 +296,5 @@ class Operands:
         if routine := _routines.get(key):
             return routine(x, self.tensors, stream)
         if key in _routines:
-            return call()
+            return _without_routine(key, call)
         return _learn(key, call, x, self.tensors, stream)

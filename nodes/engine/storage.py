@@ -16,6 +16,7 @@ from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
 from ..host.custom_ops import NAMESPACE
+from ..host.quantised_tensors import codes_of, has_layout
 from ..kernels import dequantise
 from ..kernels.packed_weight import PackedWeight
 
@@ -65,7 +66,7 @@ class PackedLayout(QuantizedLayout):
 
     @classmethod
     def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, ...]:
-        return qtensor._qdata, qtensor.params.scale
+        return codes_of(qtensor), qtensor.params.scale
 
     @classmethod
     def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
@@ -98,17 +99,17 @@ def store(weight: PackedWeight, dtype: torch.dtype = torch.bfloat16) -> Quantize
 
 def form_of(plan: PackedWeight) -> int:
     """One number for all weights that are laid out alike. It is quicker to compare than they are."""
-    if (form := plan.__dict__.get("_form")) is None:
-        form = plan.__dict__["_form"] = _forms.setdefault(plan, len(_forms))
+    if (form := plan.__dict__.get("_dyno_form")) is None:
+        form = plan.__dict__["_dyno_form"] = _forms.setdefault(plan, len(_forms))
     return form
 
 
 def is_packed(tensor: object) -> bool:
-    return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == NAMESPACE
+    return has_layout(tensor, NAMESPACE)
 
 
 def packed(tensor: QuantizedTensor) -> PackedWeight:
     """Views of the tensor's parts. They are kept on the tensor, and so go when it leaves the device."""
     if (views := tensor.__dict__.get("_dyno_views")) is None:
-        views = tensor.__dict__["_dyno_views"] = _view((tensor._qdata, tensor.params.scale), tensor.params.plan)
+        views = tensor.__dict__["_dyno_views"] = _view((codes_of(tensor), tensor.params.scale), tensor.params.plan)
     return views

@@ -9,15 +9,17 @@ import torch
 
 HOPPER = 9
 ADA = 8, 9
-SINCE = {"fp8": ((8, 9), "RTX 40"), "int8": ((7, 5), "RTX 20")}  # the first with tensor cores for it
+SINCE = {"fp8": (ADA, "RTX 40"), "int8": ((7, 5), "RTX 20")}  # the first with tensor cores for it
 
 # Triton has used no tensor cores below Ampere since 3.3.
 _WORTH_TRYING = (
     ((10, 0), ("fp8", "int8")),  # Blackwell
     ((9, 0), ("fp8",)),  # Hopper
-    ((8, 9), ("fp8", "int8")),  # Ada
+    (ADA, ("fp8", "int8")),
     ((8, 0), ("int8",)),  # Ampere
 )
+_OVERRIDE = re.fullmatch(r"sm(\d+)(\d)", os.environ.get("TRITON_OVERRIDE_ARCH", ""))
+_WRITTEN_FOR = (int(_OVERRIDE[1]), int(_OVERRIDE[2])) if _OVERRIDE else None
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -27,9 +29,7 @@ def capability(device: torch.device) -> tuple[int, int]:
     generation's paths too, which is how an RTX card's are tested on Hopper."""
     if device.type != "cuda" or torch.version.hip:
         return 0, 0
-    if other := re.fullmatch(r"sm(\d+)(\d)", os.environ.get("TRITON_OVERRIDE_ARCH", "")):
-        return int(other[1]), int(other[2])
-    return torch.cuda.get_device_capability(device)
+    return _WRITTEN_FOR or torch.cuda.get_device_capability(device)
 
 
 def eight_bit_products(device: torch.device, with_fp8: bool = True) -> tuple[str, ...]:

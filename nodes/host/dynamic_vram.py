@@ -26,6 +26,15 @@ def paged_size(module: Module) -> int | None:
     return None if allocation is None else allocation[2]
 
 
+def span_of(module: Module) -> Span:
+    return vars(module)["_v"][1:]
+
+
+def unpaged(module: Module) -> dict[str, Any]:
+    """Has the host take this module for one that the pager does not hold. Gives the attributes that undo it."""
+    return {"_v": vars(module).pop("_v")} if "_v" in vars(module) else {}
+
+
 def host_has_paged_in(modules: Iterable[Module]) -> bool:
     """Whether the host has written one of these modules' pages since `mark_as_overwritten`."""
     return any("_v_weight" in vars(module) for module in modules)

@@ -8,6 +8,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 
 OVERRIDE = "optimized_attention_override"  # the key of the host's attention hook in `transformer_options`
+INSIDE_OVERRIDE = "_inside_attn_wrapper"  # an argument by which the host keeps that hook from calling itself
 
 
 def uncompiled(module: Any) -> Any:
@@ -31,6 +32,11 @@ def wrap_model_calls(
     wrappers = extra_args["model_options"]["transformer_options"].setdefault("wrappers", {})
     others = wrappers.get(WrappersMP.APPLY_MODEL, {})
     wrappers[WrappersMP.APPLY_MODEL] = {key: [wrapper], **others} if outermost else {**others, key: [wrapper]}
+
+
+def sampler_name(sampler: Any) -> str:
+    """As on the KSampler, but that `ddim` is `euler`. Empty for another pack's kind of sampler."""
+    return getattr(getattr(sampler, "sampler_function", None), "__name__", "").removeprefix("sample_")
 
 
 def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..host.torch_internals import current_device, current_stream
+
 _MOST_REMEMBERED = 4096
 # What `_by_address` passes to a compiled kernel, as Triton names it from 3.7 on.
 _ARGUMENTS = [
@@ -61,9 +63,9 @@ class Launch(NamedTuple):
         for tensor in tensors:
             addresses.append(address := None if tensor is None else tensor.data_ptr())
             key.append(None if tensor is None else (tensor.dtype, tensor.get_device(), address % 16))  # type: ignore[operator]
-        if (compiled := _variants.get(variant := tuple(key))) and device == torch._C._cuda_getDevice():
+        if (compiled := _variants.get(variant := tuple(key))) and device == current_device():
             again = _by_address(compiled, grid, values)
-            again(torch._C._cuda_getCurrentRawStream(device), addresses)
+            again(current_stream(device), addresses)
             return again
         with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
             compiled = kernel[grid](*tensors, *values, num_warps=warps, num_stages=stages)

@@ -5,8 +5,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch import Tensor
 from ..host.custom_ops import NAMESPACE
 from .selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, kernel_trial, random_source, self_check
 
-in_this_run: dict[Hashable, Verdict] = {}  # so that a check that ran out of memory is not tried in every block
+# Those of the run that it is offered to, so that a check that ran out of memory is not tried in every block.
+_verdicts: ContextVar[dict[Hashable, Verdict]] = ContextVar("verdicts")
 
 
 @functools.cache
@@ -68,9 +70,9 @@ def _rms_rope(
     usable = is_usual(q, freqs_cis) and (k.shape, k.dtype) == (q.shape, q.dtype)
     usable = usable and all(w.shape == q.shape[3:] and w.is_contiguous() and w.device == q.device for w in weights)
     if usable:
-        case = q.device, q.dtype, q.shape[3]
-        in_this_run[case] = in_this_run.get(case) or check_norm_rope(*case, True)
-        usable = not (in_this_run[case].problem or in_this_run[case].slower)
+        case, verdicts = (q.device, q.dtype, q.shape[3]), _verdicts.get({})
+        verdicts[case] = verdicts.get(case) or check_norm_rope(*case, True)
+        usable = not (verdicts[case].problem or verdicts[case].slower)
     turn = norm_rope if usable else norm_rope_reference
     return turn(q, freqs_cis, weights[0], epsilon), turn(k, freqs_cis, weights[1], epsilon)
 
@@ -84,5 +86,11 @@ def _registered() -> bool:
     return True
 
 
-def offered() -> AbstractContextManager[Any]:
-    return comfy_kitchen.use_backend(NAMESPACE) if _registered() else nullcontext()
+@contextmanager
+def offered(verdicts: dict[Hashable, Verdict]) -> Iterator[None]:
+    token = _verdicts.set(verdicts)
+    try:
+        with comfy_kitchen.use_backend(NAMESPACE) if _registered() else nullcontext():
+            yield
+    finally:
+        _verdicts.reset(token)

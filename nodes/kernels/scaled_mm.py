@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..host import torch_internals
+
 
 def low_rank_mm(x: Tensor, down: Tensor) -> Tensor:
     return torch.nn.functional.linear(x, down)
@@ -37,5 +39,5 @@ def torch_scaled_mm(
     dtype: torch.dtype,
 ) -> Tensor:
     """The same for FP8, by PyTorch's own kernel."""
-    out = torch._scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
+    out = torch_internals.scaled_mm(x, w.T, x_scale[:, None], w_scale[None], bias, out_dtype=dtype, use_fast_accum=True)
     return out if low_rank is None else out.addmm_(low_rank[0], low_rank[1].T)

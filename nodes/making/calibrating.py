@@ -17,12 +17,12 @@ import comfy.utils
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ...profiling.report import safe_name
 from ..host import outputs
 from ..host.facts import STOCK_COMPILE
 from ..host.malloc_graph import sample_without_comfy_compiler
+from ..host.torch_internals import tree_map
 from ..host.wrappers import set_wrapper, wrap_model_calls
 from ..kernels.rounding import block_width
 from . import calibration

@@ -30,6 +30,8 @@ from ..formats.encoding import can_encode, encode
 from ..formats.marked_layer import MarkedLayer
 from ..host import cards, other_packs
 from ..host.changed_in_place import CannotBeCarried
+from ..host.dynamic_vram import unpaged
+from ..host.torch_modules import own_parameters, set_own_parameters
 from ..kernels.packed_weight import PackedWeight
 from ..kernels.selfcheck import TOKENS, Trial, random_source, self_check
 from ..loading.model_loader import WIDENED
@@ -68,13 +70,13 @@ def _as_it_is(source: Source, name: str) -> PackedWeight:
 def _on_the_card(source: Source, name: str, dtype: torch.dtype) -> Any:
     """The stock layer as it runs when nothing is paged or patched, without its bias."""
     twin = copy.copy(source.layers[name])
-    vars(twin).pop("_v", None)
-    twin._parameters = twin._parameters | {"weight": source.unpatched(name), "bias": None}
-    for key, tensor in twin._parameters.items():
+    unpaged(twin)
+    set_own_parameters(twin, own_parameters(twin) | {"weight": source.unpatched(name), "bias": None})
+    for key, tensor in own_parameters(twin).items():
         if tensor is not None:
             # Under dynamic VRAM a dense weight keeps its file's type until it is paged in.
             is_dense = key == "weight" and _stored_format(source, name) is None
-            twin._parameters[key] = Parameter(tensor.to(source.device, dtype if is_dense else None), False)
+            own_parameters(twin)[key] = Parameter(tensor.to(source.device, dtype if is_dense else None), False)
     vars(twin).pop("forward", None)  # a bypass-mode LoRA's
     vars(twin).update(weight_function=[], bias_function=[], comfy_cast_weights=True)
     return twin

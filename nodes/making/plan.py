@@ -52,7 +52,7 @@ class Request(NamedTuple):
 
 
 @dataclass
-class Plan:
+class FilePlan:
     format: str
     kinds: dict[str, str] = field(default_factory=dict)  # by weight, of those that do not stay as they are
     layout: Layout | None = None  # for SVDQuant, with the rank
@@ -78,14 +78,14 @@ def worth_packing(source: Source) -> list[str]:
     return [name for name, shape in shapes.items() if min(shape) >= NARROWEST and not any(n % 16 for n in shape)]
 
 
-def half_of(source: Source, plan: Plan) -> torch.dtype:
+def half_of(source: Source, plan: FilePlan) -> torch.dtype:
     """A 16-bit type that the network's weights fit, and that the file's readers take."""
     if plan.is_nunchakus:
         return nunchaku_layout.DTYPE
     return torch.float16 if source.patcher.model.get_dtype_inference() == torch.float16 else torch.bfloat16
 
 
-def dense_dtype(source: Source, plan: Plan, name: str) -> torch.dtype:
+def dense_dtype(source: Source, plan: FilePlan, name: str) -> torch.dtype:
     """Of a tensor that the plan does not pack."""
     dtype = source.dtype(name)
     is_halved = plan.is_nunchakus or (plan.kinds.get(name) == DENSE and dtype.itemsize > 2)
@@ -100,7 +100,7 @@ def _can_be_kept(source: Source, format: str, name: str) -> bool:
     return weight.format in _MIXES.get(format, ()) and native.can_write(weight)
 
 
-def _tensor_bytes(source: Source, plan: Plan, name: str) -> int:
+def _tensor_bytes(source: Source, plan: FilePlan, name: str) -> int:
     """With its share of the header, and its padding."""
     kind, is_gguf = plan.kinds.get(name, DENSE), plan.format == "gguf"
     shape, entry = source.shapes[name], len(name) + (64 if is_gguf else 112)
@@ -113,10 +113,10 @@ def _tensor_bytes(source: Source, plan: Plan, name: str) -> int:
 
 
 def _option(source: Source, format: str, name: str, kind: str) -> Option:
-    return Option(kind, _tensor_bytes(source, Plan(format, {name: kind}), name))
+    return Option(kind, _tensor_bytes(source, FilePlan(format, {name: kind}), name))
 
 
-def file_bytes(source: Source, plan: Plan) -> int:
+def file_bytes(source: Source, plan: FilePlan) -> int:
     """No less than the saved file will have."""
     outside = sum(len(name) + 128 + 4 * tensor.numel() for name, tensor in source.beside().items())
     total = _HEADER_BYTES + outside + 2 * sum(map(len, source.metadata().values()))
@@ -138,12 +138,12 @@ def _not_in_nvfp4(source: Source) -> set[str]:
     return outer | detection.measured_by_width(source.shapes, source.layers.keys() - outer)
 
 
-def _by_name(source: Source, request: Request) -> Plan:
+def _by_name(source: Source, request: Request) -> FilePlan:
     names, format = worth_packing(source), request.format
     if format == "svdquant":
         whole_tiles = [name for name in names if not any(size % svdquant.TILE for size in source.shapes[name])]
         layout = nunchaku_layout.layout_for(source.patcher.model.model_config, source.shapes, whole_tiles)
-        return Plan(format, dict.fromkeys(layout.weights, "svdquant"), layout)
+        return FilePlan(format, dict.fromkeys(layout.weights, "svdquant"), layout)
     kinds = {name: _gguf_type(request, name) if format == "gguf" else format for name in names}
     if format == "nvfp4":
         kinds |= dict.fromkeys(_not_in_nvfp4(source) & kinds.keys(), "int8")
@@ -154,7 +154,7 @@ def _by_name(source: Source, request: Request) -> Plan:
         asked = encoding.encoded_bytes(source.shapes[name], kinds[name]) if name in kinds else math.inf
         if export.code_bytes(source.unpatched(name)) <= asked:  # more bits would bring back nothing that it has lost
             kinds[name] = KEPT
-    return Plan(format, kinds)
+    return FilePlan(format, kinds)
 
 
 def _options(source: Source, format: str) -> dict[str, list[Option]]:
@@ -179,7 +179,7 @@ def _budget(source: Source, request: Request) -> int:
     return min(request.size, source.total_bytes())
 
 
-def smallest(source: Source, request: Request) -> Plan:
+def smallest(source: Source, request: Request) -> FilePlan:
     """The plan for a request without a size, and the smallest for one with. It reads no weight, and refuses a size
     that cannot be reached."""
     if request.size is None or request.format == "svdquant":
@@ -187,7 +187,7 @@ def smallest(source: Source, request: Request) -> Plan:
         if request.size is not None:
             plan.rank, plan.kinds = 16, dict.fromkeys(source.layers, DENSE) | plan.kinds
     else:
-        plan = Plan(request.format, {name: its[0].kind for name, its in _options(source, request.format).items()})
+        plan = FilePlan(request.format, {name: its[0].kind for name, its in _options(source, request.format).items()})
     if set(plan.kinds.values()) <= {DENSE}:
         raise ValueError("This model has no large linear layers in repeated blocks to quantise. Use it as it is.")
     if request.size is not None and (least := file_bytes(source, plan)) > request.size:
@@ -248,7 +248,7 @@ def allot(options: dict[str, list[Option]], spare: int) -> dict[str, str]:
 
 def make_plan(
     source: Source, request: Request, calibration: Calibration | None, after_layer: Callable[[], None]
-) -> Plan:
+) -> FilePlan:
     plan = smallest(source, request)
     if request.size is None:
         return plan
@@ -261,4 +261,4 @@ def make_plan(
     for name, its in options.items():
         options[name] = costed(source, name, its, calibration, sensitivities.get(name))
         after_layer()
-    return Plan(request.format, allot(options, spare))
+    return FilePlan(request.format, allot(options, spare))

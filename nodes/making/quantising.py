@@ -23,11 +23,12 @@ from ..engine.storage import packed, store
 from ..formats import svdquant
 from ..formats.encoding import encode
 from ..host import cards
+from ..host.quantised_tensors import codes_of
 from ..kernels import dequantise
 from ..kernels.packed_weight import PackedWeight, join
 from . import plan as planning
 from .calibration import Calibration
-from .plan import DENSE, KEPT, Plan, Request
+from .plan import DENSE, KEPT, FilePlan, Request
 from .rebuilding import built, carried_over, changes_in_place
 from .source import Source, finite
 
@@ -39,7 +40,9 @@ class Made(NamedTuple):
     error: float  # of all their weights
 
 
-def _layers(source: Source, plan: Plan, calibration: Calibration | None) -> Iterator[tuple[str, PackedWeight, Tensor]]:
+def _layers(
+    source: Source, plan: FilePlan, calibration: Calibration | None
+) -> Iterator[tuple[str, PackedWeight, Tensor]]:
     """Each with the matrix that it was made from."""
     for name, kind in plan.kinds.items():
         if kind == KEPT and (kept := source.packed(name)):
@@ -55,7 +58,7 @@ def _finite(source: Source, name: str) -> Tensor:
 
 
 def _svdquant_layers(
-    source: Source, plan: Plan, calibration: Calibration | None
+    source: Source, plan: FilePlan, calibration: Calibration | None
 ) -> Iterator[tuple[str, PackedWeight, Tensor]]:
     """They are encoded as Nunchaku groups them, and then cut or joined to be ComfyUI's."""
     assert plan.layout is not None
@@ -95,7 +98,7 @@ def quantise(patcher: Any, request: Request, options: Options, calibration: Cali
     for name, weight, matrix in (_svdquant_layers if plan.layout else _layers)(source, plan, calibration):
         tensors[name] = stored = store(weight)
         error, size = (float(t.square().sum()) for t in (dequantise.dense(weight.to(source.device)) - matrix, matrix))
-        bits = 8 * (stored._qdata.nbytes + stored.params.scale.nbytes) / matrix.numel()
+        bits = 8 * (codes_of(stored).nbytes + stored.params.scale.nbytes) / matrix.numel()
         layers.append(
             {
                 "name": name.removesuffix(".weight"),

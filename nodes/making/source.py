@@ -18,6 +18,8 @@ from ..formats.containers.sniff import open_checkpoint
 from ..formats.errors import BadFile
 from ..host import detection, prediction
 from ..host.changed_in_place import is_linear, without_object_patches
+from ..host.quantised_tensors import codes_of
+from ..host.torch_modules import is_saved, own_buffers, own_parameters, own_state
 from ..kernels.packed_weight import PackedWeight
 from ..loading.origin import origin_of
 
@@ -32,10 +34,10 @@ def is_merge(patch: tuple[Any, ...]) -> bool:
 
 def _settings_of(module: Module) -> dict[str, Tensor]:
     """What it saves that is neither a parameter nor a buffer, as newer hosts do a layer's choice of attention."""
-    saved: dict[str, Tensor] = {}
-    if not hasattr(module, "comfy_cast_weights"):  # a quantised layer's are parts of its weight
-        module._save_to_state_dict(saved, "", True)
-    return {name: t for name, t in saved.items() if name not in module._parameters and name not in module._buffers}
+    saved = {} if hasattr(module, "comfy_cast_weights") else own_state(module)  # a quantised layer's are its weight's
+    return {
+        name: t for name, t in saved.items() if name not in own_parameters(module) and name not in own_buffers(module)
+    }
 
 
 class Source:
@@ -53,14 +55,14 @@ class Source:
         self.layers: dict[str, Any] = {}  # the linear ones, by their weight's name
         self.settings: dict[str, Tensor] = {}
         for path, module in modules.items():
-            own = {name: t for name, t in (module._parameters | module._buffers).items() if t is not None}
+            own = {name: t for name, t in (own_parameters(module) | own_buffers(module)).items() if t is not None}
             if any(hasattr(tensor, "tensor_type") for tensor in own.values()):
                 raise ValueError(
                     "This model comes from another pack's GGUF loader. Open its file with Dyno Load Model."
                 )
             quantised = isinstance(own.get("weight"), QuantizedTensor)
             for name in own:
-                if name not in module._non_persistent_buffers_set and (not quantised or name in ("weight", "bias")):
+                if is_saved(module, name) and (not quantised or name in ("weight", "bias")):
                     self._places[f"{path}.{name}".lstrip(".")] = module, name
             if is_linear(module) and "weight" in own:
                 self.layers[f"{path}.weight"] = module
@@ -134,7 +136,7 @@ class Source:
         digest = hashlib.sha256()
         for name in self.shapes:
             tensor = self.in_float32(name) if name in self.merged else self.unpatched(name)
-            values = (tensor._qdata if isinstance(tensor, QuantizedTensor) else tensor).detach().reshape(-1)
+            values = codes_of(tensor).detach().reshape(-1)
             digest.update(values[len(values) // 2 :][:_SAMPLED_VALUES].cpu().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 

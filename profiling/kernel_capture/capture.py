@@ -14,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from .. import stages
+from ..private_names import has_profiler
 from ..report import write_atomically
 from ..timers import synchronise
 from . import ceilings, kernel_table, trace
@@ -61,7 +62,7 @@ class Capture:
         self.problem: str | None = "The run ended before its last step, which is the one that is captured."
 
     def start(self) -> None:
-        if Capture.running or torch.autograd.profiler._is_profiler_enabled:
+        if Capture.running or has_profiler():
             self.problem = "Another profiler was capturing. Turn kernels on in one Profiler only."
             return
         on_gpu = self.device.type == "cuda"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..private_names import fp8_product, int8_product
 from ..timers import time_calls
 
 SDPA_KERNELS = {
@@ -37,8 +38,8 @@ def matmul_ceiling(device: torch.device, precision: str) -> float | None:
             torch.ones((), device=device),
         )
         product = {
-            "fp8": lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
-            "int8": lambda: torch._int_mm(a, b),
+            "fp8": lambda: fp8_product(a, b, one),
+            "int8": lambda: int8_product(a, b),
         }.get(precision, lambda: a @ b)
         return 4 * size**3 / time_calls(product, device) / 1e9
     except (RuntimeError, TypeError):  # no such product here, or no memory to try it in

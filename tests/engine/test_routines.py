@@ -30,7 +30,7 @@ HALF = torch.bfloat16 if GPU else torch.float16
 def no_routines_yet(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(routines, "_routines", {})
-    monkeypatch.setattr(routines, "refusals", set())
+    monkeypatch.setattr(routines, "_problems", {})
     if not GPU:
         monkeypatch.setattr(routines, "_stream", lambda device: 0)
 
@@ -189,22 +189,31 @@ def test_a_call_that_notes_cannot_describe_is_made_each_time(deed):
     for value in (1.0, -1.0):
         x = torch.full((4, 4), value, device=DEVICE)
         assert by_routine(lambda x=x: made.append(work(x)) or made[-1], x) is made[-1]
-    assert len(made) == 2 and not routines.refusals
+    assert len(made) == 2 and not routines._problems
 
 
-def test_a_launch_that_the_notes_missed_is_noticed_and_reported(tmp_path):
+def test_a_launch_that_the_notes_missed_is_reported_by_the_runs_that_meet_it(tmp_path):
     def unseen(x):
         out = torch.empty_like(x)
         with torch.utils._python_dispatch._disable_current_modes():
             return out.copy_(x)
 
-    for x in torch.randn(3, 64, 64, device=DEVICE):
-        assert torch.equal(by_routine(partial(unseen, x), x), x)
+    def refusals_of(model):
+        journal = model.model.dyno_journal = Journal()
+        FLUX2.sample(model, steps=1)
+        return [finding.evidence for finding in journal.findings if finding.id == "shortcut_refused"]
+
+    def with_that_launch(call, *args, **kwargs):
+        for x in torch.randn(3, 64, 64, device=DEVICE):
+            assert torch.equal(by_routine(partial(unseen, x), x), x)
+        return call(*args, **kwargs)
+
     model = load(write(tmp_path, "gguf")[0])
-    journal = model.model.dyno_journal = Journal()
-    FLUX2.sample(model, steps=1)
-    (finding,) = (finding for finding in journal.findings if finding.id == "shortcut_refused")
-    assert "its result was off by" in finding.evidence
+    (spoilt := model.clone()).add_wrapper("diffusion_model", with_that_launch)
+    for _ in range(2):  # the second run meets the verdict of the first
+        (evidence,) = refusals_of(spoilt)
+        assert "its result was off by" in evidence
+        assert refusals_of(model) == []
 
 
 def test_a_routine_keeps_no_tensor(tmp_path, monkeypatch):

@@ -45,7 +45,6 @@ def launches(monkeypatch):
     seen, kernel, times = [], rope._kernels().norm_rope, itertools.cycle([1.0, 2.0])
     monkeypatch.setattr(rope._kernels(), "norm_rope", lambda *args: seen.append(None) or kernel(*args))
     monkeypatch.setattr(selfcheck, "verdicts", {})
-    monkeypatch.setattr(rope, "in_this_run", {})
     monkeypatch.setattr(rope, "TOKENS", 4)
     monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: next(times))
     return seen
@@ -81,7 +80,7 @@ def test_a_wrong_kernel_is_not_used_and_the_report_says_so(z_image, launches, mo
 def test_as_a_back_end_it_gives_what_comfy_kitchens_own_gives(launches, width, scales):
     q, k = torch.randn(1, 5, 2, 3, width, device=DEVICE).unbind(2)
     inputs = q, k, torch.randn(1, 5, 1, width // 2, 2, 2, device=DEVICE), *torch.randn(scales, width, device=DEVICE)
-    with rope.offered():
+    with rope.offered({}):
         found = comfy_kitchen.rms_rope(*inputs)
     assert max(map(relative_error, found, comfy_kitchen.rms_rope(*inputs))) < 1e-5
     assert len(launches) == (3 if width == 64 else 0)

@@ -288,13 +288,13 @@ def test_without_a_kernel_it_steps_aside_and_says_so(monkeypatch):
 
 
 @pytest.mark.parametrize("extra", [{"mask": torch.zeros(7, 7)}, {"low_precision_attention": False}, {}])
-def test_a_masked_or_a_delicate_call_is_exact(monkeypatch, extra):
-    monkeypatch.setattr(override, "budget", budget := started("8bit", force=True))
-    budget.start_call(7)
+def test_a_masked_or_a_delicate_call_is_exact(extra):
+    (budget := started("8bit", force=True)).start_call(7)
     options = lever(DynoAttention, dense_model("flux"), backend="8bit").model_options["transformer_options"]
     q, k, v = torch.randn(3, 1, 7, 128, device=get_torch_device())
     extra = {name: value.to(q.device) if name == "mask" else value for name, value in extra.items()}
-    found = attention_basic(q, k, v, 2, transformer_options=options, **extra)
+    with override.Sampling(budget=budget).current():
+        found = attention_basic(q, k, v, 2, transformer_options=options, **extra)
     assert (relative_error(found, attention_basic(q, k, v, 2)) < 1e-5) == bool(extra)
 
 

@@ -52,10 +52,7 @@ def pack(name, path):
 
 
 def record_surface():
-    nodes = {
-        name: {"module": node.__module__, "execute": released.parameters(node.execute)} | released.describe_node(node)
-        for name, node in released.node_classes().items()
-    }
+    nodes = {name: released.describe_node(node) for name, node in released.node_classes().items()}
     commands = {command: released.usage(command) for command in ("run", "compare", "demo")}
     library = released.parameters(released.library_profile())
     write("surface.json", {"nodes": nodes, "commands": commands, "profile": library})

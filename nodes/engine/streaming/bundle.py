@@ -13,6 +13,8 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from ...host.dynamic_vram import unpaged
+from ...host.torch_modules import mark_as_parameter, own_parameters
 from ...host.transfers import Pinned
 from ..storage import is_packed
 
@@ -26,12 +28,12 @@ def _is_host_patch(function: Any) -> bool:
 def awaits_merging(module: Module, name: str) -> bool:
     """Whether the host would merge a LoRA into this parameter on its way to the card. Packed layers keep theirs."""
     functions = getattr(module, f"{name}_lowvram_function", None), *getattr(module, f"{name}_function", ())
-    return not is_packed(module._parameters.get(name)) and any(map(_is_host_patch, functions))
+    return not is_packed(own_parameters(module).get(name)) and any(map(_is_host_patch, functions))
 
 
 def is_offloaded(module: Module, device: torch.device) -> bool:
     """By a patcher without dynamic VRAM. Another pack's kind of tensor is left to that pack."""
-    found = {name: tensor for name in PARAMETERS if (tensor := module._parameters.get(name)) is not None}
+    found = {name: tensor for name in PARAMETERS if (tensor := own_parameters(module).get(name)) is not None}
     if not getattr(module, "comfy_cast_weights", False) or not all(type(t) in _MOVABLE for t in found.values()):
         return False
     return any(tensor.device != device or awaits_merging(module, name) for name, tensor in found.items())
@@ -56,7 +58,7 @@ class Place(NamedTuple):
 
 def _as_parameter(tensor: Tensor) -> Tensor:
     if isinstance(tensor, QuantizedTensor):  # `Parameter` would copy its scales out of the place
-        vars(tensor)["_is_param"] = True
+        mark_as_parameter(tensor)
         return tensor
     return Parameter(tensor, False)
 
@@ -68,7 +70,7 @@ class Bundle:
             _Entry(module, parameter, f"{path}.{parameter}", source)
             for path, module in modules.items()
             for parameter in PARAMETERS
-            if (source := module._parameters.get(parameter)) is not None
+            if (source := own_parameters(module).get(parameter)) is not None
         ]
         self.geometry = tensors_to_geometries([entry.source for entry in self.entries])  # as the network computes
         self.size: int = vram_aligned_size(self.geometry)
@@ -79,7 +81,7 @@ class Bundle:
 
     @property
     def is_current(self) -> bool:
-        return all(entry.module._parameters.get(entry.name) is entry.source for entry in self.entries)
+        return all(own_parameters(entry.module).get(entry.name) is entry.source for entry in self.entries)
 
     def follow(self, patcher: Any) -> bool:
         """Whether the patcher's LoRAs have outdated every copy of its bytes."""
@@ -107,16 +109,16 @@ class Bundle:
     @contextmanager
     def lent(self, place: Place) -> Iterator[None]:
         """The layers hold that place's parameters for their own, so the host finds nothing to fetch or merge."""
-        set_aside = [(module, "_v", vars(module).pop("_v")) for module in self.modules if "_v" in vars(module)]
+        set_aside = [(module, *entry) for module in self.modules for entry in unpaged(module).items()]
         try:
             for (module, name, *_), merged, parameter in zip(self.entries, self.merged, place.parameters, strict=True):
-                module._parameters[name] = parameter  # type: ignore[assignment]
+                own_parameters(module)[name] = parameter
                 if merged and (own := vars(module).get(key := f"{name}_function")):
                     set_aside.append((module, key, own))
                     vars(module)[key] = [function for function in own if not _is_host_patch(function)]
             yield
         finally:
             for module, name, _, source in self.entries:
-                module._parameters[name] = source  # type: ignore[assignment]
+                own_parameters(module)[name] = source
             for module, key, own in set_aside:
                 vars(module)[key] = own

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...host.other_packs import is_known
+from ...host.torch_modules import own_children, own_parameters
 
 _NAME = re.compile(r"(^|_)(ffn?|mlp|feed_forward)($|_)")
 _LIVE_COPIES = 3  # of the widest activation: a gate, what it gates, and their product
@@ -28,7 +29,7 @@ class FeedForward(NamedTuple):
 def _treats_tokens_alike(module: Module) -> bool:
     """The host's linear layers and what has no weights. A convolution would mix tokens."""
     parts = list(module.modules())
-    plain = all(hasattr(part, "in_features") or not part._parameters for part in parts)
+    plain = all(hasattr(part, "in_features") or not own_parameters(part) for part in parts)
     return plain and all(is_known(type(part)) for part in parts if not hasattr(part, "in_features"))
 
 
@@ -58,7 +59,7 @@ class _Chunked(Module):
 
     def __getattr__(self, name: str) -> Any:
         """A block that reaches for the layers inside gets them, and runs them whole."""
-        whole = self._modules["whole"]
+        whole = own_children(self)["whole"]
         return whole if name == "whole" else getattr(whole, name)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -74,11 +75,11 @@ class _Chunked(Module):
 @contextmanager
 def chunked(found: list[FeedForward], chunks: int) -> Iterator[None]:
     """For the length of one block's call."""
-    wholes = [(ff, whole) for ff in found if chunks > 1 and (whole := ff.parent._modules[ff.name]) is not None]
+    wholes = [(ff, whole) for ff in found if chunks > 1 and (whole := own_children(ff.parent)[ff.name]) is not None]
     try:
         for ff, whole in wholes:
-            ff.parent._modules[ff.name] = _Chunked(whole, chunks)
+            own_children(ff.parent)[ff.name] = _Chunked(whole, chunks)
         yield
     finally:
         for ff, whole in wholes:
-            ff.parent._modules[ff.name] = whole
+            own_children(ff.parent)[ff.name] = whole

@@ -71,7 +71,7 @@ class Placement:
         self.order = list(dict.fromkeys([*known, *(block.name for block in blocks)]))
 
     def _lay_out(self, pager: Pager, blocks: list[Block], paths: dict[Module, str]) -> bool:
-        wanted = id(pager.vbar), [vars(module)["_v"][1:] for module in paths], [block.name for block in blocks]
+        wanted = id(pager.vbar), list(map(dynamic_vram.span_of, paths)), [block.name for block in blocks]
         if wanted == self.laid_out and all(bundle.is_current for bundle in self.every_bundle):
             return True
         modules, self.laid_out = list(paths), None
@@ -81,7 +81,7 @@ class Placement:
             return False  # a newer host keeps more there than we know of
         spans = pager.lay_out([bundle.modules for bundle in self.every_bundle])
         self.homes = {bundle.name: Home(span) for bundle, span in zip(self.every_bundle, spans, strict=True)}
-        self.laid_out = wanted[0], [vars(module)["_v"][1:] for module in modules], wanted[2]
+        self.laid_out = wanted[0], list(map(dynamic_vram.span_of, modules)), wanted[2]
         return True
 
     def update(self, patcher: Any, pager: Pager | None, blocks: list[Block]) -> bool:

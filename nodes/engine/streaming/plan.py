@@ -27,18 +27,18 @@ def priority(always_run: Sequence[bool]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     resident: int  # how many, in order of priority
     slots: int
     slot_bytes: int
 
 
-def streaming_from(resident: int, sizes: Sequence[int], slots: int) -> Plan:
+def streaming_from(resident: int, sizes: Sequence[int], slots: int) -> MemoryPlan:
     streamed = sizes[resident:]
-    return Plan(resident, min(slots, len(streamed)), max(streamed, default=0))
+    return MemoryPlan(resident, min(slots, len(streamed)), max(streamed, default=0))
 
 
-def make_plan(sizes: Sequence[int], budget: int, most_slots: int = SLOTS) -> Plan:
+def make_plan(sizes: Sequence[int], budget: int, most_slots: int = SLOTS) -> MemoryPlan:
     """`sizes` are the blocks', in order of priority. If not even one slot fits the budget, it is still planned."""
     totals = [0, *accumulate(sizes)]
     for slots in range(most_slots, 0, -1):

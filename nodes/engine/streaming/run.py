@@ -10,7 +10,6 @@ from typing import Any
 import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
-from torch.utils._pytree import tree_map
 
 from ...blocks.arguments import options_in, outer_tensors
 from ...blocks.discovery import Block, find_blocks
@@ -22,6 +21,7 @@ from ...host.faults import is_out_of_memory
 from ...host.journal import journal_of
 from ...host.malloc_graph import sample_without_comfy_compiler
 from ...host.preparing import prepare_once
+from ...host.torch_internals import tree_map
 from ...host.transfers import Link
 from ...host.wrappers import options_of, uncompiled, wrap_model_calls
 from . import feed_forward

@@ -14,7 +14,7 @@ from ...host.dynamic_vram import Pager, Span
 from ...host.transfers import Link, Pinned, PinRefused, Ticket
 from .bundle import Bundle, Place
 from .placement import Placement
-from .plan import Plan, streaming_from
+from .plan import MemoryPlan, streaming_from
 from .schedule import Schedule
 
 
@@ -25,7 +25,7 @@ class Streamer:
         self.patcher, self.placement, self.pager, self.link = patcher, placement, pager, link
         self.by_name = {bundle.name: bundle for bundle in placement.bundles}
         self.sizes = [bundle.size for bundle in placement.bundles]
-        self.plan, self.most_slots = Plan(len(self.sizes), 0, 0), 1
+        self.plan, self.most_slots = MemoryPlan(len(self.sizes), 0, 0), 1
         self.schedule = Schedule(placement.order, (), 0)
         self.slots: list[Tensor] = []
         self.slot_span: Span | None = None  # None if they come from the allocator
@@ -103,7 +103,7 @@ class Streamer:
         self.slot_span, self.slot_signature, self.slots_are_pinned = (start, size), signature, True
         return pager.tensor(self.slot_span)
 
-    def _make_slots(self, plan: Plan) -> None:
+    def _make_slots(self, plan: MemoryPlan) -> None:
         self.release()
         self.plan, size, memory = plan, plan.slots * plan.slot_bytes, None
         if self.pager and size:
@@ -149,7 +149,7 @@ class Streamer:
         finally:
             self._unpin_slots()
 
-    def follow(self, plan: Plan, most_slots: int, changed_order: bool = False) -> None:
+    def follow(self, plan: MemoryPlan, most_slots: int, changed_order: bool = False) -> None:
         """Between calls of the network. Resident blocks that are not on the card yet are sent for at once."""
         self.most_slots = plan.slots or most_slots
         if plan != self.plan or changed_order or len(self.slots) != plan.slots:

@@ -53,7 +53,7 @@ class Settings:
         return self.force or self.fixed
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     kernel: Kernel
     ms: float  # 0 for a reference, which is not timed
     sparsity: Sparsity | None = None
@@ -68,7 +68,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Layer:
-    plans: list[Plan] = field(default_factory=list)
+    plans: list[AttentionPlan] = field(default_factory=list)
     next_look: int = 0  # a step
     rounding: dict[str, float] = field(default_factory=dict)  # each kernel's error over every block
     steps: dict[int, Outcome] = field(default_factory=dict)
@@ -84,18 +84,18 @@ class Shape:
 
     order: TokenOrder | None
     exact_ms: float
-    dense: list[Plan] = field(default_factory=list)
-    sparse: list[Plan] = field(default_factory=list)  # at `lossy.TIMED_DENSITY`
+    dense: list[AttentionPlan] = field(default_factory=list)
+    sparse: list[AttentionPlan] = field(default_factory=list)  # at `lossy.TIMED_DENSITY`
     verdicts: list[Verdict] = field(default_factory=list)
     layers: dict[str, Layer] = field(default_factory=dict)
     fruitless: int = 0  # looks in a row
     to_skip: int = 0
 
 
-def _at(plan: Plan, sparsity: Sparsity) -> Plan:
+def _at(plan: AttentionPlan, sparsity: Sparsity) -> AttentionPlan:
     """Its time is overstated, since quantising and choosing do not grow with the density."""
     timed = sparsity._replace(density=lossy.TIMED_DENSITY)
-    return Plan(plan.kernel, plan.ms * max(1.0, sparsity.share / timed.share), sparsity)
+    return AttentionPlan(plan.kernel, plan.ms * max(1.0, sparsity.share / timed.share), sparsity)
 
 
 class Budget:
@@ -118,18 +118,18 @@ class Budget:
         for kernel, is_sparse, verdict in lossy.race(lossy.installed(q), q, k, v, scale, order):
             shape.verdicts.append(verdict)
             if verdict.ms is not None:
-                (shape.sparse if is_sparse else shape.dense).append(Plan(kernel, verdict.ms))
+                (shape.sparse if is_sparse else shape.dense).append(AttentionPlan(kernel, verdict.ms))
         if self.settings.forced and q.device.type == "cpu" and q.shape[3] in WIDTHS and not shape.verdicts:
-            shape.dense = [Plan(kernel, 0.0) for kernel in lossy.references()]
+            shape.dense = [AttentionPlan(kernel, 0.0) for kernel in lossy.references()]
             shape.sparse = shape.dense if order else []
         shape.dense, shape.sparse = (self._paying(shape, plans) for plans in (shape.dense, shape.sparse))
         return shape
 
-    def _paying(self, shape: Shape, plans: list[Plan]) -> list[Plan]:
+    def _paying(self, shape: Shape, plans: list[AttentionPlan]) -> list[AttentionPlan]:
         paying = (plan for plan in plans if self.settings.forced or plan.ms < WORTH_TAKING * shape.exact_ms)
         return sorted(paying, key=lambda plan: plan.ms)
 
-    def _look(self, shape: Shape, layer: Layer, sample: Sample) -> list[Plan]:
+    def _look(self, shape: Shape, layer: Layer, sample: Sample) -> list[AttentionPlan]:
         def rounding(kernel: Kernel) -> float:
             """A kernel that cannot show it is found out by its first result."""
             if kernel.dense and kernel.name not in layer.rounding:
@@ -145,7 +145,7 @@ class Budget:
         if not (shape.order and shape.sparse):
             return dense
         forecast = sample.forecast(shape.order, DENSITIES)
-        plans: list[Plan] = []
+        plans: list[AttentionPlan] = []
         for aim in (AIM, SPARE_AIM):
             fitting = []
             for plan in shape.sparse:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.model_management
@@ -33,20 +35,42 @@ KEY = "dyno.attention"
 CHOICES = ("auto", *BACKENDS, *BOUNDED)
 _NOTICEABLY_SLOWER = 1.1
 
-# Of the run that is sampling now. Compiled code reaches them through an operator, which takes no objects.
-races: dict[Hashable, dict[str, Any]] = {}
-context = Context()
-budget: Budget | None = None
+
+@dataclass
+class Sampling:
+    """What attention knows of one sampling run."""
+
+    races: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    context: Context = field(default_factory=Context)
+    budget: Budget | None = None
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = _sampling.set(self)
+        try:
+            yield
+        finally:
+            _sampling.reset(token)
+
+
+# Compiled code reaches it through an operator, which takes no objects.
+_sampling: ContextVar[Sampling | None] = ContextVar("sampling", default=None)
+
+
+def sampling() -> Sampling:
+    """A call outside a sampler, as by Dyno Replay, is a run by itself."""
+    return _sampling.get() or Sampling()
 
 
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
-    verdicts = race(entrants(choice, lossy), q, k, v, scale, context)
+    verdicts = race(entrants(choice, lossy), q, k, v, scale, sampling().context)
     chosen = next((v.path for v in verdicts if not v.problem and choice in ("auto", EXACT, v.path)), None)
     return {"q": list(q.shape), "k": list(k.shape), "chosen": chosen, "tried": list(map(as_row, verdicts))}
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> Tensor:
-    bounded = choice in BOUNDED
+    run, bounded = sampling(), choice in BOUNDED
+    races, budget = run.races, run.budget
     if bounded:  # what it has to beat, and what runs where it does not. Nothing would bound SageAttention there
         choice, lossy = "auto", False
     if (key := (q.shape, k.shape, q.dtype, q.device, scale, choice, lossy)) not in races:
@@ -56,7 +80,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, l
         return out
     if (chosen := races[key]["chosen"]) is None:
         return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
-    return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, context)
+    return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, run.context)
 
 
 def _tokens_first(q: Tensor) -> Tensor:
@@ -118,7 +142,7 @@ def is_capturable(options: dict[str, Any]) -> bool:
         backends = []
     elif override.backend not in BOUNDED:
         backends = entrants(override.backend, override.lossy)
-    elif budget and budget.active:  # it reads each call's error, and decides
+    elif (budget := sampling().budget) and budget.active:  # it reads each call's error, and decides
         return False
     else:
         backends = entrants("auto", False)
@@ -126,22 +150,23 @@ def is_capturable(options: dict[str, Any]) -> bool:
     return all(b.capturable for b in backends) and not hosts_is_sage and not other_packs.attention_override(options)
 
 
-class _Run:
+class _Run(Sampling):
     def __init__(self, override: _Override, settings: Settings, network: Any) -> None:
+        super().__init__()
         self.override, self.network, self.blocks = override, uncompiled(network), find_blocks(network)
         self.shared_with_another_pack = False
         self.preferred = layers_with_preferred_attention(self.network)
         bounded = override.backend in BOUNDED
         self.is_forced = settings.forced if bounded else override.backend != "auto"
         self.steps_aside = bool(self.preferred) and not self.is_forced
-        self.budget = Budget(settings, context, grid_comes_last(self.network)) if bounded else None
+        self.budget = Budget(settings, self.context, grid_comes_last(self.network)) if bounded else None
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        context.block = block.name
+        self.context.block = block.name
         try:
             return proceed(*args, **kwargs)
         finally:
-            context.block = None
+            self.context.block = None
 
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = options_of(args, kwargs)
@@ -153,10 +178,12 @@ class _Run:
         if other_packs.attention_override(options):  # it may have been set after ours, or for this call alone
             options[OVERRIDE], self.shared_with_another_pack = self.override.over(options[OVERRIDE]), True
         latent = (kwargs.get("latent_shapes") or [args[0].shape])[0]
+        context = self.context
         context.grid = token_grid(getattr(self.network, "patchifier", self.network), latent)  # LTX's has the size
         if self.budget:  # a UNet has no one grid, and most attend at half the latent's size
             self.budget.start_call(math.prod(context.grid) if context.grid else math.prod(latent[2:]) // 4)
-        with around_blocks(self.blocks, Depth.ATTENTION, self._block):
+        # Again, since the host calls a copy on another GPU from another thread.
+        with self.current(), around_blocks(self.blocks, Depth.ATTENTION, self._block):
             return executor(*args, **kwargs)
 
     def _preference(self) -> Finding:
@@ -211,20 +238,17 @@ def add_attention(patcher: Any, settings: Settings, lossy: bool) -> None:
         executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], callback: Any, *rest: Any, **more: Any
     ) -> Any:
         def step_ended(step: int, *others: Any, **named: Any) -> Any:
-            context.step = step + 1
+            run.context.step = step + 1
             return callback(step, *others, **named) if callback else None
 
-        global budget
         run = _Run(override, settings, guider.model_patcher.model.diffusion_model)
-        budget = run.budget
-        races.clear()
-        context.step, context.steps = 0, len(sigmas) - 1
+        run.context.steps = len(sigmas) - 1
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
-            return executor(guider, sigmas, extra_args, step_ended, *rest, **more)
+            with run.current():
+                return executor(guider, sigmas, extra_args, step_ended, *rest, **more)
         finally:
-            budget = None
-            journal, shown = journal_of(guider.model_patcher.model), list(races.values())[:16]
+            journal, shown = journal_of(guider.model_patcher.model), list(run.races.values())[:16]
             chosen = sorted({race["chosen"] or "default" for race in shown})
             journal.settings["attention"] = {"backend": backend, "chosen": chosen, "races": shown}
             journal.settings["attention"] |= budget_report.settings_of(run.budget) if run.budget else {}

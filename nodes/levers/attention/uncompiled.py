@@ -16,11 +16,11 @@ from comfy.ldm.modules import attention as host
 from torch import Tensor
 
 from ...host.custom_ops import opaque_operator
-from ...host.wrappers import OVERRIDE
+from ...host.wrappers import INSIDE_OVERRIDE, OVERRIDE
 
 _CHUNKED = ("attention_sub_quad", "attention_split")
 _CARRIED = {"attn_precision", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa", "low_precision_attention"}
-_FROM_THE_HOST = {"transformer_options", "_inside_attn_wrapper"}
+_FROM_THE_HOST = {"transformer_options", INSIDE_OVERRIDE}
 
 _options: ContextVar[dict[str, Any]] = ContextVar("options")
 

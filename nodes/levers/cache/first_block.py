@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
 
 from ....profiling.finding import Finding
+from ....profiling.private_names import is_compiled
 from ...blocks.arguments import Arguments, by_name
 from ...blocks.discovery import Block, by_stack, find_blocks, size_of_stack
 from ...blocks.hooks import Depth, around_blocks
 from ...blocks.quirks import quirks_of
 from ...blocks.streams import Address, Layout, addressed, is_skippable, known_layout, surveying
 from ...host.journal import journal_of
+from ...host.torch_internals import tree_leaves
 from ...host.wrappers import uncompiled
 from .run import Call, read_later, relative_change
 
@@ -164,7 +165,7 @@ class FirstBlock:
         with ExitStack() as hooks:
             if call.executor.class_obj is not self.model:  # a copy on another GPU
                 return call.compute()
-            if self.model.diffusion_model is not self.network and hasattr(self.model.diffusion_model, "_orig_mod"):
+            if self.model.diffusion_model is not self.network and is_compiled(self.model.diffusion_model):
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
                 evidence = "first_block decides between blocks, which one graph of the whole model does not allow."
                 title, remedy = "The stock compile node was left out", "Use Dyno Compile in its place."

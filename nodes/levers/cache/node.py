@@ -59,9 +59,10 @@ class DynoCache(io.ComfyNode):
                 ),
                 io.Boolean.Input(
                     "corrector",
-                    default=False,
+                    default=True,
                     optional=True,
-                    tooltip="For forecast: each computed step takes back the error of the skipped steps before it.",
+                    tooltip="For forecast, with the samplers that it helps: "
+                    "each computed step takes back the error of the skipped steps before it.",
                 ),
             ],
             outputs=[io.Model.Output()],
@@ -70,7 +71,7 @@ class DynoCache(io.ComfyNode):
     @classmethod
     def execute(
         cls, model: Any, method: str = "forecast", threshold: float = 0.12, start_percent: float = 0.0,
-        end_percent: float = 1.0, max_skips: int = 0, corrector: bool = False,
+        end_percent: float = 1.0, max_skips: int = 0, corrector: bool = True,
     ) -> io.NodeOutput:  # fmt: skip
         if start_percent > end_percent:
             raise ValueError(f"start_percent, {start_percent}, is after end_percent, {end_percent}. Swap them.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,9 +15,11 @@ from torch import Tensor
 from ...host.journal import journal_of
 from ...host.other_packs import patch_names
 from ...host.overlap import overlap_steps
-from ...host.wrappers import options_of, set_wrapper, wrap_model_calls
+from ...host.wrappers import options_of, sampler_name, set_wrapper, wrap_model_calls
 
 KEY = "dyno.cache"
+# The corrector is derived for Euler's steps. benchmarks/corrector.py shows which samplers it helps.
+CORRECTED = ("euler", "heun", "dpmpp_2m", "res_multistep")
 
 Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
 
@@ -140,8 +142,9 @@ def add_cache(patcher: Any, settings: CacheSettings, method_for: Callable[[Any],
     """`method_for` is given the host's model as each run starts."""
 
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        run = _Run(settings, sigmas, method_for(guider.model_patcher.model))
-        journal_of(guider.model_patcher.model).settings["cache"] = settings.for_the_report()
+        used = replace(settings, corrector=settings.corrector and sampler_name(executor.class_obj) in CORRECTED)
+        run = _Run(used, sigmas, method_for(guider.model_patcher.model))
+        journal_of(guider.model_patcher.model).settings["cache"] = used.for_the_report()
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
             return executor(guider, sigmas, extra_args, *rest, **more)

@@ -19,6 +19,7 @@ from ...engine import workspace
 from ...host.allocator import is_recording
 from ...host.faults import causes, is_out_of_memory, is_passing
 from ...host.progress_text import show_progress
+from ...host.torch_internals import inductor_compile
 from ...host.triton_capture import launcher_options
 from ...kernels.selfcheck import Verdict
 from .fusion import rewrite
@@ -43,9 +44,7 @@ def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def generate_code(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    import torch._inductor  # slow to import
-
-    return torch._inductor.compile(graph, inputs, options | launcher_options())
+    return inductor_compile(graph, inputs, options | launcher_options())
 
 
 def _summary(fault: Exception) -> str:

@@ -28,6 +28,8 @@ from ...engine.streaming import Run as Placing
 from ...host.allocator import give_back_memory, has_graphs
 from ...host.dynamic_vram import keeping_every_page
 from ...host.faults import is_passing, reason_of
+from ...host.torch_internals import is_profiling
+from ...host.torch_modules import FORWARD_HOOKS, MovesItself, own_buffers, own_parameters
 from ...host.triton_capture import launching_by_address
 from ...kernels.fused import ending_in
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, self_check
@@ -59,7 +61,7 @@ def _working_tensors(module: Module) -> list[Tensor]:
     if isinstance(module, PackedLinear):
         return module.working_tensors()
     found = []
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
+    for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
         if isinstance(tensor, QuantizedTensor):
             found += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor is not None:
@@ -72,7 +74,7 @@ def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
     found: list[Hashable] = []
     for module in modules:
         own = module.__dict__
-        if any(map(own.get, ("weight_function", "bias_function", "_forward_hooks", "_forward_pre_hooks", "forward"))):
+        if any(map(own.get, ("weight_function", "bias_function", "forward", *FORWARD_HOOKS))):
             return None
         if isinstance(module, PackedLinear):
             if module.merges_each_step:
@@ -126,7 +128,7 @@ class _Shape:
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
 
 
-class Graphs(Module):
+class Graphs(MovesItself, Module):
     """Those of one network. As a child of the host's model it hears when that is unloaded, by whichever patcher."""
 
     def __init__(self) -> None:
@@ -148,9 +150,8 @@ class Graphs(Module):
         with contextlib.suppress(Exception):  # CUDA may have shut down
             self.release()
 
-    def _apply(self, *_: Any, **__: Any) -> Graphs:
+    def move_own(self, move: Callable[[Tensor], Tensor]) -> None:
         self.release()
-        return self
 
     def _turn_to(self, replaying: bool, device: torch.device) -> None:
         """Called and replayed blocks take their working memory from different pools. Only one is kept."""
@@ -220,7 +221,11 @@ class Graphs(Module):
         verdict = self_check(NAME, trial, MAX_KERNEL_ERROR, device, device_only=False)
         give_back_memory(device)
         if verdict.ms is not None:
-            shape.proven, shape.races, self.saved_ms[shape.stack] = True, dict(attention.races), plain_ms - verdict.ms
+            shape.proven, shape.races, self.saved_ms[shape.stack] = (
+                True,
+                dict(attention.sampling().races),
+                plain_ms - verdict.ms,
+            )
         return verdict
 
     def _call_and_record(self, shape: _Shape, block: Block, options: Hashable, run: Run, tensors: list[Tensor]) -> None:
@@ -285,7 +290,7 @@ class Graphs(Module):
         if self._placing and not self._placing.suits_graphs:
             self._step_aside()
         # A kernel capture has to see which layer launched what.
-        if self.refusal or self.lacks_room or torch.autograd._profiler_enabled():
+        if self.refusal or self.lacks_room or is_profiling():
             return None
         tensors: list[Tensor] = []
         if (form := described(arguments, tensors)) is None or not has_graphs(device := tensors[0].device):
@@ -303,7 +308,7 @@ class Graphs(Module):
         if recording:
             recording.graph.replay()
             shape.buffers.write_back(tensors, recording.written)
-            attention.races.update(shape.races)
+            attention.sampling().races.update(shape.races)
         else:
             _on_side_stream(device, lambda: self._call_and_record(shape, block, options, run, tensors))
         return shape.buffers.streams

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from ...engine.layer import quantise_op
 from ...host import cards
 from ...host.custom_ops import NAMESPACE, opaque_operator
+from ...host.torch_internals import OPERATORS
 from ...kernels import fused, rope
 from ...kernels.backends import runs_triton
 from ...kernels.quantise import FP8
@@ -31,7 +32,7 @@ _widen_op = opaque_operator("widen(Tensor x, ScalarType dtype) -> Tensor", torch
 def _name(node: Any) -> str:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return ""
-    if isinstance(node.target, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if isinstance(node.target, (str, *OPERATORS)):
         return str(node.target).removesuffix(".default")
     return getattr(node.target, "__name__", "")
 

@@ -22,6 +22,7 @@ from torch.nn import Module
 
 from ...engine.layer import PackedLinear
 from ...host.custom_ops import opaque_operator
+from ...host.torch_modules import own_children, own_parameters
 
 # For the length of one compiled call: layers, and lists of patches. Compiled code knows each by its place alone.
 _hidden: ContextVar[list[Any]] = ContextVar("hidden")
@@ -97,12 +98,14 @@ def opaque_layers(module: Module) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_hidden.reset, _hidden.set(hidden))
         for parent in list(module.modules()):
-            for name, layer in parent._modules.items():
-                if layer is None or (weight := layer._parameters.get("weight")) is None:
+            for name, layer in own_children(parent).items():
+                if layer is None or (weight := own_parameters(layer).get("weight")) is None:
                     continue
                 if _is_the_hosts_quantised(layer, weight):
-                    undo.callback(parent._modules.__setitem__, name, layer)
-                    parent._modules[name] = _stand_in(len(hidden), layer.out_features, layer.in_features, weight.dtype)
+                    undo.callback(own_children(parent).__setitem__, name, layer)
+                    own_children(parent)[name] = _stand_in(
+                        len(hidden), layer.out_features, layer.in_features, weight.dtype
+                    )
                     hidden.append(layer)
                 elif _carries_its_patches(weight):
                     undo.callback(setattr, weight, "patches", patches := vars(weight)["patches"])

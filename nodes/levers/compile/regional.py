@@ -11,12 +11,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import comfy.model_management
-import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor
 from torch.nn import Module
 
 from ....profiling.finding import Finding
+from ....profiling.private_names import is_compiled
 from ...blocks.arguments import PLAIN, Arguments, is_data, options_in, with_options
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
@@ -29,6 +29,7 @@ from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
 from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.remedies import remedy_for
+from ...host.torch_internals import recompile_limit
 from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
@@ -91,7 +92,7 @@ class _Run:
             return f"another node's patch runs inside them ({', '.join(names)})"
         if other_packs.attention_override(options) and any(map(callable, (*arguments[0], *arguments[1].values()))):
             return "they are handed a function that leads to another node's attention"
-        if hasattr(block.module, "_orig_mod"):
+        if is_compiled(block.module):
             return "another node has compiled them"
         if other_packs.is_patched(block.parts):
             return "another node has hooked or replaced one of their layers"
@@ -187,8 +188,7 @@ class _Run:
         grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
         text = kwargs.get("c_crossattn", args[3] if len(args) > 3 else None)
         self.lengths = Lengths(math.prod(grid or [0]), text.shape[1] if isinstance(text, Tensor) else 0)
-        limit = torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
-        with limit, around_network(self.network, Depth.COMPILE, self._network):
+        with recompile_limit(RECOMPILE_LIMIT), around_network(self.network, Depth.COMPILE, self._network):
             return executor(*args, **kwargs)
 
     def findings(self) -> list[Finding]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...blocks.arguments import Arguments
+from ...host.torch_internals import maybe_mark_dynamic
 
 Axes = list[list[int]]  # for each of `call_tensors`
 
@@ -50,7 +50,7 @@ def _marked(value: Any, axes: Iterator[list[int]], aliases: dict[int, Tensor]) -
         return value
     alias = aliases.setdefault(id(value), value.detach())
     for axis in next(axes):
-        torch._dynamo.maybe_mark_dynamic(alias, axis)
+        maybe_mark_dynamic(alias, axis)
     return alias
 
 

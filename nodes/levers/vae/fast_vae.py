@@ -15,6 +15,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from ....profiling.private_names import is_compiled
 from ...host import other_packs
 from ...host.module_hooks import hooked
 from ...host.progress_text import show_progress
@@ -70,8 +71,8 @@ def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
 def _is_proven(vae: Any, stock: Any, half: str, given: Tensor, tile: int | None) -> bool:
     network = getattr(vae.first_stage_model, half)
     modules = list(network.modules())
-    is_compiled = hasattr(network, "_orig_mod")
-    if is_compiled or other_packs.is_patched(modules) or other_packs.has_own_logic(modules):
+    is_wrapped = is_compiled(network)
+    if is_wrapped or other_packs.is_patched(modules) or other_packs.has_own_logic(modules):
         refusal: str | None = "another node has hooked, compiled or replaced one of its layers"
     else:
         shape = probe_shape(vae, half, given.shape, tile)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...host.module_hooks import Hook
+from ...host.torch_modules import has_its_own_convolution
 from ...kernels import vae as reference
 from ...kernels.backends import runs_triton
 
@@ -113,7 +114,7 @@ def _conv_after_doubling(module: Any) -> nn.Module | None:
         return None
     if scale not in (2, (2, 2)) or type(conv) is not comfy.ops.disable_weight_init.Conv2d:
         return None
-    if "_conv_forward" in vars(conv):  # as packs for seamless textures set it
+    if has_its_own_convolution(conv):
         return None
     form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
     return conv if form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") else None

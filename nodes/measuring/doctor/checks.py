@@ -134,9 +134,9 @@ class Checks:
             plain = partial(matmul.linear, x, weight, None, path)
             return Trial([(layer(x), plain()) for _ in range(2)], partial(layer, x), plain)
 
-        before = set(routines.refusals)
-        verdict = self_check("repeated launches", trial, 0.0, self.device, device_only=False)
-        verdict = replace(verdict, problem=verdict.problem or min(routines.refusals - before, default=None))
+        with routines.noting_refusals(refusals := set[str]()):
+            verdict = self_check("repeated launches", trial, 0.0, self.device, device_only=False)
+        verdict = replace(verdict, problem=verdict.problem or min(refusals, default=None))
         yield judged(verdict.path, verdict, _REPORT, against="plain")
 
     def attention(self) -> Iterator[Row]:

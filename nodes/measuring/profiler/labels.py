@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ....profiling.kernel_capture.capture import annotate
+from ....profiling.private_names import is_compiled
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks
 from ...host.wrappers import OVERRIDE
@@ -36,7 +37,7 @@ def _labelled_attention(previous: Any) -> Callable[..., Any]:
 def labelled(network: Any, options: dict[str, Any], compile_scope: str | None, compiled: bool) -> Iterator[None]:
     """For the length of one model call, whose own `options` these are."""
     with ExitStack() as labels:
-        if not hasattr(network, "_orig_mod") and compile_scope != "model":
+        if not is_compiled(network) and compile_scope != "model":
             labels.enter_context(around_blocks(find_blocks(network), Depth.LABEL, _labelled_block))
         if not compiled:
             options[OVERRIDE] = _labelled_attention(options.get(OVERRIDE))

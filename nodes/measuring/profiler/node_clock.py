@@ -22,10 +22,10 @@ from ....profiling.memory import Peak
 from ....profiling.prompt_marker import MARKER
 from ....profiling.recorder import timestamp
 from ....profiling.timers import synchronise
+from ....workflows.graph import PROFILER, title_of
 from ....workflows.trial import TRIAL
 from .prompt_report import save_unsampled
 
-PROFILER = "DynoProfiler"
 _MODELS = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET"}
 
 
@@ -94,8 +94,7 @@ class NodeClock(progress.ProgressHandler):
 
     def title(self, node_id: str) -> str:
         node = self.graph.get_node(node_id)
-        meta = node.get("_meta")
-        return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:200]
+        return str(title_of(node) or node["class_type"])[:200]
 
     def all_finished(self) -> bool:
         return self.times.keys() <= self.finished
