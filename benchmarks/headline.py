@@ -18,8 +18,9 @@ from rig import GIB, GPU, Contender, Rig
 from whole_prompt import new_text, timed_prompt
 
 from comfyui_dyno.command.client import Client, new_session
-from comfyui_dyno.workflows.editor_graph import BYPASSED, to_prompt
+from comfyui_dyno.workflows.editor_graph import BYPASSED
 from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.workflow import Workflow
 
 EXAMPLE = ROOT / "example_workflows" / "Z-Image GGUF with levers.json"
 WARM_UPS = 2
@@ -66,7 +67,7 @@ async def _queued_form(url: str, set_up: SetUp) -> dict[str, Any]:
         if set_up.quality:
             async with session.post(f"{url}/dyno/speed_up", json={"workflow": saved}) as reply:
                 saved = (await reply.json())["workflow"]
-        prompt = to_prompt(saved, await Client(url, session).node_types())
+        prompt = Workflow(saved, await Client(url, session).node_types()).graph.prompt
     # Last of all, since whatever follows a Profiler runs again in every prompt.
     (sampler,) = (node["inputs"] for node in prompt.values() if node["class_type"] == "KSampler")
     prompt["profiler"] = {"class_type": "DynoProfiler", "inputs": {"model": sampler["model"]}}

@@ -12,7 +12,7 @@ from chains import dyno
 from model_files import write_models
 from rig import GIB, GPU, Rig, highest
 
-from comfyui_dyno.command.quantise import CALIBRATION_RUNS
+from comfyui_dyno.command.quantize import CALIBRATION_RUNS
 from comfyui_dyno.profiling.environment import describe
 
 QWEN_GIB = 11

@@ -15,6 +15,14 @@ def is_node_types(answer: Any) -> bool:
     )
 
 
+def is_replacements(answer: Any) -> bool:
+    return isinstance(answer, dict) and all(isinstance(some, list) and some for some in answer.values())
+
+
+def is_files(answer: Any) -> bool:
+    return isinstance(answer, dict) and answer.keys() == {"stamp", "changed_at"}
+
+
 def is_receipt(answer: Any) -> bool:
     match answer:
         case {"prompt_id": str()} | {"error": _, "node_errors": _}:

@@ -14,10 +14,12 @@ import aiohttp
 
 from ..profiling.prompt_marker import report_name
 from ..profiling.report import Report
+from ..tuning.checkpoint import Files
 from ..workflows.answers import rejection
 from ..workflows.errors import ServerLost, UserError
 from ..workflows.files import Saved
 from ..workflows.graph import Prompt
+from ..workflows.node_inputs import with_replaced
 from ..workflows.workflow import Workflow
 from . import answers
 from .address import Address, parse_address
@@ -37,7 +39,10 @@ class Client:
         self._has_socket = True
 
     async def node_types(self) -> dict[str, Any]:
-        return await self._http.ask("/object_info", answers.is_node_types)
+        types = await self._http.ask("/object_info", answers.is_node_types)
+        with contextlib.suppress(NotFound):  # a proxy may pass only some routes
+            return with_replaced(types, await self._http.ask("/node_replacements", answers.is_replacements))
+        return types
 
     def opened(self, saved: Saved, node_types: dict[str, Any]) -> Workflow:
         """As this server's nodes have it read."""
@@ -57,6 +62,12 @@ class Client:
 
     async def unload(self) -> None:
         await self._http.tell("/free", {"unload_models": True, "free_memory": True})
+
+    async def files_of(self, prompt: Prompt) -> Files:
+        try:
+            return Files(**await self._http.ask("/dyno/tuning/files", answers.is_files, {"prompt": prompt}))
+        except NotFound:
+            raise UserError(f"The server at {self.url} has an older Dyno. Update ComfyUI-Dyno there.") from None
 
     async def forget_prompt(self, prompt_id: str) -> None:
         await self._http.tell("/history", {"delete": [prompt_id]})
@@ -140,14 +151,14 @@ class Client:
             missed = 0 if queued else missed + 1
         raise UserError("The prompt was removed from the server's queue, or the server was restarted.")
 
-    async def run(self, workflow: Prompt, progress: Progress = lambda *_: None) -> dict[str, Any]:
+    async def run(self, prompt: Prompt, progress: Progress = lambda *_: None) -> dict[str, Any]:
         """Queues the workflow, and gives its entry in the history, with its `prompt_id`."""
         prompt_id, ready, ended = str(uuid.uuid4()), asyncio.Event(), asyncio.Event()
         listening = asyncio.ensure_future(self._listen(prompt_id, progress, ready, ended))
         sending = None
         try:
             await ready.wait()
-            await asyncio.shield(sending := asyncio.ensure_future(self._send(workflow, prompt_id)))
+            await asyncio.shield(sending := asyncio.ensure_future(self._send(prompt, prompt_id)))
             return await self._wait(prompt_id, ended) | {"prompt_id": prompt_id}
         except BaseException:  # after a refusal too: the server runs whichever outputs are valid
             if sending is not None:

@@ -45,7 +45,7 @@ class Connection:
             return ServerLost(f"{said} It redirects, which could give your secrets away. Name its final address.")
         if status in (408, 429) or status >= 500:
             return ServerLost(f"{said} Check the server and its proxy.", len(PAUSES) if self._has_answered else _FEW)
-        return (NotFound if status == 404 else ServerLost)(f"{said} Check --server.", _FEW * self._has_answered)
+        return (NotFound if status in (404, 405) else ServerLost)(f"{said} Check --server.", _FEW * self._has_answered)
 
     async def _send(
         self, path: str, body: Any, query: dict[str, str], take: Callable[[bytes], object] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..workflows.errors import UserError
-from .compare import Comparison, Row
+from .comparison import Comparison, Row
 from .text import printable, warn
 
 PASSED, FAILED, TOO_NOISY = 0, 1, 3

@@ -12,13 +12,14 @@ from typing import Any
 from ..profiling.report import Report, Run, new_report, without_repeated_nodes
 from ..workflows.answers import failure
 from ..workflows.errors import ServerLost, UserError, unforeseen
+from ..workflows.files import Saved
 from ..workflows.graph import Prompt, title_of
 from ..workflows.profiled import marked, with_profilers
 from . import likeness
 from .address import Address
 from .client import Client, new_session, report_files
 from .schedule import Schedule, Server, Variant
-from .settings import parse_setting, sweep
+from .settings import parse_setting, variants_of
 from .text import printable, warn
 
 _RESULTS = ("comparison", "layer_bench")
@@ -26,10 +27,10 @@ _IDLE_SECONDS = 0.1
 
 
 @dataclass
-class Job:
+class Sweep:
     """Fills as it goes, so that what has finished is kept whatever happens next."""
 
-    workflow: Prompt
+    workflow: Saved
     servers: Sequence[Address]
     settings: Sequence[str] = ()
     repeats: int | None = None  # None: one run, and no warm-up
@@ -61,14 +62,14 @@ def _show(text: str, step: int, total: int) -> None:
         print(f"{text}: {total} steps", file=sys.stderr, flush=True)
 
 
-async def _queue(job: Job, server: Server, variant: Variant, number: int) -> dict[str, Any]:
+async def _queue(sweep: Sweep, server: Server, variant: Variant, number: int) -> dict[str, Any]:
     """Run 0 is the warm-up."""
     # Only the last run is captured, since a capture can slow down what follows it.
-    prompt = with_profilers(variant.workflow, server.node_types, job.kernels and number == job.last)
-    text = printable(", ".join(filter(None, (variant.name, f"run {number} of {job.last}" if number else "warm-up"))))
-    if job.cold and number:
+    prompt = with_profilers(variant.workflow, server.node_types, sweep.kernels and number == sweep.last)
+    text = printable(", ".join(filter(None, (variant.name, f"run {number} of {sweep.last}" if number else "warm-up"))))
+    if sweep.cold and number:
         await server.client.unload()
-    return await server.client.run(marked(prompt, server.node_types, job.cold), lambda *at: _show(text, *at))
+    return await server.client.run(marked(prompt, server.node_types, sweep.cold), lambda *at: _show(text, *at))
 
 
 async def _sketches(client: Client, history: dict[str, Any]) -> list[dict[str, Any]]:
@@ -89,8 +90,8 @@ def _origin(node_id: str, variant: Variant) -> dict[str, str]:
     return {"label": label, "node": node_id, "variant": variant.name}
 
 
-async def _measure(job: Job, server: Server, variant: Variant, number: int) -> None:
-    client, history = server.client, await _queue(job, server, variant, number)
+async def _measure(sweep: Sweep, server: Server, variant: Variant, number: int) -> None:
+    client, history = server.client, await _queue(sweep, server, variant, number)
     problem = failure(history)
     try:
         files = [(node, file, await client.report(file)) for node, file in report_files(history)]
@@ -102,25 +103,25 @@ async def _measure(job: Job, server: Server, variant: Variant, number: int) -> N
         files = []
     runs: list[Run] = []
     for node, file, report in files:
-        job.machines[client.url] = report["environment"]
-        if (client.url, file["filename"]) not in job.fetched:
-            job.fetched.add((client.url, file["filename"]))
+        sweep.machines[client.url] = report["environment"]
+        if (client.url, file["filename"]) not in sweep.fetched:
+            sweep.fetched.add((client.url, file["filename"]))
             runs += report["runs"]
-            job.results += [_origin(node, variant) | {key: report[key]} for key in _RESULTS if key in report]
+            sweep.results += [_origin(node, variant) | {key: report[key]} for key in _RESULTS if key in report]
     runs = without_repeated_nodes(sorted(runs, key=lambda run: run["started_at"]))
     for run in runs:
         run["label"] = ", ".join(filter(None, (run["label"], variant.name)))
-        run |= {"machine": client.url, "variant": variant.name, "cold": job.cold}
-    job.runs += runs
+        run |= {"machine": client.url, "variant": variant.name, "cold": sweep.cold}
+    sweep.runs += runs
     if problem:
         raise UserError(problem)
-    if job.sketch_outputs and runs and number == job.last:
+    if sweep.sketch_outputs and runs and number == sweep.last:
         runs[-1]["outputs"] = await _sketches(client, history)
 
 
-async def _warm_up(job: Job, server: Server, variant: Variant) -> None:
+async def _warm_up(sweep: Sweep, server: Server, variant: Variant) -> None:
     """Given up once other servers have taken every run."""
-    warming = asyncio.ensure_future(_queue(job, server, variant, 0))
+    warming = asyncio.ensure_future(_queue(sweep, server, variant, 0))
     try:
         while not warming.done() and variant.waiting:
             await asyncio.wait([warming], timeout=_IDLE_SECONDS)
@@ -131,10 +132,10 @@ async def _warm_up(job: Job, server: Server, variant: Variant) -> None:
         await asyncio.gather(warming, return_exceptions=True)
 
 
-async def _work_on(job: Job, server: Server, variant: Variant) -> None:
+async def _work_on(sweep: Sweep, server: Server, variant: Variant) -> None:
     try:
-        if job.repeats:
-            await _warm_up(job, server, variant)
+        if sweep.repeats:
+            await _warm_up(sweep, server, variant)
     except UserError as problem:
         if isinstance(problem, ServerLost) or variant.working == {server}:
             raise
@@ -143,55 +144,55 @@ async def _work_on(job: Job, server: Server, variant: Variant) -> None:
     while variant.waiting:
         number = variant.waiting.popleft()
         try:
-            await _measure(job, server, variant, number)
+            await _measure(sweep, server, variant, number)
         except ServerLost:
             variant.waiting.appendleft(number)  # for another server
             raise
 
 
-async def _work(job: Job, schedule: Schedule, server: Server) -> None:
+async def _work(sweep: Sweep, schedule: Schedule, server: Server) -> None:
     while server in schedule.servers and schedule.is_busy:
         if (variant := schedule.take(server)) is None:
             await asyncio.sleep(_IDLE_SECONDS)
             continue
         try:
-            await _work_on(job, server, variant)
+            await _work_on(sweep, server, variant)
         except ServerLost as problem:
-            job.problems.append(str(problem))
+            sweep.problems.append(str(problem))
             schedule.servers.remove(server)
         except Exception as fault:
             said = str(fault) if isinstance(fault, UserError) else unforeseen(fault)
-            job.problems.append(f"{variant.name}: {said}" if variant.name else said)
+            sweep.problems.append(f"{variant.name}: {said}" if variant.name else said)
             variant.waiting.clear()
         finally:
             variant.working.discard(server)
 
 
-async def _connect(job: Job, client: Client) -> tuple[Server, Prompt] | None:
+async def _connect(sweep: Sweep, client: Client) -> tuple[Server, Prompt] | None:
     try:
         node_types = await client.node_types()
-        return Server(client, node_types, await client.gpu()), client.opened(job.workflow, node_types).graph.prompt
+        return Server(client, node_types, await client.gpu()), client.opened(sweep.workflow, node_types).graph.prompt
     except UserError as problem:
-        job.problems.append(str(problem))
+        sweep.problems.append(str(problem))
         return None
 
 
-async def run(job: Job) -> None:
+async def run(sweep: Sweep) -> None:
     async with new_session() as session:
-        clients = [Client(address, session) for address in dict.fromkeys(job.servers)]
-        reached = list(filter(None, await asyncio.gather(*(_connect(job, client) for client in clients))))
+        clients = [Client(address, session) for address in sweep.servers]
+        reached = list(filter(None, await asyncio.gather(*(_connect(sweep, client) for client in clients))))
         if not reached:
             return
         first, workflow = reached[0]
-        settings = [parse_setting(text, workflow, first.node_types) for text in job.settings]
-        variants = [Variant(*variant, deque(range(1, job.last + 1))) for variant in sweep(workflow, settings)]
-        job.variants = [variant.name for variant in variants]
+        settings = [parse_setting(text, workflow, first.node_types) for text in sweep.settings]
+        variants = [Variant(*variant, deque(range(1, sweep.last + 1))) for variant in variants_of(workflow, settings)]
+        sweep.variants = [variant.name for variant in variants]
         schedule = Schedule(variants, [server for server, _ in reached])
         try:
             # With return_exceptions, a stop waits until each server's prompt has been cancelled.
-            await asyncio.gather(*(_work(job, schedule, server) for server, _ in reached), return_exceptions=True)
+            await asyncio.gather(*(_work(sweep, schedule, server) for server, _ in reached), return_exceptions=True)
         except asyncio.CancelledError:
-            job.problems += [
+            sweep.problems += [
                 f"{client.url} did not answer, so our prompt may still be running there."
                 for client in clients
                 if client.may_be_running

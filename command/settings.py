@@ -82,7 +82,7 @@ def parse_setting(text: str, workflow: Prompt, node_types: dict[str, Any]) -> Se
     raise UserError(f"--set {target}: the workflow has no node {splits[0][0]}. It has {nodes}.")
 
 
-def sweep(workflow: Prompt, settings: Sequence[Setting]) -> Iterator[tuple[str, Prompt]]:
+def variants_of(workflow: Prompt, settings: Sequence[Setting]) -> Iterator[tuple[str, Prompt]]:
     """A variant for each combination of the inputs that were given several values, named after those."""
     choices: dict[tuple[str, str], list[Setting]] = {}
     for setting in settings:

@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
+CANCELLED = "Cancelled. Other people's prompts were left alone."
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 
 
 def interrupt() -> None:
     raise KeyboardInterrupt
+
+
+def ends_unstopped(work: Coroutine[Any, Any, None], stops: list[None]) -> bool:
+    """Runs the work, and cancels it once `stops` holds anything."""
+
+    async def watch() -> bool:
+        running = asyncio.ensure_future(work)
+        while not running.done() and not stops:
+            await asyncio.wait([running], timeout=0.1)
+        was_stopped = running.cancel()
+        with suppress(asyncio.CancelledError):
+            await running
+        return not was_stopped
+
+    return asyncio.run(watch())
 
 
 @contextmanager

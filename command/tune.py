@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
+import argparse
 import asyncio
+import itertools
 import json
 import sys
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..tuning.checkpoint import Checkpoint
+from ..profiling.report import to_json
+from ..tuning.checkpoint import Checkpoint, may_hold_progress
+from ..tuning.levers import LEVERS
 from ..tuning.limits import Limits
+from ..tuning.outcome import UNFINISHED
 from ..tuning.tuner import Tuner
 from ..workflows.errors import UserError
-from ..workflows.graph import Prompt
+from ..workflows.files import Saved, read_workflow
 from ..workflows.trial import TRIAL
-from . import destinations, html, text
-from .address import Address
+from . import destinations, html, options, signals, text
 from .client import Client, new_session
 from .destinations import Destination
 
-
-@dataclass
-class Job:
-    path: Path
-    workflow: Prompt
-    servers: Sequence[Address]
-    limits: Limits
-    without: Collection[str]
-    files: dict[str, Destination]
-
-    @property
-    def progress_file(self) -> Path | None:
-        """Beside the first of the results that is a plain file."""
-        file = next((file.path for file in self.files.values() if file.path and not file.is_stream), None)
-        return file and file.with_name(f"{file.stem}.progress")
+Files = dict[str, Destination]  # by option
+NOT_FINISHED = 3
 
 
-def check_files(path: Path, out: str | None, page: str | None) -> dict[str, Destination]:
+def _check_files(arguments: argparse.Namespace) -> Files:
+    path = arguments.workflow
     named = Path("workflow") if str(path) == "-" else path
     usual = named.with_name(f"{named.stem}.tuned.json")
-    files = destinations.check({"out": out or str(usual)}, path)
-    beside = usual if files["out"].is_stream else files["out"].path or usual
-    return destinations.check({"out": out or str(usual), "html": page or str(beside.with_suffix(".html"))}, path)
+    out = destinations.check({"out": arguments.out or str(usual)}, path)["out"]
+    page = arguments.html or str((usual if out.is_stream else out.path or usual).with_suffix(".html"))
+    return destinations.check({"out": arguments.out or str(usual), "html": page, "json": arguments.json}, path)
+
+
+def _progress_file(files: Files) -> Path | None:
+    """Beside the first of the results that is a plain file, under a name that no other file has."""
+    taken = [file.path for file in files.values() if file.path and not file.is_stream]
+    if not taken:
+        return None
+    paths = (taken[0].with_name(f"{taken[0].stem}{f'.{n}' if n else ''}.progress") for n in itertools.count())
+    return next(path for path in paths if may_hold_progress(path) and path.resolve() not in map(Path.resolve, taken))
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -83,55 +82,88 @@ async def _servers(clients: list[Client]) -> tuple[list[Client], dict[str, Any],
     return [client for client, answer in ready.items() if answer[1] == gpu], node_types, gpu
 
 
-def _write(job: Job, tuner: Tuner, outcome: dict[str, Any]) -> None:
-    taken = any(file.path is None for file in job.files.values())
-    said = sys.stderr if taken else sys.stdout
-    lines = [
-        outcome["conclusion"],
-        *outcome["left_out"],
-        f"Tuning took {outcome['prompts']} runs and {outcome['seconds']:.0f} s.",
-    ]
-    print(
-        "", _table(outcome["rows"]), outcome["caveat"], "", *map(text.printable, lines), sep="\n", file=said, flush=True
-    )
-    contents = {"html": html.tuning_page(outcome | {"name": job.path.name})}
-    if tuner.tuned is not None:
-        contents = {"out": json.dumps(tuner.tuned, indent=2) + "\n"} | contents
-    for option, content in contents.items():
-        job.files[option].write(content)
-        if path := job.files[option].path:
-            print(text.printable(f"Wrote {path}"), file=said)
-    if tuner.tuned is None and (old := job.files["out"].path) and old.is_file():
+def _write(files: Files, name: str, tuned: Saved | None, outcome: dict[str, Any]) -> None:
+    said = sys.stderr if any(file.path is None for file in files.values()) else sys.stdout
+    cost = f"Tuning took {outcome['prompts']} runs and {outcome['seconds']:.0f} s."
+    lines = map(text.printable, [outcome["conclusion"], *outcome["left_out"], cost])
+    print("", _table(outcome["rows"]), outcome["caveat"], "", *lines, sep="\n", file=said, flush=True)
+    contents = {
+        "out": tuned and json.dumps(tuned, indent=2) + "\n",
+        "html": html.tuning_page(outcome | {"name": name}),
+        "json": to_json({key: value for key, value in outcome.items() if key != "outputs"}),
+    }
+    for option, file in files.items():
+        if content := contents[option]:
+            file.write(content)
+            if file.path:
+                print(text.printable(f"Wrote {file.path}"), file=said)
+    if tuned is None and (old := files["out"].path) and old.is_file():
         text.warn(f"{old} is from an earlier tuning, and was left as it is.")
 
 
-async def run(job: Job) -> None:
-    started = time.monotonic()
+async def _tune(arguments: argparse.Namespace, outcome: dict[str, Any]) -> None:
+    started, servers = time.monotonic(), options.servers(arguments)
+    limits = Limits(arguments.min_psnr, arguments.max_lpips, arguments.max_memory, arguments.budget)
+    saved, files = read_workflow(arguments.workflow), _check_files(arguments)
+    checkpoint = Checkpoint(_progress_file(files))
 
     def say(doing: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - started), 60)
         print(text.printable(f"{minutes}:{seconds:02} {doing}"), file=sys.stderr, flush=True)
 
     async with new_session() as session:
-        clients, node_types, gpu = await _servers([Client(address, session) for address in dict.fromkeys(job.servers)])
+        clients, node_types, gpu = await _servers([Client(address, session) for address in servers])
         try:
-            prompt = clients[0].opened(job.workflow, node_types).graph.prompt
-            tuner = Tuner(job.workflow, prompt, node_types, job.limits, job.without)
+            tuner = Tuner(clients[0].opened(saved, node_types), limits, arguments.without)
         except UserError as problem:
-            raise UserError(f"{job.path}: {problem}") from None
-        checkpoint = Checkpoint(job.progress_file, [tuner.subject(), gpu])
-        if checkpoint.runs:
-            say(f"Resuming with {len(checkpoint.runs)} runs from {checkpoint.path}. Delete it to start afresh.")
+            raise UserError(f"{arguments.workflow}: {problem}") from None
         try:
-            outcome = await tuner.run(clients, checkpoint, say)
+            outcome |= await tuner.run(clients, checkpoint, say, gpu)
         except (asyncio.CancelledError, UserError):
             for client in (client for client in clients if client.may_be_running):
                 text.warn(f"{client.url} did not answer, so our prompt may still be running there.")
             if checkpoint.runs and checkpoint.path:
                 say(f"The same command goes on from the {len(checkpoint.runs)} runs in {checkpoint.path}.")
             raise
-    _write(job, tuner, outcome)
-    if checkpoint.path and tuner.search and tuner.search.out_of_time:
-        say(f"With a larger --budget, the same command goes on from the runs in {checkpoint.path}.")
-    elif checkpoint.path:
+    _write(files, arguments.workflow.name, tuner.tuned, outcome)
+    if checkpoint.path and not outcome["budget_ran_out"]:
         checkpoint.path.unlink(missing_ok=True)
+    elif checkpoint.path and checkpoint.runs:
+        say(f"The same command goes on from the runs in {checkpoint.path}.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    stops, outcome = list[None](), dict[str, Any]()
+    with signals.on_stop(lambda: stops.append(None)):
+        if not signals.ends_unstopped(_tune(arguments, outcome), stops):
+            raise UserError(signals.CANCELLED)
+    return NOT_FINISHED if outcome["status"] == UNFINISHED else 0
+
+
+def add_to(commands: Any) -> None:
+    command = commands.add_parser("tune", help="find a workflow's quickest settings that keep its outputs")
+    options.add_workflow_and_servers(command, "the runs")
+    command.add_argument("--out", metavar="FILE", help="the tuned workflow; default NAME.tuned.json beside yours")
+    command.add_argument("--html", metavar="FILE", help="the page; default beside the tuned workflow")
+    command.add_argument("--json", metavar="FILE", help="write the outcome; - is the standard output")
+    command.add_argument(
+        "--min-psnr",
+        type=options.decibels,
+        default=Limits.min_psnr,
+        metavar="DB",
+        help="of every output; default %(default)g",
+    )
+    command.add_argument("--max-lpips", type=options.positive, metavar="X", help="of pictures; the server needs lpips")
+    command.add_argument("--max-memory", type=options.positive, metavar="GIB", help="the prompt's peak")
+    command.add_argument(
+        "--budget", type=options.positive, metavar="SECONDS", help="for the whole search; default no limit"
+    )
+    command.add_argument(
+        "--without",
+        type=options.levers,
+        action="extend",
+        default=[],
+        metavar="LEVERS",
+        help=f"any of {','.join(LEVERS)}",
+    )
+    command.set_defaults(command=main)

@@ -13,7 +13,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Verdict = Literal["slower", "faster", "same", "noisy"]
 
@@ -21,22 +21,31 @@ MARGIN = 0.10
 SMALLEST = 0.01  # two copies of one model can differ by this much for good, through where their weights lie in memory
 ENOUGH_RUNS = 3  # with fewer, the steps have to stand in for runs
 MOST_RUNS = 1000
-# From this many samples a side: t for the two-sided 97% interval, and for the one-sided 95% bound.
+# Student's t from this many degrees of freedom: for a two-sided 97% interval, and one-sided bounds of 95% and 99%.
 _T = (
-    (2, 5.643, 2.920),
-    (3, 3.298, 2.132),
-    (4, 2.829, 1.943),
-    (5, 2.634, 1.860),
-    (6, 2.527, 1.812),
-    (8, 2.415, 1.761),
-    (11, 2.336, 1.725),
-    (16, 2.278, 1.697),
-    (31, 2.223, 1.671),
+    (1, 21.205, 6.314, 31.821),
+    (2, 5.643, 2.920, 6.965),
+    (3, 3.896, 2.353, 4.541),
+    (4, 3.298, 2.132, 3.747),
+    (5, 3.003, 2.015, 3.365),
+    (6, 2.829, 1.943, 3.143),
+    (8, 2.634, 1.860, 2.896),
+    (10, 2.527, 1.812, 2.764),
+    (14, 2.415, 1.761, 2.624),
+    (20, 2.336, 1.725, 2.528),
+    (30, 2.278, 1.697, 2.457),
+    (60, 2.223, 1.671, 2.390),
 )
 
 
-def _t(count: int) -> tuple[float, float]:
-    return next((interval, bound) for since, interval, bound in reversed(_T) if count >= since)
+class Quantiles(NamedTuple):
+    interval: float
+    bound: float
+    far_bound: float
+
+
+def student_t(freedom: int) -> Quantiles:
+    return Quantiles(*next(row[1:] for row in reversed(_T) if freedom >= row[0]))
 
 
 @dataclass(frozen=True)
@@ -49,13 +58,18 @@ class Difference:
     count: int  # samples on the side that has fewer
     margin: float = MARGIN
     by_steps: bool = False
+    in_pairs: bool = False
+
+    @property
+    def _t(self) -> Quantiles:
+        return student_t((self.count - 1) * (1 if self.in_pairs else 2))
 
     @property
     def ratio(self) -> float:
         return self.new / self.old
 
     def _reach(self, which: int) -> float:
-        return math.inf if self.error is None else math.exp(min(20.0, _t(self.count)[which] * self.error))
+        return math.inf if self.error is None else math.exp(min(20.0, self._t[which] * self.error))
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -82,7 +96,7 @@ class Difference:
         # A change that was seen through noise is likely to be smaller than it looked.
         gap = margin - change if gate and change < margin else max(margin, abs(change) - self.error)
         # With today's t, which allows for the noise itself being known from few runs.
-        runs = math.ceil(self.count * (sum(_t(self.count)) * self.error / gap) ** 2)
+        runs = math.ceil(self.count * (sum(self._t[:2]) * self.error / gap) ** 2)
         return min(max(runs, self.count + 1), MOST_RUNS)
 
     def __str__(self) -> str:
@@ -100,6 +114,14 @@ def judge(old: Sequence[float], new: Sequence[float], margin: float = MARGIN, by
     error = math.sqrt(sum(statistics.variance(side) / len(side) for side in logs)) if count > 1 else None
     before, after = (math.exp(statistics.fmean(side)) for side in logs)
     return Difference(before, after, error, count, margin, by_steps)
+
+
+def judge_pairs(pairs: Sequence[tuple[float, float]]) -> Difference:
+    """Of an old and a new time that were taken together. The machine may have had another speed for the next pair."""
+    logs = [math.log(new / old) for old, new in pairs]
+    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None
+    old, new = map(statistics.geometric_mean, zip(*pairs, strict=True))
+    return Difference(old, new, error, len(pairs), in_pairs=True)
 
 
 def timed_steps(run: dict[str, Any]) -> list[dict[str, Any]]:

@@ -28,10 +28,10 @@ import host
 host.import_pack()
 
 from comfyui_dyno.command.local_server import LocalServer  # noqa: E402
-from comfyui_dyno.workflows.editor_graph import to_prompt  # noqa: E402
 from comfyui_dyno.workflows.editor_widgets import fits  # noqa: E402
 from comfyui_dyno.workflows.errors import UserError  # noqa: E402
 from comfyui_dyno.workflows.node_inputs import declared_inputs  # noqa: E402
+from comfyui_dyno.workflows.workflow import Workflow  # noqa: E402
 
 TEMPLATES = Path(comfyui_workflow_templates_json.__file__).with_name("templates")
 CHROMIUM_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # the page reaches its server alone
@@ -45,6 +45,10 @@ _EXPORT = """async (text) => {
     Math.random = () => 0;  // the first of each {a|b}
     return JSON.stringify(await app.graphToPrompt().finally(() => (Math.random = random)));
 }"""
+
+
+def to_prompt(workflow: dict[str, Any], node_types: dict[str, Any]) -> dict[str, Any]:
+    return Workflow(workflow, node_types).graph.prompt
 
 
 def export(page: Any, workflow: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,8 @@
     python scripts/tune_templates.py [NAME ...]
 
 A template is wired if Dyno Speed Up comes to stand before each of its samplers, and the result runs. It is tuned if a
-search ends, and its workflow runs with the levers written in. To keep each to seconds, the search has four unseen seeds
-and one setting: all levers at once but compile and products. It exits with 1 if under 95% of those that this ComfyUI
-can load pass both."""
+trial of the original and one with all levers at once can be compared, and the workflow runs with those written in.
+It exits with 1 if under 95% of those that this ComfyUI can load pass both."""
 
 from __future__ import annotations
 
@@ -17,7 +16,6 @@ import urllib.request
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import templates
 from check_templates import TEMPLATES
@@ -25,41 +23,44 @@ from stand_in_switch import SWITCH
 
 from comfyui_dyno.command.client import Client, new_session
 from comfyui_dyno.command.local_server import LocalServer
-from comfyui_dyno.tuning import search
-from comfyui_dyno.tuning.checkpoint import Checkpoint
-from comfyui_dyno.tuning.levers import Choice
 from comfyui_dyno.tuning.limits import Limits
-from comfyui_dyno.tuning.tuner import Tuner
+from comfyui_dyno.tuning.setting import ORIGINAL, Setting
+from comfyui_dyno.tuning.tuner import TrialServer, Tuner
 from comfyui_dyno.workflows.answers import failure
-from comfyui_dyno.workflows.editor_graph import to_prompt
 from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.files import Saved
 from comfyui_dyno.workflows.graph import Prompt
 from comfyui_dyno.workflows.speed_up import sped_up
-from comfyui_dyno.workflows.writing import with_edits
+from comfyui_dyno.workflows.workflow import Workflow
 
 TARGET = 0.95
 CANNOT_LOAD = "this ComfyUI cannot load it"
 PASSED, NOT_LOADED = "wired and tuned", f"wired; {CANNOT_LOAD}"
 
 
-def read(name: str) -> Prompt:
+def read(name: str) -> Saved:
     return json.loads((TEMPLATES / f"{name}.json").read_bytes())
 
 
-def wired(workflow: Prompt, node_types: dict[str, Any]) -> Prompt:
+def wired(workflow: Saved, node_types: dict[str, Any]) -> Saved:
     """Judged by the stock nodes' names, and not by the types that the wiring goes by."""
-    result = sped_up(workflow, node_types)
-    prompt = to_prompt(result, node_types, strict=False)
+    result, _ = sped_up(Workflow(workflow, node_types, strict=False))
+    prompt = result.graph.prompt
     for node in prompt.values():
         if node["class_type"] in templates.SAMPLERS or node["class_type"].endswith("Guider"):
             for link in (link for name, link in node["inputs"].items() if name.startswith("model")):
                 if prompt[link[0]]["class_type"] != "DynoSpeedUp":
                     raise UserError(f"A {node['class_type']} was left without Dyno Speed Up.")
-    return result
+    return result.saved
 
 
-async def _run(client: Client, workflow: Prompt, node_types: dict[str, Any]) -> None:
-    if problem := failure(await client.run(as_prompt(workflow, node_types, client.url))):
+def _opened(workflow: Saved, node_types: dict[str, Any]) -> Workflow:
+    (opened := Workflow(workflow, node_types)).require_nodes("this address")
+    return opened
+
+
+async def _run(client: Client, workflow: Saved, node_types: dict[str, Any]) -> None:
+    if problem := failure(await client.run(_opened(workflow, node_types).graph.prompt)):
         raise UserError(problem)
 
 
@@ -72,20 +73,22 @@ async def _is_refused(client: Client, prompt: Prompt) -> bool:
     return False
 
 
-async def tune(client: Client, workflow: Prompt, node_types: dict[str, Any]) -> dict[str, Any]:
-    prompt = as_prompt(workflow, node_types, client.url)
-    tuner = Tuner(workflow, prompt, node_types, Limits(min_psnr=0), without=("compile", "products"))
-    if unwritable := [reason for reason in tuner.left_out if "cannot be" in reason]:
-        raise UserError(unwritable[0])
-    first_of_each = {ladder[0].lever: ladder[-1] for ladder in reversed(tuner.ladders)}
-    edits = tuple(edit for choice in first_of_each.values() for edit in choice.edits)
-    tuner.ladders = [(Choice("cache", " + ".join(choice.label for choice in first_of_each.values()), edits),)]
-    with mock.patch.object(search, "MOST_UNSEEN", search.FEWEST_UNSEEN):
-        outcome = await tuner.run([client], Checkpoint(), lambda _: None)
-    if failed := [row["problem"] for row in outcome["rows"] if row["psnr"] is None]:
-        raise UserError(failed[0])
-    await _run(client, with_edits(workflow, edits, node_types), node_types)
-    return outcome
+async def tune(client: Client, workflow: Saved, node_types: dict[str, Any]) -> str:
+    tuner = Tuner(_opened(workflow, node_types), Limits(min_psnr=0))
+    server = TrialServer(tuner, client)
+    try:
+        runs = [await server.run(ORIGINAL, 0, False)]  # it tells which levers can act
+        menu = tuner.menu()
+        choices = [ladder[-1] for ladder in reversed(menu.ladders)]
+        choices += [choice for setting in menu.speed_ups[-1:] for choice in setting.choices]
+        setting = Setting(tuple({choice.lever: choice for choice in choices}.values()))
+        runs.append(await server.run(setting, 0, True))
+    finally:
+        await client.forget_references(tuner.session)
+    if problem := next(filter(None, (run.problem for run in runs)), None):
+        raise UserError(problem)
+    await _run(client, tuner.workflow.written(tuner.offers.edits(setting)), node_types)
+    return str(setting)
 
 
 async def verdict(client: Client, name: str, networks: list[str], node_types: dict[str, Any]) -> tuple[str, str]:
@@ -96,7 +99,7 @@ async def verdict(client: Client, name: str, networks: list[str], node_types: di
         with_speed_up, stage = wired(workflow, node_types), NOT_LOADED
         if lacking:
             raise UserError(f"It lacks the network {min(lacking)}.")
-        prompt = as_prompt(workflow, node_types, client.url)
+        prompt = _opened(workflow, node_types).graph.prompt
         stage = "wired; it fails to run"
         try:
             await _run(client, with_speed_up, node_types)
@@ -104,9 +107,9 @@ async def verdict(client: Client, name: str, networks: list[str], node_types: di
             stage = NOT_LOADED if await _is_refused(client, prompt) else stage
             raise
         stage = "wired; tuning refuses it"
-        Tuner(workflow, prompt, node_types, Limits())
+        Tuner(_opened(workflow, node_types), Limits())
         stage = "wired; tuning fails"
-        return PASSED, (await tune(client, workflow, node_types))["conclusion"]
+        return PASSED, await tune(client, workflow, node_types)
     except UserError as problem:
         return stage, str(problem)
 

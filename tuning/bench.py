@@ -1,31 +1,32 @@
-"""Runs trials on one server or several. A seed stays on one server, which keeps the original's outputs for it."""
+"""Runs settings on one server or several, each beside an original.
+
+A machine's speed drifts, so a time counts only against an original that ran just before it on the same server.
+A seed stays on one server, which keeps the original's outputs for it."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
-from ..workflows.answers import failure
-from ..workflows.errors import ServerLost, UserError, without_secrets
-from ..workflows.graph import Prompt
-from ..workflows.trial import NO_REFERENCE, TRIAL, TRIAL_ID, TrialPrompt
-from .checkpoint import Checkpoint
-from .levers import ORIGINAL, Setting
+from ..workflows.errors import ServerLost, UserError
+from .checkpoint import Checkpoint, key_of
 from .limits import Limits, Run
+from .setting import ORIGINAL, Setting
+
+BESIDE = 4  # runs that one original's time serves
+COMPILE_S = 30.0  # expected of a first run that compiles
+_QUEUE_S = 0.2  # what a run takes beyond its nodes
+_LOADING_S = 15.0  # expected at most of the very first run
+_LONG_S = 30.0  # in a longer run, swapping weights is a small part, and both sides have it
+_SKIPPING_SHARE = 0.7  # expected of a setting that skips steps, until it has run
 
 
-class Queue(Protocol):
-    async def run(self, workflow: Prompt) -> dict[str, Any]:
-        """Gives the prompt's entry in the history. When it is cancelled, so is the prompt."""
-
-    async def forget_prompt(self, prompt_id: str) -> None: ...
-
-    async def forget_references(self, session: str) -> None: ...
+class Server(Protocol):
+    async def run(self, setting: Setting, seed: int, previews: bool) -> Run:
+        """The first original on a seed is that seed's reference. A failure is the run's `problem`."""
 
 
 @dataclass(frozen=True)
@@ -35,104 +36,150 @@ class Request:
     previews: bool = False
 
 
+def _network(setting: Setting) -> Setting:
+    """Levers compile and check themselves in their first run."""
+    return setting.only(lambda choice: not choice.skips)
+
+
+def _weights(setting: Setting) -> list[object]:
+    """Other products may load other weights."""
+    return [dict(part.inputs) for part in setting.parts if part.lever == "products"]
+
+
 @dataclass(eq=False)
-class _Server:
-    queue: Queue
+class _Place:
+    server: Server
     references: set[int] = field(default_factory=set)
     warm: set[Setting] = field(default_factory=set)
-    loaded: Setting | None = None
+    loaded: list[object] | None = None
+    original: Run | None = None  # the last that was timed
+    age: int = 0  # runs since then
+
+    def needs_original(self, request: Request) -> bool:
+        is_stale = self.original is None or self.age >= BESIDE
+        return request.seed not in self.references or (is_stale and _network(request.setting) in self.warm)
 
 
 class Bench:
     def __init__(
-        self, trial: TrialPrompt, queues: Sequence[Queue], limits: Limits, checkpoint: Checkpoint,
-        warn: Callable[[str], None],
-    ) -> None:  # fmt: skip
-        self.trial, self.limits, self.checkpoint, self.warn = trial, limits, checkpoint, warn
-        self.servers = [_Server(queue) for queue in queues]
-        self.session, self.prompts = uuid.uuid4().hex, 0
-        self._asked: Counter[str] = Counter()
+        self, servers: Sequence[Server], limits: Limits, checkpoint: Checkpoint, warn: Callable[[str], None]
+    ) -> None:
+        self.limits, self.checkpoint, self.warn = limits, checkpoint, warn
+        self.places = [_Place(server) for server in servers]
+        self.originals: list[Run] = []
+        self.runs = 0
+        self._asked: Counter[tuple[Setting, int]] = Counter()
+        self._last_ms: dict[Setting, float] = {}
 
     @property
     def width(self) -> int:
-        return len(self.servers)
+        return len(self.places)
 
-    async def _once(self, server: _Server, request: Request) -> Run:
-        setting, seed = request.setting, request.seed
-        # Levers compile and check themselves in their first run, and other products may load other weights.
-        network, weights = setting.only(lambda c: not c.skips), setting.only(lambda c: c.lever == "products")
-        is_warm, server.loaded = network in server.warm and server.loaded == weights, None
-        options = {"original": setting == ORIGINAL, "lpips": self.limits.max_lpips is not None}
-        prompt = self.trial.of(
-            setting.edits, seed, reference=f"{self.session}-{seed}", previews=request.previews, **options
-        )
-        history = await server.queue.run(prompt)
-        self.prompts += 1
-        await server.queue.forget_prompt(history["prompt_id"])
-        if problem := failure(history):
-            if any(kind == "execution_interrupted" for kind, _ in history["status"]["messages"]):
-                raise UserError(problem)
-            if NO_REFERENCE in problem:  # no fault of this setting's
-                raise UserError(f"{NO_REFERENCE} Was it restarted? Tune again, to go on from here.")
-            problem = problem.replace(f"Node {TRIAL_ID} ({TRIAL}) failed", "Its outputs cannot be compared")
-            if setting == ORIGINAL:
-                raise UserError(f"The workflow fails with no lever. {problem}")
-            return Run(seed, problem=without_secrets(problem)[:300])
-        server.warm.add(network)
-        server.loaded = weights
-        (found,) = history["outputs"][TRIAL_ID]["dyno_trial"]
-        run = Run(seed, found["psnr"], found["lpips"], found["peak_bytes"], previews=found["previews"])
-        ms, sampling_ms = self.trial.times(found["ms"])
-        return replace(run, ms=ms, sampling_ms=sampling_ms) if is_warm else run
+    @property
+    def original_s(self) -> float:
+        """What a run of the original takes now."""
+        last = self.originals[-1]
+        seconds = (last.ms or 0.0) / 1e3
+        return _QUEUE_S + (seconds if len(self.originals) > 1 else max(seconds / 2, seconds - _LOADING_S))
 
-    def _is_enough(self, run: Run) -> bool:
-        """A warm-up that breaks a limit needs no time."""
-        return run.ms is not None or bool(self.limits.unlike(run))
+    def _swaps(self, place: _Place, setting: Setting) -> bool:
+        return place.loaded != _weights(setting) and self.original_s < _LONG_S
 
-    async def _measure(self, server: _Server, request: Request) -> Run:
-        if request.setting != ORIGINAL and request.seed not in server.references:
-            await self._once(server, Request(ORIGINAL, request.seed))
-        while not self._is_enough(run := await self._once(server, request)):
-            pass
-        server.references.add(request.seed)
+    def _stored(self, request: Request, count: int) -> Run | None:
+        return self.checkpoint.runs.get(key_of(request.setting, request.seed, count))
+
+    def _seconds(self, request: Request) -> float:
+        setting, place = request.setting, self.places[request.seed % self.width]
+        if self._stored(request, self._asked[setting, request.seed] + 1):
+            return 0.0
+        share = _SKIPPING_SHARE if setting.skips else 1.0
+        seconds = self._last_ms[setting] / 1e3 + _QUEUE_S if setting in self._last_ms else share * self.original_s
+        seconds += self.original_s * place.needs_original(request)
+        if _network(setting) not in place.warm:
+            return seconds + COMPILE_S * any(part.lever == "compile" for part in setting.parts)
+        return seconds * (1 + bool(_weights(setting) and self.original_s < _LONG_S))
+
+    def seconds_for(self, requests: Sequence[Request]) -> float:
+        """An estimate, for requests that each go to another server."""
+        return max(map(self._seconds, requests))
+
+    async def _once(self, place: _Place, request: Request) -> Run:
+        setting = request.setting
+        is_warm = _network(setting) in place.warm and not self._swaps(place, setting)
+        run = await place.server.run(setting, request.seed, request.previews)
+        self.runs += 1
+        place.age += 1
+        place.loaded = None if run.problem else _weights(setting)
+        if run.problem:
+            return run
+        place.warm.add(_network(setting))
+        beside = run if setting == ORIGINAL else place.original
+        if not is_warm or beside is None:
+            return run
+        self._last_ms[setting] = run.ms or 0.0
+        return replace(run, original_ms=beside.ms, original_sampling_ms=beside.sampling_ms)
+
+    async def _original(self, place: _Place, seed: int) -> Run:
+        run = await self._once(place, Request(ORIGINAL, seed))
+        if run.problem:
+            raise UserError(f"The workflow fails with no lever. {run.problem}")
+        if self.limits.unlike(run):
+            raise UserError(
+                f"Two runs of the workflow on one seed are only {run.psnr:.1f} dB alike, so no setting can keep "
+                "to the limits. Fix whatever is random in it, or loosen them."
+            )
+        self.originals.append(run)
+        place.references.add(seed)
+        if run.is_timed:
+            place.original, place.age = run, 0
         return run
 
-    async def _work(self, server: _Server, tasks: list[tuple[str, Request]], done: dict[str, Run]) -> None:
+    async def _measure(self, place: _Place, request: Request) -> Run:
+        """A setting's first run is not timed, but its outputs count."""
+        if request.setting == ORIGINAL:
+            return await self._original(place, request.seed)
+        is_warm = _network(request.setting) in place.warm
+        if place.needs_original(request):
+            while not (await self._original(place, request.seed)).is_timed and is_warm:
+                pass
+        while not (run := await self._once(place, request)).is_timed and is_warm and not self.limits.unlike(run):
+            pass
+        return run
+
+    async def _work(self, place: _Place, tasks: list[tuple[str, Request]], done: dict[str, Run]) -> None:
         try:
             for key, request in tasks:
-                done[key] = await self._measure(server, request)
-                self.checkpoint.add(key, done[key])
+                done[key] = await self._measure(place, request)
+                if request.setting != ORIGINAL:
+                    self.checkpoint.add(key, done[key])
         except ServerLost as problem:
-            self.servers.remove(server)
-            if not self.servers:
+            self.places.remove(place)
+            if not self.places:
                 raise
             self.warn(f"{problem} The other servers take its runs.")
 
+    async def _share(self, tasks: list[tuple[str, Request]], done: dict[str, Run]) -> None:
+        if self.width == 1:  # which then needs no event loop
+            return await self._work(self.places[0], tasks, done)
+        shares = [[task for task in tasks if task[1].seed % self.width == n] for n in range(self.width)]
+        working = [asyncio.ensure_future(self._work(*pair, done)) for pair in zip(self.places, shares, strict=True)]
+        try:
+            await asyncio.wait(working, return_when=asyncio.FIRST_EXCEPTION)
+        finally:  # each server's prompt is cancelled before a fault goes further
+            for work in working:
+                work.cancel()
+            ends = await asyncio.gather(*working, return_exceptions=True)
+        if fault := next((end for end in ends if isinstance(end, Exception)), None):
+            raise fault
+
     async def run(self, requests: Sequence[Request]) -> list[Run]:
-        """Each server keeps their order."""
+        """What the checkpoint holds is not run again, but for the original, whose outputs the servers need."""
         tasks, done = {}, {}
         for request in requests:
-            self._asked[name := f"{request.setting}, seed {request.seed}"] += 1
-            tasks[key := f"{name}, run {self._asked[name]}"] = request
-            if (earlier := self.checkpoint.runs.get(key)) and self._is_enough(earlier):
-                done[key] = earlier
+            count = self._asked[request.setting, request.seed] = self._asked[request.setting, request.seed] + 1
+            tasks[key := key_of(request.setting, request.seed, count)] = request
+            if request.setting != ORIGINAL and (stored := self._stored(request, count)):
+                done[key] = stored
         while left := [task for task in tasks.items() if task[0] not in done]:
-            shares = [[task for task in left if task[1].seed % self.width == n] for n in range(self.width)]
-            working = [
-                asyncio.ensure_future(self._work(*pair, done)) for pair in zip(self.servers, shares, strict=True)
-            ]
-            try:
-                await asyncio.wait(working, return_when=asyncio.FIRST_EXCEPTION)
-            finally:  # each server's prompt is cancelled before a fault goes further
-                for work in working:
-                    work.cancel()
-                ends = await asyncio.gather(*working, return_exceptions=True)
-            if fault := next((end for end in ends if isinstance(end, Exception)), None):
-                raise fault
+            await self._share(left, done)
         return [done[key] for key in tasks]
-
-    async def close(self) -> None:
-        """A server that does not answer empties its temporary folder when it next starts."""
-        with contextlib.suppress(asyncio.TimeoutError):
-            forgetting = (server.queue.forget_references(self.session) for server in self.servers)
-            await asyncio.wait_for(asyncio.gather(*forgetting, return_exceptions=True), 3)

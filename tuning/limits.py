@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-IDENTICAL_DB = 999.0  # JSON has no infinity
+from ..profiling.difference import student_t
+from ..workflows.trial import IDENTICAL_DB
+
 WELL_CLEAR_DB = 20.0  # higher above the floor than this, differences say nothing about the risk
-# From this many seeds: Student's t for a one-sided 99% bound.
-_T99 = ((2, 31.82), (3, 6.965), (4, 4.541), (5, 3.747), (6, 3.365), (8, 2.998), (10, 2.821), (12, 2.718), (16, 2.602))
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,21 @@ class Run:
     psnr: float = 0.0
     lpips: float | None = None
     peak_bytes: int = 0
-    ms: float | None = None  # None for a warm-up
+    ms: float | None = None
     sampling_ms: float | None = None
     problem: str | None = None
     previews: Sequence[dict[str, Any]] = ()
+    original_ms: float | None = None  # of the original beside it. None for a warm-up
+    original_sampling_ms: float | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        return self.original_ms is not None
 
 
 def deviations_needed(seeds: int) -> float:
     """Between the mean and a limit, for 99 further seeds in 100 to keep it, were the scores normal."""
-    return next(t for since, t in reversed(_T99) if seeds >= since) * math.sqrt(1 + 1 / seeds)
+    return student_t(seeds - 1).far_bound * math.sqrt(1 + 1 / seeds)
 
 
 def _clears(scores: Sequence[float], floor: float, deviations: float) -> bool:
@@ -48,15 +54,15 @@ class Limits:
         if run.problem:
             return run.problem
         if run.psnr < min(self.min_psnr, IDENTICAL_DB):
-            return f"A seed has {run.psnr:.1f} dB, under the floor."
+            return "Its worst seed is under the floor."
         if self.max_lpips is not None and (run.lpips or 0.0) > self.max_lpips:
-            return f"A seed has an LPIPS of {run.lpips:.3f}, over the limit."
+            return "Its worst LPIPS is over the limit."
         return None
 
     def broken_by(self, run: Run) -> str | None:
         # A warm-up's peak holds loading, compiling and self-checks.
-        if not self.unlike(run) and run.ms is not None and run.peak_bytes > (self.max_memory_gib or math.inf) * 2**30:
-            return f"It took {run.peak_bytes / 2**30:.2f} GiB, over the limit."
+        if not self.unlike(run) and run.is_timed and run.peak_bytes > (self.max_memory_gib or math.inf) * 2**30:
+            return "Its peak memory is over the limit."
         return self.unlike(run)
 
     def is_well_clear(self, runs: Sequence[Run]) -> bool:

@@ -1,62 +1,123 @@
-"""One tuning of one workflow, for the command and the editor alike."""
+"""One tuning of one workflow through servers' queues, for the command and the editor alike."""
 
 from __future__ import annotations
 
-import time
+import asyncio
+import contextlib
+import uuid
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from ..workflows.errors import UserError
-from ..workflows.graph import Graph, Prompt
-from ..workflows.trial import TRIAL_ID, TrialPrompt
-from ..workflows.writing import with_edits
+from ..workflows.answers import was_cancelled
+from ..workflows.errors import UserError, without_secrets
+from ..workflows.files import Saved
+from ..workflows.graph import Prompt
+from ..workflows.speed_up import samplers_out_of_reach
+from ..workflows.trial import MOST_OUTPUTS, NO_REFERENCE, TRIAL_ID, Trial, problem_of, result_of
+from ..workflows.workflow import Workflow
 from . import outcome
-from .bench import Bench, Queue
-from .checkpoint import Checkpoint
-from .levers import ORIGINAL, Ladder, Menu
-from .limits import Limits
+from .bench import Bench
+from .checkpoint import Checkpoint, Files
+from .limits import Limits, Run
+from .offers import Offers
 from .search import Search
+from .setting import ORIGINAL, Menu, Setting
+
+
+class Queue(Protocol):
+    async def run(self, prompt: Prompt) -> dict[str, Any]:
+        """Gives the prompt's entry in the history. When it is cancelled, so is the prompt."""
+
+    async def files_of(self, prompt: Prompt) -> Files: ...
+
+    async def unload(self) -> None: ...
+
+    async def forget_prompt(self, prompt_id: str) -> None: ...
+
+    async def forget_references(self, session: str) -> None: ...
+
+
+class TrialServer:
+    """Runs settings as trials of the workflow, through one queue."""
+
+    def __init__(self, tuner: Tuner, queue: Queue) -> None:
+        self.tuner, self.queue = tuner, queue
+
+    async def run(self, setting: Setting, seed: int, previews: bool) -> Run:
+        tuner, offers = self.tuner, self.tuner.offers
+        if refusal := await asyncio.to_thread(tuner.refusal, setting):
+            return Run(seed, problem=refusal)
+        inputs: dict[str, Any] = {"reference": f"{tuner.session}-{seed}", "original": setting == ORIGINAL}
+        inputs |= {"previews": previews, "lpips": tuner.limits.max_lpips is not None}
+        examined = {} if offers.obstacles else offers.to_examine()
+        for kind, links in examined.items():
+            inputs |= {f"{kind}.{kind[:-1]}{n}": link for n, link in enumerate(list(links.values())[:MOST_OUTPUTS])}
+        history = await self.queue.run(tuner.trial.prompt(offers.edits(setting), seed, **inputs))
+        await self.queue.forget_prompt(history["prompt_id"])
+        if problem := problem_of(history):
+            if was_cancelled(history):
+                raise UserError(problem)
+            if NO_REFERENCE in problem:  # no fault of this setting's
+                raise UserError(f"{NO_REFERENCE} Was it restarted? Tune again, to go on from here.")
+            return Run(seed, problem=without_secrets(problem)[:300])
+        found = result_of(history)
+        for kind, links in examined.items():
+            offers.obstacles[kind] = dict(zip(links, found[kind], strict=False))
+        ms, sampling_ms = tuner.trial.times(found["ms"])
+        return Run(seed, found["psnr"], found["lpips"], found["peak_bytes"], ms, sampling_ms, None, found["previews"])
 
 
 class Tuner:
-    """`workflow` is what the user gave, and `prompt` what it queues. Making one runs nothing."""
+    """Making one runs nothing."""
 
-    def __init__(
-        self, workflow: Prompt, prompt: Prompt, node_types: dict[str, Any], limits: Limits,
-        without: Collection[str] = (),
-    ) -> None:  # fmt: skip
-        self.workflow, self.node_types, self.limits = workflow, node_types, limits
-        self.trial = TrialPrompt(prompt, node_types)
-        menu = Menu(Graph(prompt, node_types), self.trial.running, without)
-        self.left_out = self.trial.left_out + [f"Not tried: {reason}" for reason in menu.left_out]
-        self.ladders = list(filter(self._can_be_written, menu.ladders))
-        if not self.ladders:
-            raise UserError(" ".join(["No lever is left to try.", *dict.fromkeys(self.left_out)]))
+    def __init__(self, workflow: Workflow, limits: Limits, without: Collection[str] = ()) -> None:
+        self.workflow, self.limits, self.session = workflow, limits, uuid.uuid4().hex
+        self.trial = Trial(workflow.graph)
+        self.offers = Offers(workflow.graph, self.trial.running, without)
+        if not (menu := self.menu()).ladders and not menu.speed_ups:
+            raise UserError(" ".join(["No lever is left to try.", *menu.left_out]))
         self.search: Search | None = None
-        self.tuned: Prompt | None = None
+        self.tuned: Saved | None = None
+        self._refusals: dict[Setting, str | None] = {ORIGINAL: None}
 
-    def _can_be_written(self, ladder: Ladder) -> bool:
-        try:
-            with_edits(self.workflow, ladder[0].edits, self.node_types)
-        except UserError as why:
-            self.left_out.append(f"Not tried: {ladder[0].lever}: {str(why).rstrip('.')}.")
-            return False
-        return True
+    def menu(self) -> Menu:
+        menu = self.offers.menu(bool(self.trial.seeds))
+        menu.left_out[:0] = [*self.trial.left_out, *samplers_out_of_reach(self.workflow.graph)[:1]]
+        return menu
 
-    def subject(self) -> object:
-        """All that the runs' figures depend on, but the machine."""
-        nodes = self.trial.of([], 0).items()
-        inputs = {i: [n["class_type"], n["inputs"] | {TRIAL_ID: None}] for i, n in nodes}
-        return inputs, self.limits.max_lpips is None
+    def refusal(self, setting: Setting) -> str | None:
+        """A setting that could not be written is not worth a run."""
+        if setting not in self._refusals:
+            try:
+                self.workflow.written(self.offers.edits(setting))
+                self._refusals[setting] = None
+            except UserError as why:
+                self._refusals[setting] = str(why)
+        return self._refusals[setting]
 
-    async def run(self, queues: Sequence[Queue], checkpoint: Checkpoint, say: Callable[[str], None]) -> dict[str, Any]:
-        started, bench = time.monotonic(), Bench(self.trial, queues, self.limits, checkpoint, say)
-        self.search = Search(bench, self.ladders, self.limits, say)
+    async def _resume(self, queues: Sequence[Queue], checkpoint: Checkpoint, machine: str) -> str | None:
+        prompt = self.trial.prompt()
+        inputs = {name: [node["class_type"], node["inputs"] | {TRIAL_ID: None}] for name, node in prompt.items()}
+        if checkpoint.open([(inputs, self.limits.max_lpips is None), machine], await queues[0].files_of(prompt)):
+            # ComfyUI's cache knows a model by its name, and would go on giving the old one.
+            await asyncio.gather(*(queue.unload() for queue in queues), return_exceptions=True)
+            return "A model or an input file has changed, so the earlier runs are not used."
+        return f"Resuming with {len(checkpoint.runs)} earlier runs." if checkpoint.runs else None
+
+    async def run(
+        self, queues: Sequence[Queue], checkpoint: Checkpoint, say: Callable[[str], None], machine: str = ""
+    ) -> dict[str, Any]:
+        if resumed := await self._resume(queues, checkpoint, machine):
+            say(resumed)
+        bench = Bench([TrialServer(self, queue) for queue in queues], self.limits, checkpoint, say)
+        self.search = Search(bench, self.menu, self.limits, say)
         try:
             winner = await self.search.run()
         finally:
-            await bench.close()
+            # A server that does not answer empties its temporary folder when it next starts.
+            with contextlib.suppress(asyncio.TimeoutError):
+                forgetting = (queue.forget_references(self.session) for queue in queues)
+                await asyncio.wait_for(asyncio.gather(*forgetting, return_exceptions=True), 3)
         if winner != ORIGINAL:
-            self.tuned = with_edits(self.workflow, winner.edits, self.node_types)
-        cost = {"prompts": bench.prompts, "seconds": time.monotonic() - started}
-        return outcome.describe(self.search, winner, self.left_out, bool(self.trial.seeded)) | cost
+            self.tuned = self.workflow.written(self.offers.edits(winner))
+        return outcome.describe(self.search, winner)

@@ -3,7 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { el, note } from "./charts/dom.js";
 import { tuningPanel, tuningResults } from "./charts/tuning_view.js";
-import { Refusal, askDyno, replaceWorkflow, snapshot } from "./workflow_edits.js";
+import { Refusal, askDyno, exportPrompt, replaceWorkflow, snapshot } from "./workflow_edits.js";
 
 const JOB_KEY = "Dyno.tuning";
 const POLL_MS = 1000;
@@ -45,9 +45,9 @@ async function start(form) {
   limits = Object.fromEntries(given.map(([name, value]) => [name, Number(value)]));
   draw([close()], note("Starting"));
   try {
-    const { output } = await app.graphToPrompt();
+    const prompt = await exportPrompt();
     tuned = snapshot();
-    const { id } = await askDyno("tuning", { workflow: tuned.workflow, prompt: output, limits });
+    const { id } = await askDyno("tuning", { workflow: tuned.workflow, prompt, limits });
     sessionStorage.setItem(JOB_KEY, id);
     follow(id);
   } catch (fault) {
@@ -60,7 +60,7 @@ function askForLimits(message) {
   const field = ({ name, label, value, hint }) =>
     el("label", {}, label, el("input", { name, type: "number", min: 0, step: "any", value: limits[name] ?? value, placeholder: "no limit", required: value && "" }), el("span", { class: "dyno-note" }, hint));
   const form = el("form", { onsubmit: (event) => event.preventDefault() }, LIMITS.map(field));
-  const about = "Dyno runs this workflow up to about 200 times with different levers, and finds the quickest whose outputs stay close to yours. It saves no pictures, and changes nothing until you apply the result.";
+  const about = "Dyno runs this workflow with different levers, and finds the quickest whose outputs stay close to yours. A whole search takes about 100 runs. With a budget of ten or more it ends with the best that it has checked. It saves no pictures, and changes nothing until you apply the result.";
   draw([button("Start", () => start(form)), close()], notice(message), el("p", {}, about), form);
 }
 

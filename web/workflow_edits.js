@@ -17,6 +17,9 @@ export async function askDyno(route, body) {
 const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
 const serialised = () => JSON.parse(JSON.stringify(app.rootGraph.serialize()));
 
+// Anything Everywhere adds its links only for its own export, which also renews their list in the workflow.
+export const exportPrompt = async () => (await (app.ue_modified_prompt?.() ?? app.graphToPrompt())).output;
+
 // `isShowing` tells later whether the user has changed it, or gone to another tab.
 export function snapshot() {
   const [open, workflow] = [activeWorkflow(), serialised()];
@@ -43,11 +46,12 @@ export async function replaceWorkflow(workflow) {
 export async function speedUpWorkflow() {
   const toast = (severity, detail) => app.extensionManager.toast.add({ severity, summary: "Speed up this workflow", detail, life: 8000 });
   try {
+    await app.ue_modified_prompt?.();
     const { workflow, isShowing } = snapshot();
     const answer = await askDyno("speed_up", { workflow });
     if (!isShowing()) return toast("warn", "The workflow changed meanwhile. Choose the command again.");
     await replaceWorkflow(answer.workflow);
-    toast("success", "Dyno Speed Up is wired in before each sampler, inside its subgraph if it has one. Undo takes it out.");
+    toast("success", ["Each model now passes through Dyno Speed Up, which may be inside a subgraph. Undo takes it out.", ...answer.notes].join(" "));
   } catch (fault) {
     toast("warn", fault.message);
   }

@@ -28,3 +28,7 @@ def failure(history: dict[str, Any]) -> str | None:
         if kind == "execution_interrupted":
             return "The run was cancelled on the server."
     return None
+
+
+def was_cancelled(history: dict[str, Any]) -> bool:
+    return any(kind == "execution_interrupted" for kind, _ in history["status"]["messages"])

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-from collections import defaultdict
+import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from . import editor_widgets as widgets
-from .editor_graph import INPUTS, Link, Node, read_graph, read_link, subgraphs_of
-from .edits import Edit, Insert, SetValue, output_for
-from .errors import UserError
-from .graph import Prompt, Socket
+from .editor_graph import INPUTS, Document, Graph, Link, Node, read_link, subgraphs_of
+from .editor_wires import Plug, Wires, link_of
+from .edits import Edit, Insert, SetValue, Wake, output_for
+from .files import Saved
 from .node_inputs import inputs_of
 
-Saved = dict[str, Any]  # a node, a socket, a subgraph or the root
 _SIZE, _GAP = (340, 240), 50  # room for a lever with its status lines, and for its title bar
+_REACH = 20  # steps from the place beside a node, in each direction
+_STEPS = sorted(itertools.product(range(-_REACH, _REACH + 1), repeat=2), key=lambda step: step[0] ** 2 + step[1] ** 2)
 
 
 def _pair(value: Any) -> tuple[float, float]:
@@ -25,20 +26,22 @@ def _pair(value: Any) -> tuple[float, float]:
     return x, y
 
 
-def _free_place(graph: Saved, near: Saved) -> list[float]:
-    boxes = [(*_pair(node.get("pos")), *_pair(node.get("size"))) for node in graph["nodes"]]
+def _free_place(boxes: list[tuple[float, ...]], near: Saved) -> list[float]:
     (x, y), (width, height) = _pair(near.get("pos")), _SIZE
     x -= width + _GAP
 
-    def is_free(left: float, top: float) -> bool:
-        return all(
-            left + width + _GAP <= a or a + w + _GAP <= left or top + height + _GAP <= b or b + h + _GAP <= top
-            for a, b, w, h in boxes
-        )
+    def in_the_way(among: Iterable[tuple[float, ...]], left: float, top: float, margin: float) -> Iterable[Any]:
+        left, top, right, bottom = left - margin, top - margin, left + width + margin, top + height + margin
+        return ((a, b, w, h) for a, b, w, h in among if a < right and left < a + w and b < bottom and top < b + h)
 
-    steps = sorted(itertools.product(range(-20, 21), repeat=2), key=lambda step: step[0] ** 2 + step[1] ** 2)
-    places = ([x + 2 * _GAP * across, y + 2 * _GAP * down] for across, down in steps)
-    return next((place for place in places if is_free(*place)), [x, min(box[1] for box in boxes) - height - _GAP])
+    around = list(in_the_way(boxes, x, y, (2 * _REACH + 1) * _GAP))
+    places = ([x + 2 * _GAP * across, y + 2 * _GAP * down] for across, down in _STEPS)
+    free = (place for place in places if not any(in_the_way(around, place[0], place[1], _GAP)))
+    return next(free, None) or [x, min(box[1] for box in boxes) - height - _GAP]
+
+
+def _box(node: Saved) -> tuple[float, ...]:
+    return *_pair(node.get("pos")), *_pair(node.get("size"))
 
 
 def _highest(values: Iterable[Any]) -> int:
@@ -46,9 +49,20 @@ def _highest(values: Iterable[Any]) -> int:
 
 
 class _Editor:
-    def __init__(self, workflow: Prompt, node_types: dict[str, Any]) -> None:
-        self.root, self.node_types = copy.deepcopy(workflow), node_types
+    """It reads a copy once, and keeps that reading in step with each edit."""
+
+    def __init__(self, saved: Saved, node_types: dict[str, Any]) -> None:
+        self.root, self.node_types = json.loads(json.dumps(saved)), node_types
+        self.document = Document(self.root, node_types)
+        self.wires = Wires(self.document)
         self.graphs = [self.root, *subgraphs_of(self.root)]
+        self.boxes = {id(graph): list(map(_box, graph["nodes"])) for graph in self.graphs}
+        self.added: dict[str, Saved] = {}
+        self.removed: set[tuple[int, Any]] = set()  # links, each with its saved graph
+        self.done: set[tuple[int, str, str]] = set()  # a subgraph that is used twice is edited once
+        self.saved_links = {
+            (id(graph), read_link(link)[0]): link for graph in self.graphs for link in graph.get("links") or () if link
+        }
         states = [graph.get("state") or {} for graph in self.graphs]
         # The editor numbers nodes and links across all subgraphs.
         self.last_node = _highest(
@@ -57,137 +71,158 @@ class _Editor:
         )
         self.last_link = _highest(
             [self.root.get("last_link_id"), *(state.get("lastLinkId") for state in states)]
-            + [read_link(link)[0] for graph in self.graphs for link in graph.get("links") or () if link]
+            + [number for _, number in self.saved_links]
         )
-        self.done: set[tuple[int, str, str]] = set()  # a subgraph that is used twice is edited once
-
-    def _nodes(self) -> dict[str, Node]:
-        return {node.id: node for node in read_graph(self.root, self.node_types).active()}
-
-    def _set_widget(self, node: Node, name: str, value: Any) -> None:
-        saved = node.saved.get("widgets_values") or []
-        if isinstance(saved, dict):
-            saved[name] = value
-            return
-        # Inputs that are newer than the workflow are at the end, and have their defaults.
-        named = [value for _, value in widgets.named_values(node.declared or {}, saved)[0].values()]
-        saved, mark = [*saved, *named[len(saved) :]], object()
-        for place in range(len(saved)):
-            before, after = saved[:place], saved[place + 1 :]
-            if widgets.named_values(node.declared or {}, [*before, mark, *after])[0].get(name, [0, 0])[1] is mark:
-                node.saved["widgets_values"] = [*before, value, *after]
-                return
-        raise UserError(f"Node {node.id} does not keep its {name} where Dyno can set it. Set it to {value} yourself.")
 
     def _set(self, node: Node, name: str, value: Any) -> bool:
         """Wherever the editor takes it from: a primitive, a subgraph's own widget, or the node. False if nowhere."""
-        source, link = node, node.graph.links.get(node.sockets.get(name, {}).get("link"))
-        while link and (source := node.graph.nodes.get(link.origin, node)).type == "Reroute":
-            link = node.graph.links.get(next(iter(source.sockets.values())).get("link"))
-        if link and link.origin == INPUTS and (host := node.graph.host):
-            if self._set(host, node.graph.saved["inputs"][link.origin_slot]["name"], value):
+        source, link = node, node.link(name)
+        while link and (source := source.graph.nodes.get(link.origin, source)).wire and link.origin != INPUTS:
+            source = source.wire
+            link = source.link(next(iter(source.sockets), ""))
+        if link and link.origin == INPUTS and (host := source.graph.host):
+            if self._set(host, source.graph.saved["inputs"][link.origin_slot]["name"], value):
                 return True
         elif link and source.type == "PrimitiveNode":
-            source.saved["widgets_values"][0] = value
+            source.saved[widgets.LISTED][0] = value
+            if named := source.saved.get(widgets.NAMED):
+                named[next(iter(named))] = value
         if node.inner is None:
-            self._set_widget(node, name, value)
+            widgets.write(node.declared or {}, node.saved, name, value)
             return True
-        saved = node.saved.get("widgets_values") or []
-        for place, (promoted, old) in enumerate(zip(node.promoted_names(), saved, strict=False)):
-            if promoted == name and old is not None:
-                saved[place] = value
-                return True
-        return False
+        listed, named = node.saved.get(widgets.LISTED) or [], node.saved.get(widgets.NAMED)
+        places = [n for n, shown in enumerate(node.promoted_names()[: len(listed)]) if shown == name]
+        places = [place for place in places if listed[place] is not None]
+        for place in places:
+            listed[place] = value
+        if isinstance(named, dict) and named.get(name) is not None:
+            named[name] = value
+            return True
+        return bool(places) and named is None
 
-    def set_value(self, edit: SetValue) -> None:
-        self._set(self._nodes()[edit.socket.node], edit.socket.input, edit.value)
-
-    def _lists_of_links(self, graph: Saved, link: Link) -> list[tuple[Saved, str]]:
-        """Where the link's origin names it, then where reroutes do."""
+    def _listing(self, graph: Graph, link: Link) -> list[Any]:
+        """Where a link's origin names it."""
         if link.origin == INPUTS:
-            origin = graph["inputs"][link.origin_slot], "linkIds"
+            holder, key = graph.saved["inputs"][link.origin_slot], "linkIds"
         else:
-            node = next(node for node in graph["nodes"] if str(node["id"]) == link.origin)
-            origin = node["outputs"][link.origin_slot], "links"
-        reroutes = graph.get("reroutes") or (graph.get("extra") or {}).get("reroutes") or ()
-        return [origin, *((reroute, "linkIds") for reroute in reroutes)]
+            origin = self.added.get(link.origin) or graph.nodes[link.origin].saved
+            holder, key = origin["outputs"][link.origin_slot], "links"
+        holder[key] = holder.get(key) or []
+        return holder[key]
 
-    def _unlink(self, graph: Saved, number: Any, link: Link) -> None:
-        graph["links"] = [saved for saved in graph["links"] if saved and read_link(saved)[0] != number]
-        for holder, key in self._lists_of_links(graph, link):
-            holder[key] = [other for other in holder.get(key) or () if other != number]
-        if extensions := (graph.get("extra") or {}).get("linkExtensions"):
-            extensions[:] = [extension for extension in extensions if extension["id"] != number]
+    def _link(self, graph: Graph, link: Link, kind: str) -> int:
+        self.last_link = number = self.last_link + 1
+        ends = [int(end) if re.fullmatch(r"-?[0-9]+", end) else end for end in (link.origin, link.target)]
+        saved = {"id": number, "origin_id": ends[0], "origin_slot": link.origin_slot}
+        saved |= {"target_id": ends[1], "target_slot": link.target_slot, "type": kind}
+        links = graph.saved["links"] = graph.saved.get("links") or []
+        links.append(saved if "state" in graph.saved or graph.host else list(saved.values()))
+        self.saved_links[id(graph.saved), number], graph.links[number] = links[-1], link
+        self._listing(graph, link).append(number)
+        return number
 
-    def _divert(self, new: Saved, name: str, users: list[tuple[Node, str]]) -> None:
-        """The first user's link now ends at the new node, and so keeps its reroutes."""
-        graph, slot = users[0][0].graph.saved, [socket["name"] for socket in new["inputs"]].index(name)
+    def _divert(self, new: Saved, name: str, plugs: list[Plug]) -> None:
+        """The first one's link now ends at the new node, and so keeps its reroutes."""
+        first, source = plugs[0].node, link_of(plugs[0])
+        assert first and source
+        graph, slot = first.graph, [socket["name"] for socket in new["inputs"]].index(name)
         output = output_for(self.node_types[new["type"]], name)
-        new["inputs"][slot]["link"] = kept = users[0][0].sockets[users[0][1]]["link"]
-        saved = next(saved for saved in graph["links"] if saved and read_link(saved)[0] == kept)
-        is_list = isinstance(saved, list)
-        saved[3 if is_list else "target_id"], saved[4 if is_list else "target_slot"] = new["id"], slot
-        for node, input in users:
-            socket = node.sockets[input]
-            if socket["link"] != kept:
-                self._unlink(graph, socket["link"], node.graph.links[socket["link"]])
-            socket["link"] = self.last_link = self.last_link + 1
-            link = {"id": self.last_link, "origin_id": new["id"], "origin_slot": output, "target_id": node.saved["id"]}
-            link |= {"target_slot": list(node.sockets).index(input), "type": new["outputs"][output]["type"]}
-            graph["links"].append(list(link.values()) if is_list else link)
-            new["outputs"][output]["links"].append(self.last_link)
+        kind, source = new["outputs"][output]["type"], source._replace(target=str(new["id"]), target_slot=slot)
+        if first.link(plugs[0].name):
+            saved = self.saved_links[id(graph.saved), kept := first.sockets[plugs[0].name]["link"]]
+            keys = (3, 4) if isinstance(saved, list) else ("target_id", "target_slot")
+            saved[keys[0]], saved[keys[1]], graph.links[kept] = new["id"], slot, source
+        else:
+            kept = self._link(graph, source, kind)
+        new["inputs"][slot]["link"] = kept
+        self.wires.add_foreign(graph, source)
+        for plug in plugs:
+            assert plug.node
+            socket = plug.node.sockets[plug.name]
+            if (old := plug.node.link(plug.name)) and socket["link"] != kept:
+                self.removed.add((id(graph.saved), socket["link"]))
+                listing = self._listing(graph, old)
+                listing[:] = [number for number in listing if number != socket["link"]]
+            target = str(plug.node.saved["id"]), plug.node.saved["inputs"].index(socket)
+            socket["link"] = self._link(graph, Link(str(new["id"]), output, *target), kind)
+            self.wires.update(plug)
 
     def _add_node(self, edit: Insert, near: Node) -> Saved:
         node_type, graph = self.node_types[edit.kind], near.graph.saved
         self.last_node += 1
-        values = widgets.named_values(node_type, edit.values)[0]
-        names = node_type.get("output_name") or node_type["output"]
-        new = {"id": self.last_node, "type": edit.kind, "pos": _free_place(graph, near.saved), "size": [_SIZE[0], 80]}
-        new |= {"flags": {}, "order": 0, "mode": 0, "properties": {"Node name for S&R": edit.kind}}
+        names, boxes = node_type.get("output_name") or node_type["output"], self.boxes[id(graph)]
+        new: Saved = {"id": self.last_node, "type": edit.kind, "pos": _free_place(boxes, near.saved)}
+        new |= {
+            "size": [_SIZE[0], 80],
+            "flags": {},
+            "order": 0,
+            "mode": 0,
+            "properties": {"Node name for S&R": edit.kind},
+        }
+        if (graph.get("extra") or {}).get("ue_links"):  # or Anything Everywhere would feed its empty inputs
+            new["properties"]["rejects_ue_links"] = True
         new["inputs"] = [
             {"name": i.name, "type": i.kind, "link": None} for i in inputs_of(node_type) if not widgets.has_widget(i)
         ]
         new["outputs"] = [{"name": n, "type": t, "links": []} for n, t in zip(names, node_type["output"], strict=True)]
-        new["widgets_values"] = [value for _, value in values.values()]
+        new[widgets.LISTED] = widgets.Widgets(node_type, dict(edit.values)).listed
         graph["nodes"].append(new)
+        boxes.append((*new["pos"], *_SIZE))
+        self.added[str(new["id"])] = new
         return new
 
-    def insert(self, edit: Insert) -> None:
-        nodes = self._nodes()
+    def _cuts(self, edit: Insert, name: str) -> list[list[Plug]]:
+        node_type = self.node_types[edit.kind]
+        wanted = [Plug(self.document.nodes[socket.node], socket.input) for socket in edit.sockets[name]]
+        return self.wires.cuts(wanted, edit.bystanders, node_type["output"][output_for(node_type, name)])
 
-        def by_origin(sockets: list[Socket]) -> list[list[tuple[Node, str]]]:
-            """One value may come by two ways, which differ once the user wakes a bypassed LoRA on one of them."""
-            groups = defaultdict(list)
-            for node, input in ((nodes[socket.node], socket.input) for socket in sockets):
-                if (key := (id(node.saved), input, edit.kind)) not in self.done:
-                    self.done.add(key)
-                    groups[node.graph.links[node.sockets[input]["link"]][:2]].append((node, input))
-            return list(groups.values())
+    def _is_new(self, edit: Insert, plugs: list[Plug]) -> bool:
+        keys = {(id(plug.node.saved), plug.name, edit.kind) for plug in plugs if plug.node} - self.done
+        self.done |= keys
+        return bool(keys)
 
-        (main, sockets), *others = edit.sockets.items()
-        for users in by_origin(sockets):
-            new = self._add_node(edit, users[0][0])
-            self._divert(new, main, users)
-            for name, more in others:
-                for group in by_origin(more)[:1]:
+    def _insert(self, edit: Insert) -> None:
+        """The other inputs go through the first new node that is in their graph, if there is one."""
+        main, *others = edit.sockets
+        for plugs in self._cuts(edit, main):
+            if not self._is_new(edit, plugs) or not (near := plugs[0].node):
+                continue
+            self._divert(new := self._add_node(edit, near), main, plugs)
+            for name in list(others):
+                here = (
+                    group for group in self._cuts(edit, name) if group[0].node and group[0].node.graph is near.graph
+                )
+                if (group := max(here, key=len, default=None)) and self._is_new(edit, group):
                     self._divert(new, name, group)
+                    others.remove(name)
 
-    def finished(self) -> Prompt:
+    def apply(self, edit: Edit) -> None:
+        match edit:
+            case SetValue(socket, value):
+                self._set(self.document.nodes[socket.node], socket.input, value)
+            case Wake(node):
+                self.document.nodes[node].saved["mode"] = 0
+            case Insert():
+                self._insert(edit)
+
+    def finished(self) -> Saved:
+        for graph in self.graphs:
+            if gone := {number for owner, number in self.removed if owner == id(graph)}:
+                graph["links"] = [link for link in graph["links"] if link and read_link(link)[0] not in gone]
+                extra = graph.get("extra") or {}
+                for reroute in graph.get("reroutes") or extra.get("reroutes") or ():
+                    reroute["linkIds"] = [number for number in reroute.get("linkIds") or () if number not in gone]
+                if extensions := extra.get("linkExtensions"):
+                    extensions[:] = [extension for extension in extensions if extension["id"] not in gone]
+            if state := graph.get("state"):
+                state |= {"lastNodeId": self.last_node, "lastLinkId": self.last_link}
         if "last_node_id" in self.root:
             self.root |= {"last_node_id": self.last_node, "last_link_id": self.last_link}
-        for state in filter(None, (graph.get("state") for graph in self.graphs)):
-            state |= {"lastNodeId": self.last_node, "lastLinkId": self.last_link}
         return self.root
 
 
-def edited_workflow(workflow: Prompt, edits: Iterable[Edit], node_types: dict[str, Any]) -> Prompt:
-    try:
-        editor = _Editor(workflow, node_types)
-        for edit in edits:
-            editor.set_value(edit) if isinstance(edit, SetValue) else editor.insert(edit)
-        return editor.finished()
-    except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as fault:
-        raise UserError(
-            f"The workflow cannot be edited ({type(fault).__name__}: {fault}). If a sampler is in a group node, "
-            "convert that to a subgraph. Otherwise save the workflow again in the editor."
-        ) from None
+def with_edits(saved: Saved, edits: Iterable[Edit], node_types: dict[str, Any]) -> Saved:
+    editor = _Editor(saved, node_types)
+    for edit in edits:
+        editor.apply(edit)
+    return editor.finished()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import json
-import struct
 import sys
-import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+
+from PIL import PngImagePlugin
 
 from ..profiling.prompt_marker import MARKER
 from .errors import UserError
@@ -18,19 +19,17 @@ MAX_BYTES = 256 << 20
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
-def _png_texts(data: bytes) -> dict[bytes, bytes]:
-    texts, at = {}, len(_PNG)
-    while at + 8 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, at)
-        key, _, text = data[at + 8 : at + 8 + length].partition(b"\0")
-        if kind == b"iTXt":
-            compressed, text = text[:1] == b"\1", text[2:].split(b"\0", 2)[-1]
-            texts[key] = zlib.decompressobj().decompress(text, MAX_BYTES) if compressed else text
-        elif kind in (b"tEXt", b"zTXt"):
-            text = zlib.decompressobj().decompress(text[1:], MAX_BYTES) if kind == b"zTXt" else text
-            texts[key] = text.decode("latin-1").encode()
-        at += length + 12
-    return texts
+def _in_png(data: bytes, path: Path) -> bytes:
+    # Pillow's own limits on text are for thumbnails. A workflow can hold whole pictures.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = MAX_BYTES
+    try:
+        with PngImagePlugin.PngImageFile(io.BytesIO(data)) as picture:
+            texts = picture.info if "prompt" in picture.info else picture.text  # the latter decodes the picture
+    except (OSError, SyntaxError, ValueError) as fault:
+        raise UserError(f"{path} is a damaged PNG ({fault}). Copy it again.") from None
+    if not (text := texts.get("prompt") or texts.get("workflow")):
+        raise UserError(f"{path} holds no workflow. Use a PNG as ComfyUI saved it: editors and chat apps strip it.")
+    return text.encode()
 
 
 def read_json(path: Path) -> Any:
@@ -40,11 +39,7 @@ def read_json(path: Path) -> Any:
         if len(data) > MAX_BYTES:
             raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no workflow or report.")
         if data.startswith(_PNG):
-            texts = _png_texts(data)
-            if not (data := texts.get(b"prompt") or texts.get(b"workflow") or b""):
-                raise UserError(
-                    f"{path} holds no workflow. Use a PNG as ComfyUI saved it: editors and chat apps strip it."
-                )
+            data = _in_png(data, path)
         if not data.strip():
             raise UserError(f"{path} is empty. Save it again.")
         try:
@@ -53,7 +48,7 @@ def read_json(path: Path) -> Any:
             raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except OSError as fault:
         raise UserError(f"{path} cannot be read: {fault.strerror}. Check the path.") from None
-    except (ValueError, RecursionError, zlib.error) as fault:
+    except (ValueError, RecursionError) as fault:
         raise UserError(f"{path} is not valid JSON: {fault}. Save it again.") from None
 
 

@@ -1,17 +1,20 @@
-"""What a prompt's nodes do, as far as their declared types tell: which sample, which run, and what depends on what."""
+"""What a prompt's nodes do, as far as their declared types tell: which sample, which run, and what depends on what.
+
+No question here walks the graph more than once, and none recurses along links, since a chain can be thousands long."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from .node_inputs import declared_inputs
 
 Prompt = dict[str, Any]  # what the server is sent: nodes by id
 Link = list[Any]  # a node's id, and which of its outputs
+
 PROFILER = "DynoProfiler"
+WATCHERS = (PROFILER, "DynoCapture", "DynoCalibrate")  # they pass a model on, and write a file for each run
 SWITCH = "ComfySwitchNode"
 _PRIMITIVES = ("PrimitiveInt", "PrimitiveBoolean")
 
@@ -29,19 +32,46 @@ def title_of(node: dict[str, Any]) -> str | None:
     return node["_meta"].get("title") if isinstance(node.get("_meta"), dict) else None
 
 
-def _reached(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(waiting := list(start))
+def _reached(start: Iterable[str], neighbours: Callable[[str], Iterable[str]], known: Collection[str] = ()) -> set[str]:
+    found = set(waiting := [node for node in start if node not in known])
     while waiting:
-        new = set(neighbours(waiting.pop())) - found
+        new = {node for node in neighbours(waiting.pop()) if node not in found and node not in known}
         found |= new
         waiting += new
     return found
 
 
-@dataclass(frozen=True)
 class Graph:
-    prompt: Prompt
-    node_types: dict[str, Any]
+    """It holds a copy of the prompt, which only `set_input` and `add` change."""
+
+    def __init__(self, prompt: Prompt, node_types: dict[str, Any]) -> None:
+        self.prompt: Prompt = {}
+        self.node_types = node_types
+        self._places: dict[str, int] = {}
+        self._users: dict[str, dict[Socket, None]] = defaultdict(dict)
+        self._takes: dict[str, dict[str, str]] = {}
+        self._branches: dict[str, str | None] = {}
+        for name, node in prompt.items():
+            self.add(name, node)
+
+    def copy(self) -> Graph:
+        return Graph(self.prompt, self.node_types)
+
+    def add(self, name: str, node: dict[str, Any]) -> None:
+        self.prompt[name] = node | {"inputs": dict(node["inputs"])}
+        self._places[name] = len(self._places)
+        for input, value in node["inputs"].items():
+            if is_link(value):
+                self._users[value[0]][Socket(name, input)] = None
+
+    def set_input(self, socket: Socket, value: Any) -> None:
+        if is_link(old := self.value(socket)):
+            del self._users[old[0]][socket]
+        if is_link(value):
+            self._users[value[0]][socket] = None
+        else:
+            self._branches.clear()
+        self.prompt[socket.node]["inputs"][socket.input] = value
 
     def kind(self, node: str) -> str:
         return self.prompt[node]["class_type"]
@@ -52,13 +82,18 @@ class Graph:
     def declared(self, node: str) -> dict[str, Any]:
         return self.node_types.get(self.kind(node), {})
 
+    def is_stock(self, node: str) -> bool:
+        return not str(self.declared(node).get("python_module")).startswith("custom_nodes")
+
     def gives(self, node: str) -> list[Any]:
         return self.declared(node).get("output", [])
 
     def takes(self, node: str) -> dict[str, str]:
         """The type of each input."""
-        inputs = declared_inputs(self.declared(node), self.prompt[node]["inputs"])
-        return {name: input.kind for name, input in inputs.items()}
+        if node not in self._takes:
+            inputs = declared_inputs(self.declared(node), self.prompt[node]["inputs"])
+            self._takes[node] = {name: input.kind for name, input in inputs.items()}
+        return self._takes[node]
 
     def value(self, socket: Socket) -> Any:
         return self.prompt[socket.node]["inputs"].get(socket.input)
@@ -67,16 +102,30 @@ class Graph:
         inputs = self.prompt[node]["inputs"]
         return {name: value for name, value in inputs.items() if is_link(value) and value[0] in self.prompt}
 
+    def users(self, node: str) -> list[Socket]:
+        return list(self._users.get(node, ()))
+
+    def users_of(self, link: Link) -> list[Socket]:
+        return [socket for socket in self.users(link[0]) if self.value(socket) == link]
+
+    def of_kinds(self, kinds: Collection[str]) -> list[str]:
+        return [node for node in self.prompt if self.kind(node) in kinds]
+
     def sockets(self, nodes: Iterable[str], kind: str) -> list[Socket]:
         """Their linked inputs of this type, in the prompt's order."""
-        wanted = set(nodes)
         return [
             Socket(node, name)
-            for node in self.prompt
-            if node in wanted
+            for node in sorted(nodes, key=self._places.__getitem__)
             for name in self.links(node)
             if self.takes(node).get(name) == kind
         ]
+
+    def by_source(self, sockets: Iterable[Socket]) -> list[list[Socket]]:
+        """Groups that one new node can serve."""
+        groups = defaultdict(list)
+        for socket in sockets:
+            groups[tuple(self.value(socket))].append(socket)
+        return list(groups.values())
 
     def origin(self, socket: Socket) -> Socket | None:
         """Where this input's value is typed in, behind any primitives and switches. None if a node computes it."""
@@ -92,32 +141,47 @@ class Graph:
         return None
 
     def _branch(self, node: str) -> str | None:
-        if self.kind(node) != SWITCH or (origin := self.origin(Socket(node, "switch"))) is None:
-            return None
-        return "on_true" if self.value(origin) else "on_false"
+        if self.kind(node) == SWITCH and node not in self._branches:
+            self._branches[node] = None  # where it is asked again on the way, it hangs on itself
+            if origin := self.origin(Socket(node, "switch")):
+                self._branches[node] = "on_true" if self.value(origin) else "on_false"
+        return self._branches.get(node)
+
+    def _is_live(self, socket: Socket) -> bool:
+        """The branch that a switch does not take never runs."""
+        return (branch := self._branch(socket.node)) is None or socket.input in (branch, "switch")
 
     def live_links(self, node: str) -> dict[str, Link]:
-        """Without the branch that a switch does not take, which never runs."""
-        branch = self._branch(node)
-        return {name: link for name, link in self.links(node).items() if not branch or name in (branch, "switch")}
+        return {name: link for name, link in self.links(node).items() if self._is_live(Socket(node, name))}
 
-    def upstream(self, nodes: Iterable[str], live: bool = True) -> set[str]:
-        """With the nodes themselves."""
+    def upstream(self, nodes: Iterable[str], live: bool = True, known: Collection[str] = ()) -> set[str]:
+        """With the nodes themselves. It does not go into those that are `known`."""
         links = self.live_links if live else self.links
-        return _reached(nodes, lambda node: (link[0] for link in links(node).values()))
+        return _reached(nodes, lambda node: (link[0] for link in links(node).values()), known)
 
-    def downstream(self, nodes: Iterable[str]) -> set[str]:
-        """With the nodes themselves."""
-        users = defaultdict(list)
-        for node in self.prompt:
-            for link in self.live_links(node).values():
-                users[link[0]].append(node)
-        return _reached(nodes, users.__getitem__)
+    def downstream(self, nodes: Iterable[str], known: Collection[str] = ()) -> set[str]:
+        return _reached(nodes, lambda node: (user.node for user in self.users(node) if self._is_live(user)), known)
+
+    def _carries(self, socket: Socket, kind: str) -> bool:
+        is_switch = self.kind(socket.node) == SWITCH and socket.input != "switch"
+        return self._is_live(socket) and (is_switch or self.takes(socket.node).get(socket.input) == kind)
+
+    def after(self, nodes: Iterable[str], kind: str) -> set[str]:
+        """These nodes, and all that their output of this type passes through or goes into."""
+        return _reached(nodes, lambda node: (user.node for user in self.users(node) if self._carries(user, kind)))
+
+    def before(self, sockets: Iterable[Socket], kind: str) -> set[str]:
+        """The loaders and patches that make what these inputs get."""
+
+        def sources(node: str) -> Iterable[str]:
+            return (link[0] for name, link in self.links(node).items() if self._carries(Socket(node, name), kind))
+
+        return _reached((self.value(socket)[0] for socket in sockets), sources)
 
     def outputs(self) -> list[str]:
         return [node for node in self.prompt if self.declared(node).get("output_node")]
 
-    def _runs_its_model(self, node: str) -> bool:
+    def runs_a_model(self, node: str) -> bool:
         """A sampler, the guider of a custom one, or a pack's node with a sampler inside, such as a detailer."""
         gives, takes = self.gives(node), self.takes(node)
         if "MODEL" not in takes.values() or "MODEL" in gives or self.kind(node).startswith("Dyno"):
@@ -126,14 +190,18 @@ class Graph:
 
     def model_sockets(self, among: Iterable[str]) -> list[Socket]:
         """Where models go in to be sampled: after their last patch."""
-        return self.sockets(filter(self._runs_its_model, among), "MODEL")
+        return self.sockets(filter(self.runs_a_model, among), "MODEL")
 
-    def model_chain(self, socket: Socket) -> set[str]:
-        """The loaders and patches that make this input's model."""
+    def lever_sockets(self, among: Iterable[str]) -> list[Socket]:
+        """Those, but before any Profiler: it runs in every prompt, and so does each node after it."""
+        found: dict[Socket, None] = {}
+        for socket in self.model_sockets(among):
+            for _ in self.prompt:
+                if self.kind(source := self.value(socket)[0]) not in WATCHERS or "model" not in self.links(source):
+                    break
+                socket = Socket(source, "model")
+            found[socket] = None
+        return list(found)
 
-        def models(node: str) -> Iterable[str]:
-            takes, links = self.takes(node), self.live_links(node)
-            passes_on = self.kind(node) == SWITCH
-            return (link[0] for name, link in links.items() if takes.get(name) == "MODEL" or passes_on)
-
-        return _reached([self.value(socket)[0]], models)
+    def decoder_sockets(self, nodes: Iterable[str]) -> list[Socket]:
+        return self.sockets((node for node in nodes if "IMAGE" in self.gives(node)), "VAE")

@@ -1,61 +1,70 @@
-"""The prompt of one trial: the user's own, on any seed, with one node of ours in place of all that saves or costs."""
+"""The one trial, for tuning and calibrating: the user's prompt on any seed, with a node of ours in place of all that
+saves or costs."""
 
 from __future__ import annotations
 
 import re
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
-from .edits import Edit, edited_prompt
+from .answers import failure
+from .edits import Edit, edited
 from .errors import UserError
-from .graph import Graph, Link, Prompt, Socket
-from .rewiring import SEEDS, relinked, reseeded
+from .graph import WATCHERS, Graph, Link, Prompt, Socket
+from .speed_up import require_samplers
 
 TRIAL, TRIAL_ID = "DynoTuneTrial", "dyno_trial"
 MOST_OUTPUTS = 100
+IDENTICAL_DB = 999.0  # JSON has no infinity
 NO_REFERENCE = "The original's outputs are gone from the server's temporary folder."
+_SEEDS = ("seed", "noise_seed")
 _COMPARABLE = ("IMAGE", "VIDEO", "AUDIO", "LATENT", "MASK")
-_WATCHERS = ("DynoProfiler", "DynoCapture", "DynoCalibrate")  # they pass a model on, and write a file for each run
 _KEY = re.compile(r"api_?key|secret|(auth|access|api)_?token", re.IGNORECASE)
 
 
-def _is_stock(graph: Graph, node: str) -> bool:
-    return not str(graph.declared(node).get("python_module")).startswith("custom_nodes")
-
-
-def _without_pass_throughs(graph: Graph) -> Graph:
+def _skip_pass_throughs(graph: Graph) -> Graph:
     """ComfyUI's saving nodes hand on what they saved. Another pack's might change it on the way."""
-    prompt = graph.prompt
-    for node in prompt:
-        if graph.kind(node) in _WATCHERS or (graph.declared(node).get("output_node") and _is_stock(graph, node)):
+    for node in graph.prompt:
+        if graph.kind(node) in WATCHERS or (graph.declared(node).get("output_node") and graph.is_stock(node)):
             for socket in graph.sockets([node], next(iter(graph.gives(node)), ""))[:1]:
-                prompt = relinked(prompt, [node, 0], prompt[node]["inputs"][socket.input])
-    return Graph(prompt, graph.node_types)
+                for user in graph.users_of([node, 0]):
+                    graph.set_input(user, graph.value(socket))
+    return graph
 
 
-class TrialPrompt:
-    def __init__(self, prompt: Prompt, node_types: dict[str, Any]) -> None:
-        self.prompt, self.node_types = prompt, node_types
-        self.graph = graph = _without_pass_throughs(Graph(prompt, node_types))
-        self._sampled = graph.downstream(socket.node for socket in graph.model_sockets(prompt))
-        if not self._sampled:
-            raise UserError("The workflow has no sampler with a model, so there is nothing to tune.")
-        self._unsafe = {node: why for node in prompt if (why := self._side_effect(node))}
-        self._after_unsafe = graph.downstream(self._unsafe.keys() & self._sampled)
+def problem_of(history: dict[str, Any]) -> str | None:
+    problem = failure(history)
+    return problem and problem.replace(f"Node {TRIAL_ID} ({TRIAL}) failed", "Its outputs cannot be compared")
+
+
+def result_of(history: dict[str, Any]) -> dict[str, Any]:
+    return history["outputs"][TRIAL_ID]["dyno_trial"][0]
+
+
+class Trial:
+    """`running` are the nodes that it runs, and `left_out` says what it does not."""
+
+    def __init__(self, graph: Graph) -> None:
+        require_samplers(graph)
+        self._given, self.graph = graph, (graph := _skip_pass_throughs(graph.copy()))
+        self._sampled = graph.downstream(socket.node for socket in graph.model_sockets(graph.prompt))
+        self._unsafe = {node: why for node in graph.prompt if (why := self._side_effect(node))}
+        self._ends = set(graph.outputs())
         self.outputs = self._compared()
-        self.running = graph.upstream(graph.value(socket)[0] for socket in self.outputs)
+        self.running = graph.upstream(link[0] for link in self.outputs)
+        wanted = graph.upstream(self._ends)
         self.left_out = [
             f"Node {graph.name(node)} was not run, because {why}. What goes into it was compared."
             for node, why in self._unsafe.items()
-            if node in graph.upstream(graph.outputs()) and node not in graph.outputs()
+            if node in wanted and node not in self._ends
         ]
-        self._check()
-        self.samplers = [
-            socket.node for socket in graph.model_sockets(self.running) + graph.sockets(self.running, "GUIDER")
-        ]
+        self._check(graph.upstream(socket.node for socket in graph.model_sockets(wanted)) | self.running)
+        sampling = graph.model_sockets(self.running) + graph.sockets(self.running, "GUIDER")
+        self.samplers = {socket.node for socket in sampling}
         # Not every seed: a new one for a node that rewrites the text would run it, and the text encoder, each time.
         noisy = [node for node in self.running if node in self.samplers or "NOISE" in graph.gives(node)]
-        self.seeded = [node for node in noisy if prompt[node]["inputs"].keys() & SEEDS]
+        self.seeds = [Socket(node, name) for node in noisy for name in _SEEDS if name in graph.prompt[node]["inputs"]]
 
     def _side_effect(self, node: str) -> str | None:
         graph = self.graph
@@ -69,50 +78,57 @@ class TrialPrompt:
             return "it may save or send something each time"
         return None
 
-    def _compared(self) -> list[Socket]:
-        """From each output node back to the first pictures, frames, sound or latents that are safe to make."""
-        graph, found = self.graph, dict[tuple[Any, ...], Socket]()
-        waiting = graph.outputs()
+    def _compared(self) -> list[Link]:
+        """From each output node back to the first pictures, frames, sound or latents that are safe to make.
+        A workflow with no such node ends at its samplers' latents."""
+        graph, found = self.graph, dict[tuple[Any, ...], Link]()
+        if not self._ends & self._sampled:
+            latents = [node for node in graph.prompt if node in self._sampled and graph.gives(node)[:1] == ["LATENT"]]
+            return [[node, 0] for node in latents if {"model", "guider"} & graph.links(node).keys()]
+        after_unsafe = graph.downstream(self._unsafe.keys() & self._sampled)
+        seen = set(waiting := graph.outputs())
         for node in waiting:
-            takes = graph.takes(node)
             for name, link in graph.live_links(node).items():
                 if link[0] not in self._sampled:
                     continue
-                kinds = (takes.get(name), *graph.gives(link[0])[link[1] : link[1] + 1])
-                if link[0] not in self._after_unsafe and any(kind in _COMPARABLE for kind in kinds):
-                    found.setdefault(tuple(link), Socket(node, name))
-                elif link[0] not in waiting:
+                kinds = (graph.takes(node).get(name), *graph.gives(link[0])[link[1] : link[1] + 1])
+                if link[0] not in after_unsafe and any(kind in _COMPARABLE for kind in kinds):
+                    found.setdefault(tuple(link), link)
+                elif link[0] not in seen:
+                    seen.add(link[0])
                     waiting.append(link[0])
         return list(found.values())
 
-    def _check(self) -> None:
-        graph = self.graph
-        needed = graph.upstream(s.node for s in graph.model_sockets(graph.upstream(graph.outputs()))) | self.running
+    def _check(self, needed: set[str]) -> None:
         for node, why in self._unsafe.items():
             if node in needed:
                 raise UserError(
-                    f"Tuning would run node {graph.name(node)} dozens of times, and {why}. "
+                    f"Dyno would run node {self.graph.name(node)} again and again, and {why}. "
                     "Bypass it, or run it once and put its result in its place, as with Load Image."
                 )
         if not 0 < len(self.outputs) <= MOST_OUTPUTS:
             raise UserError(
                 f"The workflow saves or previews {len(self.outputs)} results of its samplers. "
-                f"Tuning compares 1 to {MOST_OUTPUTS}: connect Save Image or its like, or mute some."
+                f"Dyno compares 1 to {MOST_OUTPUTS}: connect Save Image or its like, or mute some."
             )
 
-    def of(self, edits: list[Edit], seed: int, **trial_inputs: Any) -> Prompt:
-        """Seed 0 is the workflow's own."""
-        prompt = edited_prompt(self.graph.prompt, edits, self.node_types)
-        links: list[Link] = [self.graph.value(socket) for socket in self.outputs]
-        prompt = {node: prompt[node] for node in Graph(prompt, {}).upstream((link[0] for link in links), live=False)}
-        if seed:
-            prompt |= reseeded({node: prompt[node] for node in self.seeded}, seed)
+    def prompt(self, edits: Iterable[Edit] = (), seed: int = 0, more: Prompt | None = None, **inputs: Any) -> Prompt:
+        """Seed 0 is the workflow's own. `more` are nodes that the edits link to, and `inputs` are our node's."""
+        graph = _skip_pass_throughs(edited(self._given, edits))
+        for name, node in (more or {}).items():
+            graph.add(name, node)
+        for socket in self.seeds if seed else ():
+            own = graph.value(socket)
+            graph.set_input(socket, ((own if isinstance(own, int) else 0) + seed) % 2**31)
         # ComfyUI counts an input that no node declares in its cache key, so these run again, as does all after them.
         mark = uuid.uuid4().hex
         for node in self.samplers:
-            prompt[node]["inputs"][TRIAL_ID] = mark
-        inputs = {f"outputs.output{n}": link for n, link in enumerate(links)} | trial_inputs
-        return dict(sorted(prompt.items())) | {TRIAL_ID: {"class_type": TRIAL, "inputs": inputs}}
+            graph.set_input(Socket(node, TRIAL_ID), mark)
+        outputs = {f"outputs.output{n}": link for n, link in enumerate(self.outputs)}
+        needed = sorted(graph.upstream((link[0] for link in self.outputs), live=False))
+        return {node: graph.prompt[node] for node in needed} | {
+            TRIAL_ID: {"class_type": TRIAL, "inputs": outputs | inputs}
+        }
 
     def times(self, ms_by_node: dict[str, float]) -> tuple[float, float]:
         """Of all that a new seed runs again, and of the samplers alone. Whatever else ran was not in the cache."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...profiling.finding import Finding
+from ...tuning.levers import QUICKEST
 from ..host import cards
 from ..host.remedies import triton_remedy
 from ..kernels.backends import Backend, runs_triton, triton_backend
@@ -22,7 +23,6 @@ from .storage import packed
 
 COMPUTE_MODES = ("auto", "exact", "fast")
 PRODUCTS = ("auto", "fp8", "int8", "4bit")
-QUICKEST = "quickest"  # as auto, whatever it costs the picture. For Speed Up's draft
 _FINER_THAN_FP8 = {"int8", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0"}  # or too close to it to hide it
 _SAMPLED_ROWS = 16384
 _WORTH_MENTIONING = 0.9  # of the time

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from ...workflows.answers import rejection
 from ...workflows.errors import UserError
+from ...workflows.node_inputs import with_replaced
 
 _POLL_SECONDS = 0.05
 
@@ -20,13 +21,21 @@ _POLL_SECONDS = 0.05
 async def node_types(instance: Any, request: web.Request) -> dict[str, Any]:
     """The host describes its nodes only inside this route."""
     route = next(route for route in instance.routes if getattr(route, "path", None) == "/object_info")
-    return json.loads((await route.handler(request)).body)
+    return with_replaced(json.loads((await route.handler(request)).body), instance.node_replace_manager.as_dict())
+
+
+async def empty_cache(instance: Any) -> None:
+    """As a POST to /free does. The host's worker would run a waiting prompt first, so this waits for it."""
+    instance.prompt_queue.set_flag("free_memory", True)
+    while instance.prompt_queue.get_flags(reset=False):
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def run_prompt(instance: Any, prompt: dict[str, Any]) -> dict[str, Any]:
     """As a POST to /prompt does. Gives its entry in the history, with its `prompt_id`."""
     prompt_id, queue = str(uuid.uuid4()), instance.prompt_queue
     prompt = instance.trigger_on_prompt({"prompt": json.loads(json.dumps(prompt))})["prompt"]
+    instance.node_replace_manager.apply_replacements(prompt)
     is_valid, error, outputs, node_errors = await execution.validate_prompt(prompt_id, prompt, None)
     if not is_valid or node_errors:
         raise UserError(rejection({"error": error, "node_errors": node_errors}))

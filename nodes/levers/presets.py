@@ -1,9 +1,8 @@
-"""A choice of levers: applying it to a model, and keeping it in a file."""
+"""A setting of the levers: applying it to a model, and keeping it in a file."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,12 @@ from comfy.patcher_extension import CallbacksMP
 from ...profiling import environment
 from ...profiling.finding import Finding
 from ...profiling.report import write_atomically
+from ...tuning import levers
+from ...tuning.setting import ORIGINAL, Setting
 from ..engine.binding import COMPUTE_OPTION
 from ..host.journal import journal_of
-from .attention.budget import BOUNDED, DEFAULT_MAX_ERROR
 from .attention.node import DynoAttention
-from .cache.node import DEFAULT_MAX_SKIPS, DynoCache
+from .cache.node import DynoCache
 from .compile.node import DynoCompile
 
 SUFFIX = ".preset.json"
@@ -25,35 +25,21 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Levers:
-    """None and False leave the model as it came."""
+NODES: dict[str, Any] = {"attention": DynoAttention, "compile": DynoCompile, "cache": DynoCache}  # by lever
 
-    compute: str | None = None
-    attention: bool = False
-    compile: bool = False
-    cache: str | None = None
-    threshold: float = 0.0
-    backend: str = "auto"  # of attention
-    max_error: float = DEFAULT_MAX_ERROR
 
-    def __str__(self) -> str:
-        cache = self.cache and f"{self.cache} {self.threshold:g}"
-        attention = "attention" if self.backend == "auto" else f"{self.backend} attention {self.max_error:g}"
-        parts = (self.compute, self.attention and attention, self.compile and "compile", cache)
-        return " + ".join(part for part in parts if part) or "baseline"
+def name_of(setting: Setting) -> str:
+    return "baseline" if setting == ORIGINAL else str(setting)
 
-    def applied_to(self, model: Any) -> Any:
-        model = model.clone()
-        if self.compute:
-            model.model_options[COMPUTE_OPTION] = self.compute
-        if self.attention:
-            (model,) = DynoAttention.execute(model, self.backend, max_error=self.max_error).result
-        if self.compile:
-            (model,) = DynoCompile.execute(model).result
-        if self.cache:
-            (model,) = DynoCache.execute(model, self.cache, self.threshold).result
-        return model
+
+def applied(setting: Setting, model: Any) -> Any:
+    model = model.clone()
+    for choice in setting.choices:
+        if choice.lever == "products":
+            model.model_options[COMPUTE_OPTION] = choice.inputs["compute"]
+        else:
+            (model,) = NODES[choice.lever].execute(model, **choice.inputs).result
+    return model
 
 
 def _made_for(model: Any) -> dict[str, Any]:
@@ -66,13 +52,25 @@ def _made_for(model: Any) -> dict[str, Any]:
     }
 
 
-def save(path: Path, levers: Levers, model: Any) -> None:
+def save(path: Path, setting: Setting, model: Any) -> None:
+    chosen = {choice.lever: choice.inputs for choice in setting.choices}
+    cache, attention = chosen.get("cache", {}), chosen.get("attention", {})
+    fields = {
+        "compute": chosen.get("products", {}).get("compute"),
+        "attention": "attention" in chosen,
+        "compile": "compile" in chosen,
+        "cache": cache.get("method"),
+        "threshold": cache.get("threshold", 0.0),
+        "corrector": cache.get("corrector", False),
+        "backend": attention.get("backend", "auto"),
+        "max_error": attention.get("max_error", levers.DEFAULT_MAX_ERROR),
+    }
     write_atomically(
-        path, json.dumps({"dyno_preset": VERSION, "levers": asdict(levers), "made_for": _made_for(model)}, indent=2)
+        path, json.dumps({"dyno_preset": VERSION, "levers": fields, "made_for": _made_for(model)}, indent=2)
     )
 
 
-def _read(path: Path) -> tuple[Levers, dict[str, Any]]:
+def _read(path: Path) -> tuple[Setting, dict[str, Any]]:
     try:
         content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
     except (ValueError, RecursionError):
@@ -91,25 +89,30 @@ def _read(path: Path) -> tuple[Levers, dict[str, Any]]:
                 **more,
             },
             "made_for": dict(made_for),
-        } if cache in (None, *DEFAULT_MAX_SKIPS) and 0 <= threshold <= 10:
-            levers = Levers(compute, attention, compile, cache, threshold)
-            match more.get("backend", "auto"), more.get("max_error"):
-                case "auto", _:
-                    return levers, made_for
-                case str(backend), float(max_error) if backend in BOUNDED and 0 < max_error <= 1:
-                    return replace(levers, backend=backend, max_error=max_error), made_for
+        } if cache in (None, *levers.CACHE_METHODS) and 0 <= threshold <= 10:
+            backend = more.get("backend", "auto")
+            max_error: Any = more.get("max_error")
+            if backend == "auto" or (backend in levers.BOUNDED and isinstance(max_error, float) and 0 < max_error <= 1):
+                choices = [
+                    compute and levers.compute(compute),
+                    attention and levers.attention(backend, max_error),
+                    compile and levers.COMPILE,
+                    # One that names no corrector was checked without it.
+                    cache and levers.cache(cache, threshold, more.get("corrector") is True),
+                ]
+                return ORIGINAL.plus(*(choice for choice in choices if choice)), made_for
     raise ValueError(f'"{path.name}" is damaged, or is not a Dyno preset. Make one with Dyno Tune.')
 
 
 def apply(path: Path, model: Any) -> tuple[Any, list[str]]:
     """The model with the preset's levers, and what to tell the user."""
-    levers, made_for = _read(path)
+    setting, made_for = _read(path)
     warnings = [
         f"Tuned for the {what} {str(made_for.get(what))[:100]}, but this is {now}."
         for what, now in _made_for(model).items()
         if made_for.get(what) != now
     ]
-    model = levers.applied_to(model)
+    model = applied(setting, model)
     if warnings:
         finding = Finding(
             "preset_mismatch",
@@ -118,4 +121,4 @@ def apply(path: Path, model: Any) -> tuple[Any, list[str]]:
             "Run Dyno Tune again here.",
         )
         model.add_callback(CallbacksMP.ON_PRE_RUN, lambda patcher: journal_of(patcher.model).findings.append(finding))
-    return model, [f"Applied: {levers}.", *warnings]
+    return model, [f"Applied: {name_of(setting)}.", *warnings]

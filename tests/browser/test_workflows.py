@@ -8,10 +8,9 @@ from importlib.resources import files
 
 import folder_paths
 import pytest
-from check_templates import export, what_runs
+from check_templates import export, to_prompt, what_runs
 from playwright.sync_api import expect
 
-from comfyui_dyno.workflows.editor_graph import to_prompt
 from comfyui_dyno.workflows.files import read_workflow
 from comfyui_dyno.workflows.profiled import with_profilers
 from support.browser import EXAMPLES, example

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from comfyui_dyno.command.compare import compare
+from comfyui_dyno.command.comparison import compare
 from comfyui_dyno.command.main import main
 from support.command import dyno, in_process, saved
 

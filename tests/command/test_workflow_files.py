@@ -4,7 +4,7 @@ import random
 import pytest
 from PIL import Image, PngImagePlugin
 
-from comfyui_dyno.command.settings import parse_setting, sweep
+from comfyui_dyno.command.settings import parse_setting, variants_of
 from comfyui_dyno.workflows.errors import UserError
 from comfyui_dyno.workflows.files import read_workflow
 from comfyui_dyno.workflows.profiled import marked, with_profilers
@@ -77,7 +77,7 @@ def test_a_sweep_is_every_combination_and_text_stays_text():
     workflow = demo_prompt() | {"7:2": node("Text", text="a") | {"_meta": {"title": "v1.5"}}}
     types = {"Text": {"input": {"required": {"text": ["STRING", {}]}}}}
     texts = ["KSampler.steps=4", "3.steps=8", "3.cfg=1.5", "v1.5.text=12", "7:2.text=a=b"]
-    variants = dict(sweep(workflow, [parse_setting(text, workflow, types) for text in texts]))
+    variants = dict(variants_of(workflow, [parse_setting(text, workflow, types) for text in texts]))
     found = [
         (v["3"]["inputs"]["steps"], v["3"]["inputs"]["cfg"], v["7:2"]["inputs"]["text"]) for v in variants.values()
     ]
@@ -122,7 +122,7 @@ def test_a_value_that_the_server_would_misread_is_refused(text):
 
 
 def test_a_swept_secret_is_not_in_the_label():
-    variants = dict(sweep({"m": node("Any")}, [setting("api_key=first"), setting("api_key=second")]))
+    variants = dict(variants_of({"m": node("Any")}, [setting("api_key=first"), setting("api_key=second")]))
     assert {name: v["m"]["inputs"]["api_key"] for name, v in variants.items()} == {
         "m.api_key=#1": "first",
         "m.api_key=#2": "second",

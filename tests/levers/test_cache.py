@@ -11,6 +11,7 @@ from comfyui_dyno.nodes.blocks.discovery import find_blocks, main_stacks
 from comfyui_dyno.nodes.demo import nodes as demo
 from comfyui_dyno.nodes.demo import space
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.measuring.sampling_setup import Setup
 from comfyui_dyno.profiling.quality import psnr, relative_error
 from support.models import dense_model, diffusers_names, weights_of
 from support.profiles import before_each_call, findings, lever, profile
@@ -122,6 +123,13 @@ def test_the_corrector_takes_back_all_that_the_line_misses_of_a_parabola():
         assert "".join(".x"[skip] for skip in skips(run)) == "...xxx.xx."
         error = relative_error(picture, expected)
         assert error < 1e-4 if corrector else error > 1e-2
+
+
+@pytest.mark.parametrize(("sampler", "corrects"), [("euler", True), ("dpmpp_2m", True), ("uni_pc", False)])
+def test_the_corrector_is_on_by_default_for_the_samplers_that_it_helps(sampler, corrects):
+    setup = Setup(FLUX.conditioning(), {"samples": FLUX.latent()}, steps=6, sampler_name=sampler)
+    models = (cached(dense_model("flux"), "forecast", max_skips=1, **more) for more in ({}, {"corrector": False}))
+    assert torch.equal(*map(setup.sample, models)) != corrects
 
 
 def test_the_range_and_the_most_skips_in_a_row():

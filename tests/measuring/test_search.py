@@ -1,7 +1,5 @@
-import copy
 import json
 import math
-import random
 import re
 from io import BytesIO
 
@@ -15,14 +13,14 @@ from PIL import Image
 from comfyui_dyno.nodes.host import outputs
 from comfyui_dyno.nodes.levers import presets
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
-from comfyui_dyno.nodes.measuring.compare import sheet, trials, tuning
+from comfyui_dyno.nodes.measuring.compare import sheet, tuning, variants
 from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoPreset, DynoTune
-from comfyui_dyno.nodes.measuring.sampling_setup import Setup
 from comfyui_dyno.profiling.quality import psnr, ssim
+from comfyui_dyno.tuning.levers import compute
 from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import before_each_call, findings, lever, profile, strict
 
-APPLIED_TO = presets.Levers.applied_to  # before `invented` replaces it
+APPLIED = presets.applied  # before `invented` replaces it
 
 
 class ThreeChannels:
@@ -51,7 +49,7 @@ def compare(models, family="flux", **inputs):
 @pytest.fixture
 def clock(monkeypatch):
     """A computed step costs what its label says, give or take 1%. Each run takes `drift` times as long as the last."""
-    costs, sample, made = {}, trials.Trial.sample, []
+    costs, sample, made = {}, variants.Variant.sample, []
 
     def on_this_clock(trial, *args, **kwargs):
         done = len(trial.runs)
@@ -64,7 +62,7 @@ def clock(monkeypatch):
                 step["ms"] = 0.0 if step["cached"] else each
             run["timing"]["sampling_ms"] = sum(step["ms"] for step in run["steps"])
 
-    monkeypatch.setattr(trials.Trial, "sample", on_this_clock)
+    monkeypatch.setattr(variants.Variant, "sample", on_this_clock)
     return costs
 
 
@@ -114,11 +112,11 @@ def invented(monkeypatch):
         trial.warm_up = run
         trial.runs += [run] * timed
         if vae:
-            trial.pictures[seed or 0] = picture
+            trial.pictures[seed or 0] = picture + sample.error(trial.label)
 
-    sample.model = model
-    monkeypatch.setattr(trials.Trial, "sample", sample)
-    monkeypatch.setattr(presets.Levers, "applied_to", lambda _, model: model)
+    sample.model, sample.error = model, lambda _: 0
+    monkeypatch.setattr(variants.Variant, "sample", sample)
+    monkeypatch.setattr(presets, "applied", lambda _, model: model)
     return sample
 
 
@@ -202,53 +200,22 @@ def test_unfair_comparisons_are_flagged():
     assert not fair and "dtype is float16" in first and "differs from itself" in second
 
 
-@pytest.fixture
-def smooth(monkeypatch):
-    """A model whose answers change slowly, as a trained one's do. Compiling it is left to other tests."""
-    monkeypatch.setattr(presets.DynoCompile, "execute", lambda model: presets.DynoAttention.execute(model))
-    return dense_model(
-        "flux",
-        {name: weight * (0.02 if name.startswith("time_in.in") else 1) for name, weight in weights_of("flux").items()},
-    )
-
-
-_SAMPLED = {}
-
-
-@pytest.fixture
-def remembered(monkeypatch):
-    """For tests of the search's order: `smooth` is sampled once for each cache and seed. Name it before `clock`."""
-    sample = trials.Trial.sample
-
-    def once(trial, vae, seed=None, timed=True):
-        key = *re.findall(r"(?:forecast|first_block) [\d.]+", trial.label), (seed := seed or 0)
-        if key not in _SAMPLED:
-            sample(first := trials.Trial(trial.label, trial.model, trial.setup), ThreeChannels(), seed)
-            _SAMPLED[key] = first.runs[0], first.pictures[seed]
-        trial.warm_up, pictures = copy.deepcopy(_SAMPLED[key])
-        trial.runs += [trial.warm_up] * timed
-        if vae:
-            threshold = float(key[0].split()[1]) if len(key) > 1 else 0
-            trial.pictures[seed] = pictures + 5 * once.is_spoilt(threshold, seed)
-
-    once.is_spoilt = lambda threshold, seed: False
-    monkeypatch.setattr(trials.Trial, "sample", once)
-    return once
-
-
 def tune(model, **inputs):
     tuned, text = DynoTune.execute(model, **setup_of(steps=10), **inputs).result
     return tuned, strict(text)["comparison"]
 
 
-def test_the_tuner_keeps_what_helps_and_its_preset_repeats_it(clock, smooth):
-    clock.update(attention=0.8, compile=1.1)
-    tuned, result = tune(smooth, min_psnr=45.0)
-    assert result["winner"].startswith("attention + f") and len(result["rows"]) <= 9
+def test_the_tuner_keeps_what_helps_and_its_preset_repeats_it(clock, monkeypatch):
+    """The search itself is tested in tests/tuning. This model's answers change slowly, as a trained one's do."""
+    monkeypatch.setattr(tuning.obstacles, "of_model", lambda _: dict.fromkeys(("compile", "first_block"), "not here"))
+    weights = {name: weight * (0.02 if "time_in.in" in name else 1) for name, weight in weights_of("flux").items()}
+    smooth, clock["attention"] = dense_model("flux", weights), 0.8
+    tuned, result = tune(smooth, min_psnr=25.0)
+    assert result["winner"].startswith("attention + forecast") and f"Best: {result['winner']}." in result["conclusion"]
     winner = next(row for row in result["rows"] if row["label"] == result["winner"])
-    assert len(winner["samples_ms"]) == 6 and winner["psnr"] >= 45
-    assert winner["ms"] == min(row["ms"] for row in result["rows"] if not row["problem"])
-    assert any("under the floor" in (row["problem"] or "") for row in result["rows"])
+    assert winner["psnr"] >= 25 and f"{winner['speedup']:.2f} times" in result["conclusion"]
+    assert winner["ms"] == min(row["ms"] for row in result["rows"] if row["ms"] and not row["problem"])
+    assert winner["ms"] * winner["speedup"] == pytest.approx(result["rows"][0]["ms"]) and winner["verdict"] == "faster"
 
     output = DynoPreset.execute(smooth, result["preset"])
     assert output.ui["dyno_status"] == [f"Applied: {result['winner']}."]
@@ -257,119 +224,56 @@ def test_the_tuner_keeps_what_helps_and_its_preset_repeats_it(clock, smooth):
     assert "Tuned for the model Flux" in findings(run)["preset_mismatch"]["evidence"]
 
 
-def test_the_tuners_headline_agrees_with_its_table_on_any_machine(invented):
-    outcomes = set()
-    for seed in range(80):
-        dice, speed = random.Random(seed), [100.0]
-        costs = {
-            word: dice.choice([0.6, 0.9, 1, 1, 1.1]) for word in ("attention", "compile", "forecast", "first_block")
-        }
-        noise, drift = dice.choice([0.002, 0.03, 0.3]), dice.choice([0.99, 1, 1.01])
+@pytest.mark.parametrize("seed", [0, 3], ids=["searching", "checking"])
+def test_a_baseline_that_fails_ends_the_tuning_with_its_reason(invented, monkeypatch, seed):
+    def sample(variant, vae, own_seed):
+        invented(variant, vae, own_seed)
+        variant.problem = "It ran out of memory." if (variant.label, own_seed) == ("baseline", seed) else None
 
-        def ms(label, dice=dice, speed=speed, costs=costs, noise=noise, drift=drift):
-            speed[0] *= drift
-            return (
-                speed[0]
-                * math.prod(cost for word, cost in costs.items() if word in label)
-                * dice.lognormvariate(0, noise)
-            )
-
-        invented.ms = ms
-        tuner = tuning.Tuner(invented.model, Setup(None, {}), True, tuning.Limits())
-        winner = tuner.run()
-        headline, rows = tuner.conclusion(winner), {row["label"]: row for row in tuner.table(winner)}
-        best = rows.pop(str(winner))
-        rivals = [row for row in rows.values() if not row["problem"] and row["verdict"] != "baseline"]
-        assert all(row["speedup"] <= best["speedup"] and row["ms"] >= best["ms"] for row in rivals), seed
-        assert not any(row["verdict"] == "faster" and 0.97 * row["speedup"] > best["speedup"] for row in rows.values())
-        if best["verdict"] == "baseline":
-            assert headline.startswith("Nothing beat the baseline")
-        else:
-            assert best["verdict"] == "faster" and f"Best: {winner}, {best['speedup']:.2f} times" in headline
-        outcomes |= {
-            best["verdict"],
-            "too noisy" in headline and "unsettled",
-            len(best["samples_ms"]) > 6 and winner.attention and "more runs",
-        }
-    assert outcomes >= {"baseline", "faster", "unsettled", "more runs"}
+    invented.ms, invented.error = lambda label: 100 if label == "baseline" else 50, lambda label: len(label) / 1e4
+    monkeypatch.setattr(variants.Variant, "sample", sample)
+    with pytest.raises(ValueError, match="The model fails with no lever. It ran out of memory"):
+        tune(invented.model)
 
 
-def test_a_winner_that_fails_on_new_seeds_is_dropped(remembered, clock, smooth):
-    assert tune(smooth, min_psnr=30.0)[1]["winner"] != "baseline"
-    remembered.is_spoilt = lambda threshold, seed: seed >= 3 and threshold > 0
-    assert tune(smooth, min_psnr=30.0)[1]["winner"] == "baseline"
+@pytest.fixture
+def on_a_gpu(invented, monkeypatch):
+    """Every lever can act, and each changes the pictures by another step of 255."""
+    monkeypatch.setattr(tuning.obstacles, "of_model", lambda _: {})
+    invented.error = lambda label: (len(re.findall(r"fast|-bit|sparse|forecast|first", label)) + 0.5) / 255
+    return invented
 
 
-def test_a_lower_threshold_is_tried_when_the_winner_fails_on_new_seeds(remembered, clock, smooth):
-    remembered.is_spoilt = lambda threshold, seed: seed >= 3 and threshold > 0.04
-    assert tune(smooth, min_psnr=20.0)[1]["winner"].endswith(" 0.04")
-
-
-@pytest.mark.parametrize(
-    ("scores", "rejection"),
-    [([36, 37, 36], ""), ([60, math.inf, 90], ""), ([36, 45, 50], "may miss the floor"), ([32, 50, 50], "is under")],
-)
-def test_seeds_must_clear_the_floor_by_more_than_they_vary(monkeypatch, scores, rejection):
-    tuner = tuning.Tuner(None, None, None, tuning.Limits(33.0))
-    trial = tuner.trials[presets.Levers()] = trials.Trial("", None, None)
-    monkeypatch.setattr(trial, "psnrs", lambda _: scores)
-    said = tuner.rejection(trial) or ""
-    assert rejection in said and bool(said) == bool(rejection)
-
-
-@pytest.mark.parametrize("seed", [0, 4], ids=["searching", "confirming"])
-def test_a_baseline_that_fails_ends_the_tuning_with_its_reason(clock, smooth, seed):
-    def fail(executor, guider, sigmas, extra_args, *args):
-        if extra_args["seed"] == seed and "dyno_block_cache" not in guider.model_options:
-            raise torch.OutOfMemoryError
-        return executor(guider, sigmas, extra_args, *args)
-
-    smooth.add_wrapper("sampler_sample", fail)
-    with pytest.raises(ValueError, match="fails without any lever.*ran out of memory"):
-        tune(smooth, min_psnr=20.0)
-
-
-def test_a_machine_that_slows_down_does_not_change_the_winner(remembered, clock, smooth):
-    clock.update(attention=0.85, compile=0.85)
-    steady = tune(smooth, min_psnr=45.0)[1]["winner"]
-    clock["drift"] = 1.05
-    assert tune(smooth, min_psnr=45.0)[1]["winner"] == steady and steady.startswith("attention + compile + f")
-
-
-def test_a_product_that_gains_only_under_compile_is_found(remembered, clock, smooth, monkeypatch):
-    monkeypatch.setattr(tuning, "other_compute", lambda model: "fast")
-    clock.update({"compile": 0.9, "fast": 1.2, "fast + attention + compile": 0.5})
-    assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("fast + attention + compile")
-
-
-def test_compile_is_tried_alone_when_attention_costs_time(remembered, clock, smooth):
-    clock.update(attention=1.2, compile=0.8)
-    assert tune(smooth, min_psnr=100.0)[1]["winner"].startswith("compile")
+def test_a_product_that_gains_only_under_compile_is_found(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(tuning, "_other_compute", lambda model: compute("fast"))
+    on_a_gpu.ms = lambda label: 50 if label == "fast + attention + compile" else 120 if "fast" in label else 100
+    assert tune(on_a_gpu.model)[1]["winner"] == "fast + attention + compile"
 
 
 @pytest.mark.parametrize(
     ("limit", "said"),
-    [({"time_budget_s": 0.0}, "time budget ran out"), ({"max_memory_gib": 1e-4}, "over the memory limit")],
+    [
+        ({"time_budget_s": 0.0}, "Not finished: the time budget"),
+        ({"max_memory_gib": 1e-4}, "Nothing beat the baseline"),
+    ],
 )
-def test_when_nothing_beats_the_baseline_it_says_so(remembered, clock, smooth, limit, said):
-    result = tune(smooth, **limit)[1]
-    assert "Nothing beat the baseline" in result["conclusion"] and said in result["conclusion"]
+def test_when_nothing_beats_the_baseline_it_says_why(on_a_gpu, limit, said):
+    on_a_gpu.ms = lambda label: 100 if label == "baseline" else 50
+    result = tune(on_a_gpu.model, **limit)[1]
+    assert result["winner"] == "baseline" and said in result["conclusion"]
+    assert all("memory is over the limit" in row["problem"] for row in result["rows"][1:] if row["ms"])
 
 
-def test_lossy_attention_is_tried_only_when_asked_and_loosened_until_the_pictures_suffer(invented, monkeypatch):
-    def sample(trial, *args, **kwargs):
-        invented(trial, *args, **kwargs)
-        if "attention 0.2" in trial.label:
-            trial.pictures = {seed: picture + 0.5 for seed, picture in trial.pictures.items()}
-
-    costs = {"8bit": 90, "sparse attention 0.05": 70, "sparse attention 0.1": 50, "sparse attention 0.2": 30}
-    invented.ms = lambda label: next((ms for word, ms in costs.items() if word in label), 100)
-    monkeypatch.setattr(trials.Trial, "sample", sample)
-    assert tune(invented.model)[1]["winner"] == "baseline"
-    result = tune(invented.model, lossy_attention=True)[1]
-    assert result["winner"] == "sparse attention 0.1"
-    monkeypatch.setattr(presets.Levers, "applied_to", APPLIED_TO)
-    model = DynoPreset.execute(invented.model, result["preset"]).result[0]
+def test_lossy_attention_is_tried_only_when_asked_and_loosened_until_the_pictures_suffer(on_a_gpu, monkeypatch):
+    costs = {"8-bit": 90, "sparse attention 0.05": 70, "sparse attention 0.1": 50, "sparse attention 0.2": 30}
+    slight = on_a_gpu.error
+    on_a_gpu.ms = lambda label: next((ms for word, ms in costs.items() if word in label), 100) + 20 * ("f" in label)
+    on_a_gpu.error = lambda label: 0.5 if "attention 0.2" in label else slight(label) + ("sparse" in label) / 255
+    assert tune(on_a_gpu.model)[1]["winner"] == "baseline"
+    result = tune(on_a_gpu.model, lossy_attention=True)[1]
+    assert result["winner"] == "sparse attention 0.1 + compile"
+    monkeypatch.setattr(presets, "applied", lambda setting, model: APPLIED(setting.only(lambda c: c.lossy), model))
+    model = DynoPreset.execute(on_a_gpu.model, result["preset"]).result[0]
     settings = profile(TINY["flux"], model, steps=1)[1]["settings"]["attention"]
     assert (settings["backend"], settings["max_error"]) == ("sparse", 0.1)
 

@@ -9,13 +9,14 @@ import gguf
 import pytest
 from architectures import TINY
 
-from comfyui_dyno.command import quantise
+from comfyui_dyno.command import quantize
 from comfyui_dyno.nodes.making import plan
-from comfyui_dyno.workflows import rewiring
 from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.graph import Graph
+from comfyui_dyno.workflows.trial import Trial
 from support import encoders
 from support.command import finish, in_process, saved, start
-from support.server import demo_prompt, node, with_model
+from support.server import demo_prompt, node, unsampled_prompt, with_model, with_more_samplers
 
 pytestmark = pytest.mark.server
 
@@ -32,18 +33,22 @@ def source(server):
 @pytest.fixture
 def workflow(tmp_path):
     loader = node("UNETLoader", unet_name="mine\\fine tune.safetensors", weight_dtype="default")
-    prompt = demo_prompt(2) | {"2": loader}
+    prompt = demo_prompt(2) | {"2": loader, "in1": unsampled_prompt()["1"]}
+    # It shows an input, saves in the middle, and ends in a service that fails the prompt if it is called.
+    prompt["shown"] = node("PreviewImage", images=["in1", 0])
+    prompt["paid"] = node("Fail", value=["5", 0], seconds=0, api_key="k")
+    prompt["end"] = node("SaveImage", images=["paid", 0], filename_prefix="paid")
     return saved(tmp_path / "workflow.json", prompt)
 
 
 def test_it_calibrates_quantises_to_a_size_and_gives_a_file_that_loads(server, source, workflow, tmp_path, capsys):
-    before, out = set((server.base / "output").rglob("*.png")), tmp_path / "small.gguf"
+    before, out = set(server.base.rglob("*.png")), tmp_path / "small.gguf"
     options = "--server", server.url, "--size", SIZE, "--calibrate", workflow, "--out", out
     printed, _ = in_process(capsys, "quantize", source.name, *options)
     assert 0.97 * SIZE <= out.stat().st_size / 2**30 <= SIZE and f"({out.stat().st_size:,} bytes)" in printed
     assert re.search(r"single_blocks\.\*\.linear1 +\d\.\d\d +\d+\.\d% +Q\d_[K0]", printed)
     assert 20 < float(re.search(r"PSNR against the source is ([\d.]+) dB", printed)[1]) < 60
-    assert set((server.base / "output").rglob("*.png")) == before
+    assert set(server.base.rglob("*.png")) == before and not list(server.base.glob("temp/dyno-tuning-*"))
     shutil.copy(out, source.parent)
     server.run(with_model(demo_prompt(1), node("DynoLoadModel", model_name="mine/small.gguf")))
 
@@ -113,15 +118,15 @@ def test_ctrl_c_cancels_the_servers_work(server, source, tmp_path):
 
 
 def test_the_commands_formats_are_the_nodes():
-    assert set(quantise.FORMATS) == {*plan.FORMATS, *plan.GGUF_TYPES}
+    assert set(quantize.FORMATS) == {*plan.FORMATS, *plan.GGUF_TYPES}
 
 
-def test_of_two_experts_the_named_one_is_rewired_and_a_video_is_previewed_as_frames(server):
-    types = server.get("/object_info")
-    prompt = demo_prompt() | {name: node("UNETLoader", unet_name=f"wan/{name}.safetensors") for name in ("high", "low")}
-    prompt |= {"v": node("CreateVideo", images=["4", 0]), "5": node("SaveVideo", video=["v", 0])}
-    assert rewiring.loader_of(prompt, types, "low.safetensors") == ["low", 0]
+def test_of_two_experts_the_named_one_is_taken(server):
+    prompt = with_more_samplers(demo_prompt(), 1)
+    for name, sampler in (("high", "3"), ("low", "s0"), ("unused", None)):
+        prompt[name] = node("UNETLoader", unet_name=f"wan/{name}.safetensors")
+        prompt.get(sampler, node("None"))["inputs"]["model"] = [name, 0]
+    trial = Trial(Graph(prompt, server.get("/object_info")))
+    assert quantize._loader_in(trial, "low.safetensors") == ["low", 0]
     with pytest.raises(UserError, match="3 model loaders"):
-        rewiring.loader_of(prompt, types, "other.safetensors")
-    previewed = rewiring.previewed(prompt, types)
-    assert "5" not in previewed and node("PreviewImage", images=["4", 0]) in previewed.values()
+        quantize._loader_in(trial, "unused.safetensors")

@@ -6,18 +6,22 @@ import math
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 import tune_templates
+from check_templates import to_prompt
+from PIL import Image
 
 from comfyui_dyno.command.client import Client, new_session
-from comfyui_dyno.tuning.levers import LEVERS, ORIGINAL, Setting
+from comfyui_dyno.tuning.levers import LEVERS
 from comfyui_dyno.tuning.limits import Limits
+from comfyui_dyno.tuning.setting import ORIGINAL
 from comfyui_dyno.tuning.tuner import Tuner
-from comfyui_dyno.workflows.editor_graph import to_prompt
 from comfyui_dyno.workflows.errors import UserError
-from comfyui_dyno.workflows.writing import with_edits
+from comfyui_dyno.workflows.workflow import Workflow
 from support.command import finish, in_process, saved, start
 from support.proxy import Proxy
 from support.server import demo_prompt, node, unsampled_prompt, with_more_samplers
@@ -45,7 +49,7 @@ def test_it_is_stopped_resumes_on_two_servers_and_writes_a_workflow_as_good_as_i
     progress, arguments = tmp_path / f"{path.stem}.tuned.progress", ("tune", path, "--min-psnr", 1, *ONLY_STEPS)
 
     process = start(*arguments, "--server", server.url)
-    server.until(lambda: progress.exists() and len(json.loads(progress.read_bytes())["runs"]) >= 3)
+    server.until(lambda: progress.exists() and len(json.loads(progress.read_bytes())["runs"]) >= 2)
     process.send_signal(signal.SIGINT)
     assert finish(process, 2).startswith("Cancelled")
 
@@ -76,6 +80,73 @@ def test_it_is_stopped_resumes_on_two_servers_and_writes_a_workflow_as_good_as_i
     assert len(found["outputs"]) == 1 and found["outputs"][0]["original"] != found["outputs"][0]["tuned"]
 
 
+def picture_to_picture(server, name):
+    """Its one run takes a tenth of a second."""
+    Image.new("RGB", (32, 32), "red").save(server.base / "input" / name)
+    prompt = demo_prompt(4) | {
+        "l": node("LoadImage", image=name),
+        "e": node("VAEEncode", pixels=["l", 0], vae=["1", 4]),
+    }
+    prompt["3"]["inputs"] |= {"latent_image": ["e", 0], "denoise": 0.05}
+    return prompt
+
+
+def test_a_script_can_tell_the_three_ends_apart_and_no_file_of_the_users_is_lost(server, tmp_path, capsys):
+    path = saved(tmp_path / "b.progress", picture_to_picture(server, "ends.png"))
+    given = path.read_bytes()
+
+    def tune(*options, code=0):
+        arguments = "tune", path, "--out", tmp_path / "b.json", "--server", server.url, "--json", "-"
+        return json.loads(in_process(capsys, *arguments, *options, code=code)[0])
+
+    found = tune("--budget", 0.01, code=3)
+    assert (found["status"], found["prompts"]) == ("unfinished", 1) and found["useful_budget_s"] > 1
+    assert torch.cuda.is_available() or "compile" in found["left_out"][0]
+    assert tune("--min-psnr", 200, *ONLY_STEPS)["status"] == "nothing_helps" and not (tmp_path / "b.json").exists()
+    assert path.read_bytes() == given and {file.name for file in tmp_path.iterdir()} == {"b.progress", "b.html"}
+
+
+def test_the_stamp_follows_each_file_that_a_prompt_names(server):
+    prompt = picture_to_picture(server, "stamp.png") | {"t": node("CLIPTextEncode", text="a (embedding:mine:1.2)")}
+    prompt |= {"u": node("UNETLoader", unet_name="stamp.bin"), "p": node("Wait", rows={"lora": "sub/stamp.bin"})}
+    prompt |= {"own": node("Wait", path=str(server.base / "far.mp4")), "stock": node("LoadImage", image=__file__)}
+    names = (
+        "input/stamp.png",
+        "elsewhere/stamp.bin",
+        "models/loras/sub/stamp.bin",
+        "models/embeddings/mine.pt",
+        "far.mp4",
+    )
+    paths, stamps = [server.base / name for name in names], []
+    for content in (b"one", b"other"):
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            stamps.append(server.get("/dyno/tuning/files", {"prompt": prompt})["stamp"])
+    del prompt["stock"]
+    assert len(set(stamps)) == 10 and server.get("/dyno/tuning/files", {"prompt": prompt})["stamp"] == stamps[-1]
+    for path in paths:
+        path.unlink()
+
+
+def test_the_editor_tunes_a_replaced_node_and_forgets_its_runs_when_a_picture_changes(server):
+    prompt = picture_to_picture(server, "editor.png")
+    prompt["c"] = node("ConditioningAverage ", conditioning_to=["1", 1], conditioning_from=["1", 1])  # its old name
+    prompt["c"]["inputs"]["conditioning_to_strength"], prompt["3"]["inputs"]["positive"] = 1.0, ["c", 0]
+
+    def labels_of_a_tuning(is_enough, **limits):
+        route = "/dyno/tuning/" + server.get("/dyno/tuning", {"workflow": prompt, "limits": limits})["id"]
+        server.until(lambda: (now := server.get(route))["state"] != "running" or is_enough(now))
+        end = server.get(f"{route}/cancel", {})
+        assert end["state"] != "failed", end
+        return [row["label"] for row in end.get("outcome", {}).get("rows", ())]
+
+    labels_of_a_tuning(lambda now: len(now["rows"]) > 1)
+    assert len(labels_of_a_tuning(lambda _: False, budget_s=0.01)) > 1  # there is time for no new run
+    Image.new("RGB", (32, 32), "blue").save(server.base / "input" / "editor.png")
+    assert labels_of_a_tuning(lambda _: False, budget_s=0.01) == ["original"]
+
+
 def test_bad_input_is_refused_before_anything_runs(server, tmp_path, capsys):
     history, path = server.get("/history"), saved(tmp_path / "a.json", unsampled_prompt())
     with Proxy(server) as proxy:
@@ -92,8 +163,16 @@ def test_the_route_takes_a_workflow_and_limits_only(server, more):
         server.get("/dyno/tuning", {"workflow": demo_prompt()} | more)
 
 
+def tuner_of(saved, known):
+    return Tuner(Workflow(saved, known), Limits())
+
+
+def tuned_with(tuner, *choices):
+    return to_prompt(tuner.workflow.written(tuner.offers.edits(ORIGINAL.plus(*choices))), tuner.workflow.node_types)
+
+
 def trial_of(prompt, known, seed=0):
-    return Tuner(prompt, prompt, known, Limits()).trial.of(ORIGINAL, seed)
+    return tuner_of(prompt, known).trial.prompt(seed=seed)
 
 
 @pytest.mark.parametrize("costly", [node("Paid", image=["4", 0]), node("ImageInvert", image=["4", 0], api_key="k-123")])
@@ -105,7 +184,7 @@ def test_a_paid_node_is_never_run(known, costly):
 
     between = after | {"e": node("VAEEncode", pixels=["p", 0], vae=["1", 4]), "5": node("SaveLatent", samples=["t", 0])}
     between["t"] = node("KSampler", **after["3"]["inputs"] | {"latent_image": ["e", 0]})
-    with pytest.raises(UserError, match=r"would run node p \(\w+\) dozens of times") as refusal:
+    with pytest.raises(UserError, match=r"would run node p \(\w+\) again and again") as refusal:
         trial_of(between, known)
     assert "k-123" not in str(refusal.value)
 
@@ -120,16 +199,15 @@ def test_a_saving_node_in_the_middle_saves_nothing_and_only_samplers_get_new_see
 
 @pytest.mark.parametrize("steps", [20, 20.0, "20"])
 def test_fewer_steps_are_offered_however_the_number_is_written(known, steps):
-    ladders = Tuner(demo_prompt(steps), demo_prompt(steps), known, Limits()).ladders
+    ladders = tuner_of(demo_prompt(steps), known).menu().ladders
     assert [choice.label for choice in ladders[-1]] == ["17 steps", "14 steps", "11 steps", "8 steps"]
 
 
 def test_two_experts_hand_over_at_the_same_share_of_fewer_steps(known):
     workflow = tune_templates.read("video_wan2_2_14B_t2v")
     prompt = to_prompt(workflow, known)
-    tuner = Tuner(workflow, prompt, known, Limits())
-    fewest = next(ladder[-1] for ladder in tuner.ladders if ladder[0].lever == "steps")
-    tuned = to_prompt(with_edits(workflow, Setting((fewest,)).edits, known), known)
+    tuner = tuner_of(workflow, known)
+    tuned = tuned_with(tuner, next(ladder[-1] for ladder in tuner.menu().ladders if ladder[0].lever == "steps"))
     changes = [
         (value, tuned[i]["inputs"][name])
         for i, old in prompt.items()
@@ -143,11 +221,10 @@ def test_every_lever_is_offered_and_written_into_an_editors_workflow(known):
     workflow = tune_templates.read("flux_schnell_full_text_to_image")
     loader = next(each for each in workflow["nodes"] if each["type"] == "UNETLoader")
     loader |= {"type": "DynoLoadModel", "widgets_values": ["flux.gguf"]}  # saved before it had its other inputs
-    tuner = Tuner(workflow, to_prompt(workflow, known), known, Limits())
-    tops = {ladder[-1].label: ladder[-1] for ladder in tuner.ladders}
+    tuner = tuner_of(workflow, known)
+    tops = {ladder[-1].label: ladder[-1] for ladder in tuner.menu().ladders}
     assert {choice.lever for choice in tops.values()} == set(LEVERS) and "8-bit attention" in tops
-    chosen = Setting((tops["sparse attention 0.2"], tops["first_block 0.32"], tops["int8 products"]))
-    tuned = to_prompt(with_edits(workflow, chosen.edits, known), known)
+    tuned = tuned_with(tuner, tops["sparse attention 0.2"], tops["first_block 0.32"], tops["int8 products"])
     chain = [next(each for each in tuned.values() if each["class_type"] == "KSampler")["inputs"]]
     while "model" in chain[-1]:
         chain.append(tuned[chain[-1]["model"][0]]["inputs"])
@@ -155,6 +232,15 @@ def test_every_lever_is_offered_and_written_into_an_editors_workflow(known):
     assert (cache["method"], cache["threshold"]) == ("first_block", 0.32)
     assert (attention["backend"], attention["max_error"]) == ("sparse", 0.2)
     assert (loaded["model_name"], loaded["compute"], loaded["product"]) == ("flux.gguf", "fast", "int8")
+
+
+def test_one_of_two_experts_gets_a_setting_of_its_own(known):
+    tuner = tuner_of(tune_templates.read("video_wan2_2_14B_t2v"), known)
+    menu = tuner.menu()
+    forecasts = next(ladder for ladder in menu.ladders if ladder[0].need == "forecast")
+    tuned = tuned_with(tuner, *menu.speed_ups[0].choices, forecasts[0], replace(forecasts[-1], model=menu.models[1]))
+    speed_ups = [tuned[tuned[sampler]["inputs"]["model"][0]]["inputs"] for sampler in menu.models]
+    assert [tuned[inputs["model"][0]]["inputs"]["threshold"] for inputs in speed_ups] == [0.005, 0.32]
 
 
 def test_a_subgraph_that_is_used_twice_is_wired_once(known):

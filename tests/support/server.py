@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from stand_in_switch import SWITCH
 
+from comfyui_dyno.command.demo import DEMO
 from comfyui_dyno.command.local_server import LocalServer
-from comfyui_dyno.command.main import DEMO
 from support.profiles import strict
 
 # Nodes with a known delay or a known fault.

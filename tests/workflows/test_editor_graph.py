@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from comfyui_dyno.workflows.editor_graph import to_prompt
 from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.workflow import Workflow
 
 TYPES = {
     "Load": {"input": {"required": {"seed": ["INT", {}], "name": [["a", "b"]]}}},
@@ -46,7 +46,7 @@ NESTED = workflow(("outer", [], {}), ("Patch", [2], {"mode": 4}), ("Reroute", []
 
 
 def inputs(saved):
-    return {node_id: made["inputs"] for node_id, made in to_prompt(saved, TYPES).items()}
+    return {node_id: made["inputs"] for node_id, made in Workflow(saved, TYPES).graph.prompt.items()}
 
 
 def test_links_are_followed_through_subgraphs_bypassed_nodes_and_reroutes():
@@ -65,9 +65,9 @@ def test_what_other_packs_add_to_the_editor():
     assert inputs(saved) == {"0": {"seed": 7, "name": "b"}, "3": {"strength": 0.75, "model": ["0", 0]}}
 
 
-def test_values_that_only_a_packs_script_understands_are_not_dropped_in_silence(capsys):
-    inputs(workflow(values=[0.5, "more"]))
-    assert "Node 1 (Patch) was saved with more values" in capsys.readouterr().err
+def test_values_that_only_a_packs_script_understands_are_not_dropped_in_silence():
+    (warning,) = Workflow(workflow(values=[0.5, "more"]), TYPES).warnings
+    assert "Node 1 (Patch) was saved with more values than it has inputs: value 2." in warning
     for values in ([0.5, {"lora": "a"}], ["slipped", 0.5]):
         with pytest.raises(UserError, match=r"Node 1 \(Patch\).*Export \(API\)"):
             inputs(workflow(values=values))

@@ -59,7 +59,7 @@ function sample({ picture, sound, caption }, label) {
 
 function sideBySide({ outputs = [] }) {
   const pairs = outputs.map(({ label, original, tuned }) => el("div", { class: "dyno-pair" }, sample(original, "original"), sample(tuned, label)));
-  return pairs.length > 0 && section("Outputs on the first unseen seed", pairs);
+  return pairs.length > 0 && section("Outputs on one seed", pairs);
 }
 
 export function tuningPanel() {

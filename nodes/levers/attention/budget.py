@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ....tuning.levers import DEFAULT_MAX_ERROR
 from ...kernels.attention import WIDTHS, Sparsity, TokenOrder
 from ...kernels.selfcheck import Verdict
 from . import lossy
@@ -23,8 +24,6 @@ from .lossy import Kernel
 from .sample import Sample
 from .token_order import token_order
 
-BOUNDED = ("8bit", "sparse")
-DEFAULT_MAX_ERROR = 0.05
 LEAST_TOKENS = 8192  # below that, waiting for each call's error would cost what the kernel saves
 DENSITIES = tuple(n / 100 for n in (6, 8, 10, 12, 15, 18, 21, 25, 30, 35, 40, 45, 50, 55, 60, 65, 70, 75, 80, 90))
 AIM = 0.9  # of the budget. The rest is for the next steps' drift, and their other rows

@@ -4,8 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ....tuning.levers import DEFAULT_MAX_ERROR
 from ..inputs import model_input
-from .budget import DEFAULT_MAX_ERROR, Settings
+from .budget import Settings
 from .override import CHOICES, add_attention
 
 

@@ -17,6 +17,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ....profiling.finding import Finding
+from ....tuning.levers import BOUNDED
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks
 from ...host import other_packs
@@ -26,7 +27,7 @@ from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
 from . import budget_report
 from .backends import BACKENDS, EXACT, HOSTS, as_row, entrants, hosts_default, race
-from .budget import BOUNDED, Budget, Settings
+from .budget import Budget, Settings
 from .context import Context, token_grid
 from .token_order import grid_comes_last
 from .uncompiled import host_attention

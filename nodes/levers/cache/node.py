@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ....tuning.levers import CACHE_METHODS, DEFAULT_THRESHOLD
 from ...host.malloc_graph import sample_without_comfy_compiler
 from ..inputs import model_input
 from .first_block import REMEDY, FirstBlock, obstacle
@@ -35,7 +36,7 @@ class DynoCache(io.ComfyNode):
                 model_input(),
                 io.Combo.Input(
                     "method",
-                    options=list(DEFAULT_MAX_SKIPS),
+                    options=list(CACHE_METHODS),
                     default="forecast",
                     optional=True,
                     tooltip="forecast extrapolates from earlier steps, for any model. "
@@ -43,7 +44,7 @@ class DynoCache(io.ComfyNode):
                 ),
                 number(
                     "threshold",
-                    0.12,
+                    DEFAULT_THRESHOLD,
                     10.0,
                     "Higher skips more. 0 skips nothing. The Profiler shows each step's distance.",
                 ),
@@ -70,7 +71,7 @@ class DynoCache(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: Any, method: str = "forecast", threshold: float = 0.12, start_percent: float = 0.0,
+        cls, model: Any, method: str = "forecast", threshold: float = DEFAULT_THRESHOLD, start_percent: float = 0.0,
         end_percent: float = 1.0, max_skips: int = 0, corrector: bool = True,
     ) -> io.NodeOutput:  # fmt: skip
         if start_percent > end_percent:

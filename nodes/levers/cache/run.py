@@ -19,7 +19,7 @@ from ...host.wrappers import options_of, sampler_name, set_wrapper, wrap_model_c
 
 KEY = "dyno.cache"
 # The corrector is derived for Euler's steps. benchmarks/corrector.py shows which samplers it helps.
-CORRECTED = ("euler", "heun", "dpmpp_2m", "res_multistep")
+CORRECTED = ("euler", "heun", "dpmpp_2m", "res_multistep", "gradient_estimation")
 
 Track = TypeVar("Track")  # what a method remembers of one conditioning's way through the steps
 

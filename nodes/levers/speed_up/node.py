@@ -4,7 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .choices import QUALITIES, Choices
+from ....tuning.levers import QUALITIES
+from .choices import Choices
 
 
 class DynoSpeedUp(io.ComfyNode):

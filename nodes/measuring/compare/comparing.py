@@ -9,7 +9,7 @@ import comfy.model_management
 
 from ...engine.binding import COMPUTE_OPTION
 from .progress import Progress
-from .trials import Trial
+from .variants import Variant
 
 Item = TypeVar("Item")
 
@@ -18,9 +18,9 @@ def _set_up_for(model: Any) -> tuple[Any, Any]:
     return model.patches_uuid, model.model_options.get(COMPUTE_OPTION)
 
 
-def can_interleave(trials: Sequence[Trial]) -> bool:
+def can_interleave(variants: Sequence[Variant]) -> bool:
     """Whether going from one variant to the next loads nothing."""
-    models = [trial.model for trial in trials]
+    models = [variant.model for variant in variants]
     networks = {id(model.model): model for model in models}
     if any(_set_up_for(model) != _set_up_for(networks[id(model.model)]) for model in models):
         return False  # one network, to be set up anew each time
@@ -39,13 +39,13 @@ def in_turns(items: Sequence[Item], rounds: int, interleaved: bool) -> list[tupl
     return [(items[(i + number) % len(items)], number) for number in range(rounds) for i in range(len(items))]
 
 
-def run_trials(trials: Sequence[Trial], vae: Any, repeats: int) -> bool:
+def run_variants(variants: Sequence[Variant], vae: Any, repeats: int) -> bool:
     """Gives whether the repeats were interleaved."""
-    interleaved = can_interleave(trials)
-    turns = in_turns(trials, repeats + 1, interleaved)
+    interleaved = can_interleave(variants)
+    turns = in_turns(variants, repeats + 1, interleaved)
     progress = Progress(len(turns))
-    for trial, repeat in turns:
-        progress.next_run(f"{trial.label}: {f'run {repeat} of {repeats}' if repeat else 'warming up'}")
+    for variant, repeat in turns:
+        progress.next_run(f"{variant.label}: {f'run {repeat} of {repeats}' if repeat else 'warming up'}")
         # Decoding can push a model out of memory, so it is done after the warm-up and the last run only.
-        trial.sample(vae if repeat in (0, repeats) else None, timed=repeat > 0)
+        variant.sample(vae if repeat in (0, repeats) else None, timed=repeat > 0)
     return interleaved

@@ -8,28 +8,33 @@ from comfy_api.latest import io
 
 from ....profiling.findings import diagnose
 from ....profiling.report import new_report, to_json, write_atomically
+from ....tuning.limits import Limits
+from ....tuning.setting import ORIGINAL
 from ...host import outputs
 from ...host.facts import describe_environment
 from ...levers import presets
 from ..remeasure import AlwaysMeasures
 from ..sampling_setup import Setup, setup_inputs
 from . import comparing, sheet
-from .trials import Trial
-from .tuning import Limits, Tuner
+from .tuning import ModelTuning
+from .variants import Variant
 
 MOST_MODELS = 100
+_MIN_PSNR, _BUDGET_S = 30.0, 600.0
 
 
 def _publish(
-    name: str, trials: list[Trial], rows: list[dict[str, Any]], baseline: Trial, **more: Any
+    name: str, variants: list[Variant], rows: list[dict[str, Any]], baseline: Variant, **more: Any
 ) -> tuple[Path, Any, str]:
     frames = [row["worst_frame"] for row in rows if row.get("worst_frame")]
     worst = min(frames, key=lambda frame: frame["psnr"])["index"] if frames else 0
-    picture = sheet.side_by_side(trials, baseline, worst)
-    png, tile = sheet.with_names(picture, [trial.label for trial in trials])
+    picture = sheet.side_by_side(variants, baseline, worst)
+    png, tile = sheet.with_names(picture, [variant.label for variant in variants])
     path = outputs.new_path(name, ".json")
     write_atomically(path.with_suffix(".png"), png)
-    last_runs = [trial.runs[-1] | {"findings": diagnose(trial.runs[-1], [])} for trial in trials if trial.runs]
+    last_runs = [
+        variant.runs[-1] | {"findings": diagnose(variant.runs[-1], [])} for variant in variants if variant.runs
+    ]
     comparison = {"rows": rows, "sheet": path.with_suffix(".png").name, "tile": tile, **more}
     runs = sorted(last_runs, key=lambda run: run["started_at"])
     text = to_json(new_report(describe_environment(baseline.model.load_device), runs, "success", comparison=comparison))
@@ -91,24 +96,26 @@ class DynoCompare(AlwaysMeasures):
         setup = Setup(**sampling)
         # By socket, since a muted or bypassed loader leaves a gap among the models but none among the labels.
         names = {f"model{i}": label.strip() for i, label in enumerate(labels.split(","))}
-        trials = [Trial(names.get(key) or key, model, setup) for key, model in models.items() if model is not None]
+        variants = [Variant(names.get(key) or key, model, setup) for key, model in models.items() if model is not None]
         if 0 < (steps := round(fewer_steps * setup.steps)) < setup.steps:
-            trials.append(Trial(f"{trials[0].label}, {steps} steps", trials[0].model, replace(setup, steps=steps)))
-        interleaved = comparing.run_trials(trials, vae, repeats)
-        baseline = next((trial for trial in trials if not trial.problem), None)
+            variants.append(
+                Variant(f"{variants[0].label}, {steps} steps", variants[0].model, replace(setup, steps=steps))
+            )
+        interleaved = comparing.run_variants(variants, vae, repeats)
+        baseline = next((variant for variant in variants if not variant.problem), None)
         if baseline is None:
-            raise ValueError(f"Every variant failed. The first: {trials[0].problem}")
+            raise ValueError(f"Every variant failed. The first: {variants[0].problem}")
         notes = {
-            f"The first variant failed, so {baseline.label} is the baseline.": baseline is not trials[0],
+            f"The first variant failed, so {baseline.label} is the baseline.": baseline is not variants[0],
             (
                 "The variants ran one after another, since they cannot all stay loaded; "
                 "a drift in speed would count as a difference."
             ): not interleaved,
         }
         conclusion = " ".join(note for note, holds in notes.items() if holds) or None
-        rows = [trial.row(baseline) for trial in trials]
+        rows = [variant.row(baseline) for variant in variants]
         path, picture, text = _publish(
-            "compare", trials, rows, baseline, interleaved=interleaved, conclusion=conclusion
+            "compare", variants, rows, baseline, interleaved=interleaved, conclusion=conclusion
         )
         return io.NodeOutput(picture, text, ui=outputs.report_ui(path, cls.hidden))
 
@@ -133,19 +140,20 @@ class DynoTune(io.ComfyNode):
                 *setup_inputs(),
                 limit(
                     "min_psnr",
-                    Limits.min_psnr,
+                    _MIN_PSNR,
                     100.0,
                     "The floor for likeness to the untuned model's pictures, in dB.",
                 ),
+                limit("max_memory_gib", 0.0, 4096.0, "Weights and working memory together. 0 for any."),
                 limit(
-                    "max_memory_gib", Limits.max_memory_gib, 4096.0, "Weights and working memory together. 0 for any."
-                ),
-                limit(
-                    "time_budget_s", Limits.time_budget_s, 86400.0, "No new setting is tried after this many seconds."
+                    "time_budget_s",
+                    _BUDGET_S,
+                    86400.0,
+                    "For the whole search. It ends with the best that it has checked.",
                 ),
                 io.Boolean.Input(
                     "lossy_attention",
-                    default=Limits.lossy_attention,
+                    default=False,
                     optional=True,
                     tooltip="Also try 8bit and sparse attention, which are for video and large pictures.",
                 ),
@@ -156,24 +164,20 @@ class DynoTune(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, vae: Any, **inputs: Any) -> io.NodeOutput:
+    def execute(
+        cls, model: Any, vae: Any, min_psnr: float = _MIN_PSNR, max_memory_gib: float = 0.0,
+        time_budget_s: float = _BUDGET_S, lossy_attention: bool = False, **sampling: Any,
+    ) -> io.NodeOutput:  # fmt: skip
         outputs.require_room()
-        limits = Limits(**{name: inputs.pop(name) for name in Limits.__annotations__ if name in inputs})
-        tuner = Tuner(model, Setup(**inputs), vae, limits)
-        winner, trials = tuner.run(), list(tuner.trials.values())
+        limits = Limits(min_psnr, None, max_memory_gib or None, time_budget_s)
+        tuning = ModelTuning(model, Setup(**sampling), vae, limits, lossy_attention)
+        winner, variants = tuning.tune(), tuning.variants
         presets.save(preset := outputs.new_path("tuned", presets.SUFFIX), winner, model)
-        conclusion = f"{tuner.conclusion(winner)} The preset is {preset.name}."
-        path, _, text = _publish(
-            "tune",
-            trials,
-            tuner.table(winner),
-            tuner.baseline,
-            conclusion=conclusion,
-            winner=str(winner),
-            preset=preset.name,
-        )
+        more = {"conclusion": f"{tuning.conclusion(winner)} The preset is {preset.name}."}
+        more |= {"winner": variants[winner].label, "preset": preset.name}
+        path, _, text = _publish("tune", list(variants.values()), tuning.rows(winner), variants[ORIGINAL], **more)
         ui = outputs.report_ui(path, cls.hidden) | {"dyno_preset": [outputs.entry(preset)]}
-        return io.NodeOutput(tuner.trials[winner].model, text, ui=ui)
+        return io.NodeOutput(variants[winner].model, text, ui=ui)
 
 
 class DynoPreset(io.ComfyNode):

@@ -10,19 +10,19 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from .trials import Trial
+from .variants import Variant
 
 NARROWEST_TILE, WIDEST_TILE, TALLEST_TILE = 128, 512, 4096
 CAPTION_LINES = 4
 
 
-def side_by_side(trials: Sequence[Trial], baseline: Trial, frame: int) -> Tensor:
+def side_by_side(variants: Sequence[Variant], baseline: Variant, frame: int) -> Tensor:
     """A column for each variant. A failed one is grey."""
     reference = baseline.pictures[baseline.setup.seed]
     columns = []
-    for trial in trials:
-        pictures = trial.pictures.get(baseline.setup.seed)
-        if trial.problem or pictures is None or pictures.shape != reference.shape:
+    for variant in variants:
+        pictures = variant.pictures.get(baseline.setup.seed)
+        if variant.problem or pictures is None or pictures.shape != reference.shape:
             columns.append(torch.full_like(reference[0], 0.5).repeat(2, 1, 1))
         else:
             columns.append(torch.cat([pictures[frame], 4 * (pictures[frame] - reference[frame]).abs()]))

@@ -1,15 +1,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
 
-from ....tuning.limits import IDENTICAL_DB
-from ....workflows.trial import MOST_OUTPUTS, NO_REFERENCE, TRIAL
+from ....workflows.trial import IDENTICAL_DB, MOST_OUTPUTS, NO_REFERENCE, TRIAL
+from ...levers import obstacles
 from ..profiler.node_clock import NodeClock
 from . import references
-from .previews import previews_of
+from .previews import side_by_side
 from .signals import NO_LPIPS, has_lpips, signals_of, worst_lpips, worst_psnr
 
 
@@ -24,6 +25,16 @@ def _cost() -> dict[str, Any]:
     return {"ms": dict(ms), "peak_bytes": peak["device_bytes"] or peak["process_bytes"]}
 
 
+def _to_examine(name: str, kind: Any) -> Any:
+    one = kind.Input(name, tooltip="The answer says which levers cannot act on it.")
+    many = io.Autogrow.TemplatePrefix(one, name, min=0, max=MOST_OUTPUTS)
+    return io.Autogrow.Input(f"{name}s", many, optional=True, tooltip=one.tooltip)
+
+
+def _obstacles(given: dict[str, list[Any]] | None, find: Callable[[Any], dict[str, str]]) -> list[dict[str, str]]:
+    return [find(values[0]) for values in (given or {}).values()]
+
+
 class DynoTuneTrial(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -33,13 +44,15 @@ class DynoTuneTrial(io.ComfyNode):
             node_id=TRIAL,
             display_name="Dyno Tune Trial",
             category="Dyno",
-            description="For dyno tune. It stands in for a workflow's saving nodes, and compares what they would get.",
+            description="For tuning and calibrating. It takes the place of a workflow's saving nodes, and compares.",
             inputs=[
                 io.Autogrow.Input("outputs", outputs, tooltip=output.tooltip),
                 io.String.Input("reference", tooltip="Names the tuning and the seed."),
                 io.Boolean.Input("original", tooltip="Keeps the outputs as the reference, if there is none yet."),
                 io.Boolean.Input("lpips", tooltip="Measures LPIPS too."),
                 io.Boolean.Input("previews", tooltip="Sends samples of the outputs back."),
+                _to_examine("model", io.Model),
+                _to_examine("vae", io.Vae),
             ],
             is_input_list=True,
             is_output_node=True,
@@ -47,13 +60,15 @@ class DynoTuneTrial(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, lpips: list[bool], outputs: Any = None) -> bool | str:
+    def validate_inputs(
+        cls, lpips: list[bool], outputs: Any = None, models: Any = None, vaes: Any = None
+    ) -> bool | str:
         return not lpips[0] or has_lpips() or NO_LPIPS
 
     @classmethod
     def execute(
         cls, outputs: dict[str, list[Any]], reference: list[str], original: list[bool], lpips: list[bool],
-        previews: list[bool],
+        previews: list[bool], models: dict[str, list[Any]] | None = None, vaes: dict[str, list[Any]] | None = None,
     ) -> io.NodeOutput:  # fmt: skip
         cost, path = _cost(), references.path_of(reference[0])
         signals = [signal for values in outputs.values() for value in values for signal in signals_of(value)]
@@ -71,5 +86,6 @@ class DynoTuneTrial(io.ComfyNode):
             if not (pictures := [(ours.values, theirs) for ours, theirs in pairs if ours.kind == "pictures"]):
                 raise ValueError("LPIPS is for pictures, and this workflow makes none. Leave that limit out.")
             found["lpips"] = max(worst_lpips(*pair) for pair in pictures)
-        found["previews"] = previews_of(signals) if previews[0] else []
+        found["previews"] = side_by_side(pairs) if previews[0] else []
+        found |= {"models": _obstacles(models, obstacles.of_model), "vaes": _obstacles(vaes, obstacles.of_vae)}
         return io.NodeOutput(ui={"dyno_trial": [cost | found]})

@@ -23,7 +23,7 @@ def _folder(session: str) -> Path:
 
 def path_of(name: str) -> Path:
     if not (found := re.fullmatch(f"({_SESSION})-([0-9]{{1,9}})", name)):
-        raise ValueError("This node is for dyno tune, which names the reference.")
+        raise ValueError("This node is for dyno tune and dyno quantize, which name the reference.")
     return _folder(found[1]) / f"{found[2]}.safetensors"
 
 

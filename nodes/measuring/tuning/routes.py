@@ -1,4 +1,4 @@
-"""What "Speed up this workflow" and "Tune this workflow" ask for. They take workflows and limits, and nothing else."""
+"""What "Speed up this workflow" and "Tune this workflow" ask for. They take workflows and limits alone."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from ....tuning.limits import Limits
 from ....tuning.tuner import Tuner
 from ....workflows.errors import UserError, unforeseen
 from ....workflows.files import checked_workflow, is_editors
+from ....workflows.graph import Graph
 from ....workflows.speed_up import sped_up
 from ....workflows.workflow import Workflow
 from ...host.own_queue import node_types
 from . import references
-from .job import Job
+from .files import files_of
+from .in_background import BackgroundTuning
 from .signals import NO_LPIPS, has_lpips
 
 _LIMITS = {field.name for field in dataclasses.fields(Limits)}
@@ -48,39 +50,47 @@ def _limits(given: Any) -> Limits:
 class _Routes:
     def __init__(self, instance: Any) -> None:
         self.instance = instance
-        self.job: Job | None = None  # the last one. Two at once would spoil each other's times
+        self.tuning: BackgroundTuning | None = None  # the last one. Two at once would spoil each other's times
 
     async def speed_up(self, request: web.Request) -> Any:
-        workflow = checked_workflow((await _body(request, "workflow")).get("workflow"), "This workflow")
-        if not is_editors(workflow):
+        saved = checked_workflow((await _body(request, "workflow")).get("workflow"), "This workflow")
+        if not is_editors(saved):
             raise UserError("Send the workflow as the editor saves it.")
-        return {"workflow": await asyncio.to_thread(sped_up, workflow, await node_types(self.instance, request))}
+        types = await node_types(self.instance, request)
+        result, notes = await asyncio.to_thread(lambda: sped_up(Workflow(saved, types, strict=False)))
+        return {"workflow": result.saved, "notes": notes}
 
     async def start(self, request: web.Request) -> Any:
         """`prompt` is the editor's own export of the workflow, which knows other packs' widgets."""
         body, types = await _body(request, "workflow", "prompt", "limits"), await node_types(self.instance, request)
-        limits, workflow = _limits(body.get("limits", {})), checked_workflow(body.get("workflow"), "This workflow")
-        exported = body.get("prompt", workflow) if is_editors(workflow) else workflow
-        prompt = Workflow(checked_workflow(exported, "This workflow"), types).graph.prompt
-        tuner = await asyncio.to_thread(Tuner, workflow, prompt, types, limits)
-        if self.job and not self.job.task.done():
+        limits, saved = _limits(body.get("limits", {})), checked_workflow(body.get("workflow"), "This workflow")
+        exported = checked_workflow(body["prompt"], "This workflow") if "prompt" in body else None
+        workflow = await asyncio.to_thread(Workflow, saved, types, exported)
+        workflow.require_nodes(request.host)
+        tuner = await asyncio.to_thread(Tuner, workflow, limits)
+        if self.tuning and not self.tuning.task.done():
             raise UserError("Another tuning is running on this server. Wait for it, or cancel its prompt in the queue.")
-        self.job = Job(self.instance, tuner, self.job)
-        return {"id": self.job.id}
+        self.tuning = BackgroundTuning(self.instance, tuner, self.tuning)
+        return {"id": self.tuning.id}
 
-    def _named(self, request: web.Request) -> Job:
-        if self.job is None or self.job.id != request.match_info["id"]:
+    def _named(self, request: web.Request) -> BackgroundTuning:
+        if self.tuning is None or self.tuning.id != request.match_info["id"]:
             raise UserError("The server no longer has this tuning: it was restarted, or has begun another.")
-        return self.job
+        return self.tuning
 
     async def progress(self, request: web.Request) -> Any:
         return self._named(request).describe()
 
     async def cancel(self, request: web.Request) -> Any:
-        job = self._named(request)
-        job.task.cancel()
-        await asyncio.wait([job.task])
-        return job.describe()
+        tuning = self._named(request)
+        tuning.task.cancel()
+        await asyncio.wait([tuning.task])
+        return tuning.describe()
+
+    async def files(self, request: web.Request) -> Any:
+        prompt = checked_workflow((await _body(request, "prompt")).get("prompt"), "This prompt")
+        graph = Graph(prompt, await node_types(self.instance, request))
+        return (await asyncio.to_thread(files_of, graph))._asdict()
 
     async def forget(self, request: web.Request) -> Any:
         await asyncio.to_thread(references.forget, (await _body(request, "session")).get("session"))
@@ -104,5 +114,6 @@ def add_routes(instance: Any) -> None:
     instance.routes.post("/dyno/speed_up")(_answering(routes.speed_up))
     instance.routes.post("/dyno/tuning")(_answering(routes.start))
     instance.routes.post("/dyno/tuning/forget")(_answering(routes.forget))
+    instance.routes.post("/dyno/tuning/files")(_answering(routes.files))
     instance.routes.get("/dyno/tuning/{id}")(_answering(routes.progress))
     instance.routes.post("/dyno/tuning/{id}/cancel")(_answering(routes.cancel))

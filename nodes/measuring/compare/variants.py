@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,8 +21,24 @@ _VERDICTS = {"same": "no difference", "noisy": "too noisy"}  # as reports spell 
 _FIGURES = ("ms", "spread_ms", "speedup", "speedup_interval", "verdict", "first_run_ms", "peak_bytes", "psnr", "ssim")
 
 
+def time_figures(difference: Difference | None, times: list[float]) -> dict[str, Any]:
+    """Of a row. The baseline has no difference."""
+    ms, ratio = statistics.geometric_mean(times), difference.ratio if difference else 1.0
+    interval = difference and difference.interval
+    return {
+        "ms": ms,
+        "baseline_ms": ms / ratio,
+        "spread_ms": (max(times) - min(times)) / 2,
+        "samples_ms": times,
+        "speedup": 1 / ratio,
+        "speedup_interval": interval and [1 / interval[1], 1 / interval[0]],
+        "verdict": _VERDICTS.get(difference.verdict, difference.verdict) if difference else "baseline",
+        "verdict_text": str(difference or "baseline"),
+    }
+
+
 @dataclass
-class Trial:
+class Variant:
     label: str
     model: Any
     setup: Setup
@@ -30,7 +47,6 @@ class Trial:
     pictures: dict[int, Tensor] = field(default_factory=dict)  # by seed
     repeat_psnr: float = math.inf  # between two runs with one seed
     problem: str | None = None
-    in_turns: tuple[list[float], list[float]] | None = None  # the baseline's times and its own, where only some count
 
     def sample(self, vae: Any, seed: int | None = None, timed: bool = True) -> None:
         """Does nothing once the variant has failed. Without `vae` no picture is kept."""
@@ -51,10 +67,9 @@ class Trial:
             )
             comfy.model_management.unload_all_models()
             return
+        self.warm_up = self.warm_up or done[-1]
         if timed:
             self.runs.append(done[-1])
-        else:
-            self.warm_up = self.warm_up or done[-1]
         if pictures is not None:
             if seed in self.pictures:
                 self.repeat_psnr = psnr(pictures, self.pictures[seed])
@@ -64,9 +79,6 @@ class Trial:
     def times(self) -> list[float]:
         return [run["timing"]["sampling_ms"] for run in self.runs]
 
-    def against(self, baseline: Trial) -> Difference:
-        return judge(*(self.in_turns or (baseline.times, self.times)))
-
     @property
     def peak_bytes(self) -> int | None:
         """Its own weights and working memory. The device's figure would count the other variants too."""
@@ -75,11 +87,11 @@ class Trial:
             return None
         return memory["weights_on_device_bytes"] + memory["peak"]["torch_bytes"] - memory["after_load"]["torch_bytes"]
 
-    def psnrs(self, baseline: Trial) -> list[float]:
+    def psnrs(self, baseline: Variant) -> list[float]:
         return [psnr(pictures, baseline.pictures[seed]) for seed, pictures in self.pictures.items()]
 
-    def _quality(self, baseline: Trial) -> dict[str, Any]:
-        ours, theirs = (torch.cat([trial.pictures[seed] for seed in self.pictures]) for trial in (self, baseline))
+    def _quality(self, baseline: Variant) -> dict[str, Any]:
+        ours, theirs = (torch.cat([variant.pictures[seed] for seed in self.pictures]) for variant in (self, baseline))
         if ours.shape != theirs.shape:
             return {"problem": "Its pictures have another size than the first's, so they cannot be compared."}
         frames = [
@@ -93,7 +105,7 @@ class Trial:
         lowest = min(self.psnrs(baseline))
         return {"psnr": lowest, "identical": lowest == math.inf, "ssim": ssim(ours, theirs), "worst_frame": worst}
 
-    def _unfair(self, baseline: Trial) -> list[str]:
+    def _unfair(self, baseline: Variant) -> list[str]:
         ours, theirs = self.runs[-1]["settings"], baseline.runs[-1]["settings"]
         doubts = [
             f"its {key.replace('_', ' ')} is {ours[key]} and the first's is {theirs[key]}"
@@ -102,28 +114,21 @@ class Trial:
         ]
         if bool(ours["weights"]["streamed_bytes"]) != bool(theirs["weights"]["streamed_bytes"]):
             doubts.append("only one of the two streams its weights")
-        if any(step["compile_ms"] for run in self.runs for step in run["steps"]):
+        if any(step["compile_ms"] for run in self.runs if run is not self.warm_up for step in run["steps"]):
             doubts.append("it was still compiling after its warm-up")
         if self.repeat_psnr < math.inf:
             doubts.append(f"it differs from itself at a fixed seed, by {self.repeat_psnr:.1f} dB")
         return doubts
 
-    def row(self, baseline: Trial) -> dict[str, Any]:
+    def row(self, baseline: Variant, timed: bool = True) -> dict[str, Any]:
+        """Unless it is `timed`, the caller has times of its own."""
         row = {"label": self.label, "status": "failed", "problem": self.problem, **dict.fromkeys(_FIGURES)}
         if self.problem or self.warm_up is None:
             return row
-        difference, times = self.against(baseline), self.in_turns[1] if self.in_turns else self.times
-        interval = None if self is baseline else difference.interval
+        if timed:
+            row |= time_figures(None if self is baseline else judge(baseline.times, self.times), self.times)
         return row | self._quality(baseline) | {
             "status": "success",
-            "ms": difference.new,
-            "baseline_ms": difference.old,
-            "spread_ms": (max(times) - min(times)) / 2,
-            "samples_ms": self.times,
-            "speedup": 1 / difference.ratio,
-            "speedup_interval": interval and [1 / interval[1], 1 / interval[0]],
-            "verdict": "baseline" if self is baseline else _VERDICTS.get(difference.verdict, difference.verdict),
-            "verdict_text": "baseline" if self is baseline else str(difference),
             "first_run_ms": self.warm_up["timing"]["load_ms"] + self.warm_up["timing"]["sampling_ms"],
             "peak_bytes": self.peak_bytes,
             "unfair": self._unfair(baseline),
