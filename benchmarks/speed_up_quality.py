@@ -12,6 +12,7 @@ import quality  # first: it enters ComfyUI
 import pytest  # isort: skip
 import torch
 
+from comfyui_dyno.nodes.levers import obstacles
 from comfyui_dyno.nodes.levers.speed_up import choices
 from comfyui_dyno.nodes.levers.speed_up.node import DynoSpeedUp
 from support import cards, encoders, svdquant
@@ -24,7 +25,7 @@ CARDS = {"RTX 30": (8, 6), "RTX 40": (8, 9)}
 def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
     weights = quality.dense_weights()
     expected = quality.pictures(quality.DEMO.patcher(weights), STEPS, SEEDS)
-    patches.setattr(choices, "_why_no_triton", lambda device: None)
+    patches.setattr(obstacles, "why_no_triton", lambda device: None)
     compiled = DynoSpeedUp.execute(quality.DEMO.patcher(weights)).result[0]
     quality.score("same", quality.pictures(compiled, STEPS, SEEDS), expected)
 

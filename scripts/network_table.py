@@ -21,8 +21,9 @@ from zoo import ZOO
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.blocks.streams import known_layout
 from comfyui_dyno.nodes.host.journal import Journal
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
-from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 
 PAGE = host.ROOT / "docs" / "networks.md"

@@ -6,6 +6,7 @@ A seed stays on one server, which keeps the original's outputs for it."""
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -113,11 +114,13 @@ class Bench:
         if run.problem:
             return run
         place.warm.add(_network(setting))
-        beside = run if setting == ORIGINAL else place.original
+        beside = replace(run, original_id=uuid.uuid4().hex[:12]) if setting == ORIGINAL else place.original
         if not is_warm or beside is None:
             return run
         self._last_ms[setting] = run.ms or 0.0
-        return replace(run, original_ms=beside.ms, original_sampling_ms=beside.sampling_ms)
+        return replace(
+            run, original_ms=beside.ms, original_sampling_ms=beside.sampling_ms, original_id=beside.original_id
+        )
 
     async def _original(self, place: _Place, seed: int) -> Run:
         run = await self._once(place, Request(ORIGINAL, seed))

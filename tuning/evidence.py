@@ -12,7 +12,7 @@ from .setting import Setting
 
 WORTH_KEEPING = 0.97  # a lever must bring the time down to this share
 PLAIN_GAIN = 0.75  # more than a machine drifts between two runs
-FEWEST_PAIRS, MOST_PAIRS = 3, 12
+FEWEST_PAIRS = 3
 
 
 @dataclass(eq=False)
@@ -38,8 +38,8 @@ class Evidence:
         for run in self.runs:
             theirs, ours = (run.original_sampling_ms, run.sampling_ms) if sampling else (run.original_ms, run.ms)
             if theirs and ours:
-                groups[theirs].append(ours)
-        return [(theirs, statistics.geometric_mean(ours)) for theirs, ours in groups.items()]
+                groups[run.original_id, theirs].append(ours)
+        return [(theirs, statistics.geometric_mean(ours)) for (_, theirs), ours in groups.items()]
 
     @property
     def shares(self) -> list[float]:

@@ -28,6 +28,7 @@ class Run:
     previews: Sequence[dict[str, Any]] = ()
     original_ms: float | None = None  # of the original beside it. None for a warm-up
     original_sampling_ms: float | None = None
+    original_id: str = ""  # the same for runs that share an original
 
     @property
     def is_timed(self) -> bool:

@@ -108,7 +108,7 @@ def useful_budget_s(search: Search) -> int:
 
 def _side_by_side(search: Search, winner: Setting) -> list[dict[str, Any]]:
     """The winner's outputs, or else those of the last setting that was checked."""
-    shown = {found.setting: run.previews for found in search.tried.values() for run in found.runs if run.previews}
+    shown = {each.setting: run.previews for each in search.tried.values() for run in each.runs if run.previews}
     setting = winner if winner != ORIGINAL else next(reversed(shown), ORIGINAL)
     return [{"label": str(setting), **pair} for pair in shown.get(setting, ())]
 

@@ -12,14 +12,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from ..profiling.difference import judge
-from .bench import COMPILE_S, Bench, Request
-from .evidence import FEWEST_PAIRS, MOST_PAIRS, PLAIN_GAIN, WORTH_KEEPING, Evidence
+from .bench import BESIDE, COMPILE_S, Bench, Request
+from .evidence import FEWEST_PAIRS, PLAIN_GAIN, WORTH_KEEPING, Evidence
 from .levers import DEFAULT_THRESHOLD, Ladder
 from .limits import Limits, deviations_needed
 from .setting import ORIGINAL, WHOLE, Menu, Setting
 
 SEARCH_SEEDS = 3
 FEWEST_UNSEEN, MOST_UNSEEN = 4, 12
+MOST_CHECKS = 16  # after which a gain that has not shown is taken for noise
 USEFUL_RUNS = 10  # of the original: the budget that a search asks for
 _FEWEST_RUNS = 3  # after the first: for a setting's warm-up, and one run each of it and the original
 _AMPLE_RUNS = 40  # in a smaller budget a setting is tried on a seed less, and needs more room
@@ -58,7 +59,7 @@ class Search:
         requests = [
             Request(found.setting, seed, previews and not n) for n, seed in enumerate(seeds[: self.bench.width])
         ]
-        if self.clock() + self.bench.seconds_for(requests) > until:
+        if (seconds := self.bench.seconds_for(requests)) and self.clock() + seconds > until:
             self.is_cut_short = True
             return False
         if not found.runs:
@@ -130,8 +131,10 @@ class Search:
         old = self.tried.get(base) or Evidence(base)
         if PLAIN_GAIN < new.share / old.share < WORTH_KEEPING and not new.setting.is_exact:
             for found in (old, new) if base != ORIGINAL else (new,):
-                while len(found.pairs()) < FEWEST_UNSEEN and not found.broken(self.limits):
-                    if not await self._run(found, self._seeds_left(found, len(found.by_seed) + 1), self._explore_until):
+                for _ in range(BESIDE * FEWEST_UNSEEN):
+                    seeds = self._seeds_left(found, len(found.by_seed) + 1)[:1]
+                    is_enough = len(found.pairs()) >= FEWEST_UNSEEN or found.broken(self.limits)
+                    if is_enough or not await self._run(found, seeds, self._explore_until):
                         break
             if base != ORIGINAL and min(len(old.pairs()), len(new.pairs())) >= FEWEST_UNSEEN:
                 new.is_passed_over = judge(old.shares, new.shares).verdict != "faster"
@@ -214,7 +217,7 @@ class Search:
         if unseen >= (1 if self._is_tight else FEWEST_UNSEEN) and not found.setting.is_exact:
             deviations = deviations_needed(len(runs)) if unseen >= MOST_UNSEEN else _HOPELESS_DEVIATIONS
             found.varies = not self.limits.are_clear_by(runs, deviations)
-        found.is_passed_over = len(found.pairs()) >= MOST_PAIRS + SEARCH_SEEDS and not self._is_timed(found)
+        found.is_passed_over = len(found.checks) >= MOST_CHECKS and not self._is_timed(found)
 
     async def _check(self) -> None:
         found = None
@@ -230,7 +233,7 @@ class Search:
             # Should it fail, a gentler one has to be warmed up, and run on that seed.
             spare = 0 if found.setting.is_exact else 2 * self.bench.original_s
             done = len(found.runs)
-            if not await self._run(found, seeds, self.deadline - spare, previews=not found.checks):
+            if not await self._run(found, seeds, self.deadline - spare, not any(run.previews for run in found.runs)):
                 return
             found.checks += found.runs[done:]
             self._judge(found)

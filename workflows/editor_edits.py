@@ -128,7 +128,7 @@ class _Editor:
         graph, slot = first.graph, [socket["name"] for socket in new["inputs"]].index(name)
         output = output_for(self.node_types[new["type"]], name)
         kind, source = new["outputs"][output]["type"], source._replace(target=str(new["id"]), target_slot=slot)
-        if first.link(plugs[0].name):
+        if first.link(plugs[0].name) == link_of(plugs[0]):
             saved = self.saved_links[id(graph.saved), kept := first.sockets[plugs[0].name]["link"]]
             keys = (3, 4) if isinstance(saved, list) else ("target_id", "target_slot")
             saved[keys[0]], saved[keys[1]], graph.links[kept] = new["id"], slot, source
@@ -145,6 +145,7 @@ class _Editor:
                 listing[:] = [number for number in listing if number != socket["link"]]
             target = str(plug.node.saved["id"]), plug.node.saved["inputs"].index(socket)
             socket["link"] = self._link(graph, Link(str(new["id"]), output, *target), kind)
+            plug.node.broadcasts.pop(plug.name, None)
             self.wires.update(plug)
 
     def _add_node(self, edit: Insert, near: Node) -> Saved:

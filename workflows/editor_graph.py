@@ -189,16 +189,20 @@ class Node:
     def link(self, name: str) -> Link | None:
         return self.graph.links.get(self.sockets.get(name, {}).get("link"))
 
+    def feed(self, name: str) -> Link | None:
+        """Its link, or else a broadcast. One also takes the place of a link that leads only to a muted node."""
+        link, broadcast = self.link(name), self.broadcasts.get(name)
+        kind = str(self.sockets.get(name, {}).get("type") or "*")
+        if link and broadcast and self.graph.document.follow(_Step(self.graph, link, kind)) is None:
+            return broadcast
+        return link or broadcast
+
     def step(self, name: str, kind: Any, is_outside: bool) -> _Step | None:
-        link = self.link(name) or self.broadcasts.get(name)
-        kind = self.sockets.get(name, {}).get("type") if kind is None else kind
+        link, kind = self.feed(name), self.sockets.get(name, {}).get("type") if kind is None else kind
         return link and _Step(self.graph, link, str(kind or "*"), is_outside)
 
     def input(self, name: str) -> Source:
-        source = self.graph.document.follow(self.step(name, None, False))
-        if source is None and name in self.broadcasts:  # its own link leads only to a muted node
-            return self.graph.document.follow(_Step(self.graph, self.broadcasts[name], "*"))
-        return source
+        return self.graph.document.follow(self.step(name, None, False))
 
     def receive(self, slot: int, kind: Any, link: Link) -> None:
         """`slot` counts every widget, and the editor may have saved only those that are linked."""

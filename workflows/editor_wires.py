@@ -30,7 +30,7 @@ Branch = Plug | Output  # a wire's input, or at the root a real output
 
 
 def link_of(plug: Plug) -> Link | None:
-    return (plug.node.link(plug.name) or plug.node.broadcasts.get(plug.name)) if plug.node else None
+    return plug.node.feed(plug.name) if plug.node else None
 
 
 def _parent(graph: Graph, link: Link) -> Branch:

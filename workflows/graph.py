@@ -73,6 +73,10 @@ class Graph:
             self._branches.clear()
         self.prompt[socket.node]["inputs"][socket.input] = value
 
+    def as_sent(self, nodes: Iterable[str]) -> Prompt:
+        """The server fails on a node of an old type that has no `_meta`, as it swaps it for the new one."""
+        return {node: {"_meta": {}} | self.prompt[node] for node in nodes}
+
     def kind(self, node: str) -> str:
         return self.prompt[node]["class_type"]
 

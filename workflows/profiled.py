@@ -44,4 +44,4 @@ def marked(prompt: Prompt, node_types: dict[str, Any], cold: bool = False) -> Pr
     profilers = set(filter(graph.users, graph.of_kinds([PROFILER])))
     for node in prompt if cold else profilers or prompt.keys() - _loading(graph) or prompt:
         graph.set_input(Socket(node, MARKER), mark)
-    return graph.prompt
+    return graph.as_sent(prompt)

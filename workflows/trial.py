@@ -126,9 +126,7 @@ class Trial:
             graph.set_input(Socket(node, TRIAL_ID), mark)
         outputs = {f"outputs.output{n}": link for n, link in enumerate(self.outputs)}
         needed = sorted(graph.upstream((link[0] for link in self.outputs), live=False))
-        return {node: graph.prompt[node] for node in needed} | {
-            TRIAL_ID: {"class_type": TRIAL, "inputs": outputs | inputs}
-        }
+        return graph.as_sent(needed) | {TRIAL_ID: {"class_type": TRIAL, "inputs": outputs | inputs}}
 
     def times(self, ms_by_node: dict[str, float]) -> tuple[float, float]:
         """Of all that a new seed runs again, and of the samplers alone. Whatever else ran was not in the cache."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import os
 import urllib.parse
 from importlib.resources import files
 
@@ -11,10 +12,14 @@ import pytest
 from check_templates import export, to_prompt, what_runs
 from playwright.sync_api import expect
 
+from comfyui_dyno.workflows.edits import SetValue
 from comfyui_dyno.workflows.files import read_workflow
+from comfyui_dyno.workflows.graph import Socket
 from comfyui_dyno.workflows.profiled import with_profilers
+from comfyui_dyno.workflows.workflow import Workflow
 from support.browser import EXAMPLES, example
 from support.command import dyno, saved
+from support.editor_workflows import Drawing
 from support.profiles import strict
 from support.released import stored as released_file
 from support.server import node
@@ -191,3 +196,37 @@ def test_a_template_runs_headless_with_the_demo_model(server, known, tmp_path, n
     dyno("run", workflow, "--server", server.url, "--json", tmp_path / "r")
     report = strict((tmp_path / "r").read_text())
     assert [run["status"] for run in report["runs"] if run["steps"]] == ["success"] * runs
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(not os.environ.get("DYNO_NEWEST"), reason="ComfyUI 0.30's own frontend knows none of this")
+def test_named_values_rows_and_new_widgets_are_read_and_written_as_the_newest_frontend_does(editor, known):
+    rows = {"template": {"required": {"name": [["a", "b"], {}], "seed": ["INT", {"control_after_generate": True}]}}}
+    inputs = {"loras": ["COMFY_DYNAMICGROUP_V3", rows | {"min": 0, "max": 9}], "edit": ["VIDEO_EDIT", {}]}
+    inputs |= {"layers": ["COMPOSITOR", {}], "lights": ["LIGHT_INFO_PREVIEW", {}], "concat": ["VIDEO_CONCAT", {}]}
+    newer = known["PreviewAny"] | {"name": "Newer", "input": {"required": inputs | {"last": ["INT", {}]}}}
+    newer["input_order"] = {"required": list(newer["input"]["required"])}
+    editor.js("type => app.registerNodeDef('Newer', type).then(() => null)", newer)
+    (drawing := Drawing(known := known | {"Newer": newer})).demo()
+    sampler, _ = drawing.picture(steps=drawing.add("PrimitiveNode", [20, "fixed"], mode=2))
+    drawing.add("Newer")
+    editor.open(drawing.saved)
+    editor.set("Newer", loras=2)
+    editor.set(
+        "Newer",
+        **{"loras.1.name": "b", "loras.1.seed": 5, "last": 3, "edit": {"trim": {"start_time": 2, "duration": 1}}},
+    )
+    both = editor.js("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
+    listed, named = copy.deepcopy(both), copy.deepcopy(both)
+    for each in listed["nodes"]:
+        each.pop("widgets_values_named", None)
+    named["nodes"][sampler - 1]["widgets_values_named"]["cfg"] = 4.5
+    edits = [SetValue(Socket(str(sampler), name), value) for name, value in (("steps", 7), ("denoise", 0.5))]
+    exports = []
+    for workflow in (listed, named, Workflow(both, known).written(edits)):
+        exports.append(export(editor.page, workflow))
+        ours = Workflow(workflow, known)
+        assert what_runs(ours.graph.prompt, known) == what_runs(exports[-1], known) and not ours.warnings
+    assert exports[0][str(len(drawing.nodes))]["inputs"].items() >= {"loras.1.seed": 5, "last": 3}.items()
+    found = [[each[str(sampler)]["inputs"][name] for name in ("cfg", "steps", "denoise")] for each in exports]
+    assert found == [[1, 20, 1], [4.5, 20, 1], [1, 7, 0.5]]

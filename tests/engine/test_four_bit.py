@@ -12,7 +12,7 @@ from comfyui_dyno.nodes.engine.selfcheck import MAX_FOUR_BIT_ERROR
 from comfyui_dyno.nodes.formats import nunchaku_layers
 from comfyui_dyno.nodes.kernels import quantise, w4a4
 from comfyui_dyno.nodes.kernels.packed_weight import join
-from comfyui_dyno.nodes.levers.nodes import DynoCompile
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support import svdquant
 from support.cards import install_nunchaku, outcome, pretend

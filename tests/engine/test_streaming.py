@@ -11,7 +11,8 @@ from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.engine.streaming import add_streaming, feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
 from comfyui_dyno.nodes.host import facts
-from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support import pager
 from support.models import FORMATS, dense_model, load, lora, with_lora, write

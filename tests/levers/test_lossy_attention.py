@@ -20,9 +20,11 @@ from comfyui_dyno.nodes.levers.attention import budget as budgets
 from comfyui_dyno.nodes.levers.attention import budget_report, lossy, override
 from comfyui_dyno.nodes.levers.attention.budget import Budget, Settings
 from comfyui_dyno.nodes.levers.attention.context import Context
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.attention.sample import Sample
 from comfyui_dyno.nodes.levers.attention.token_order import token_order
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support import pager
 from support.attention import in_float64, local

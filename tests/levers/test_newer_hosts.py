@@ -20,7 +20,9 @@ from comfyui_dyno.nodes.engine.streaming import add_streaming
 from comfyui_dyno.nodes.host import malloc_graph, remedies
 from comfyui_dyno.nodes.host.peak_memory import peak_bytes
 from comfyui_dyno.nodes.kernels import launcher, selfcheck
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.nodes.measuring.inspect.block_inputs import layer_inputs

@@ -11,8 +11,10 @@ from architectures import TINY
 from comfy_extras.nodes_flux import FluxKVCache
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support import gguf_pack
 from support.models import dense_model, lora, weights_of, with_lora

@@ -6,8 +6,9 @@ import torch
 from architectures import TINY
 
 from comfyui_dyno.nodes.host import other_packs
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind
-from comfyui_dyno.nodes.levers.nodes import DynoCache, DynoCompile
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
 from support.graphs import model_cuda_graphs
 from support.models import dense_model

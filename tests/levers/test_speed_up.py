@@ -14,9 +14,11 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.host.journal import Journal
 from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.levers import obstacles
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
 from comfyui_dyno.nodes.levers.compile.speedup import Speedup, size_of
-from comfyui_dyno.nodes.levers.nodes import DynoAttention, DynoCache
 from comfyui_dyno.nodes.levers.speed_up import choices
 from comfyui_dyno.nodes.levers.speed_up.node import DynoSpeedUp
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
@@ -34,7 +36,7 @@ def card(monkeypatch):
     """Compile and attention are left out, unless a test takes that back."""
     be = cards.pretend_for_speed_up(monkeypatch)
     monkeypatch.setattr(choices, "regional", SimpleNamespace(KEY=regional.KEY, compiled=lambda model, _: model))
-    monkeypatch.setattr(choices, "DynoAttention", SimpleNamespace(execute=lambda m, *_: SimpleNamespace(result=[m])))
+    monkeypatch.setattr(choices, "DynoAttention", SimpleNamespace(execute=lambda m, **_: SimpleNamespace(result=[m])))
     return be
 
 
@@ -61,7 +63,7 @@ def test_on_a_cpu_same_gives_the_picture_and_says_what_it_left_off():
 
 
 def test_draft_adds_the_cache_and_levers_that_are_wired_are_kept(monkeypatch):
-    monkeypatch.setattr(choices, "runs_triton", lambda device: False)
+    monkeypatch.setattr(obstacles, "runs_triton", lambda device: False)
     assert observed(sped_up(dense_model(), "draft")[0])[1].settings["cache"]["method"] == "forecast"
     wired = DynoCache.execute(DynoAttention.execute(dense_model(), "flash").result[0], "first_block", 0.5).result[0]
     model, said = sped_up(wired, "draft")
@@ -225,7 +227,7 @@ def test_a_stock_model_is_left_as_it_is_where_a_copy_would_not_pay(tmp_path, car
     elif case == "no memory":
         monkeypatch.setattr(eight_bit, "_SPARE_BYTES", 1 << 60)
     elif case == "no triton":
-        monkeypatch.setattr(choices, "missing_for_triton", lambda: "Install it.")
+        monkeypatch.setattr(obstacles, "missing_for_triton", lambda: "Install it.")
     elif case == "nvfp4":
         source = comfy.sd.load_diffusion_model(str(write(tmp_path, case)[0]))
     else:
@@ -256,7 +258,7 @@ def test_a_block_that_is_slower_compiled_runs_uncompiled(monkeypatch):
         calls.append(module)
         return module(*args, **kwargs)
 
-    monkeypatch.setattr(choices, "_why_no_triton", lambda device: None)
+    monkeypatch.setattr(obstacles, "why_no_triton", lambda device: None)
     monkeypatch.setattr(compiled_kind.CompiledKind, "_function", staticmethod(function))
     for saved_ms in (1.0, -1.0):
         monkeypatch.setattr(regional, "_kinds", {})

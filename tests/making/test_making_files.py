@@ -22,7 +22,7 @@ from zoo import ZOO
 
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.formats.errors import ModelFileError
-from comfyui_dyno.nodes.levers.nodes import DynoCache
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.making import calibrating, calibration, plan
 from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize
 from comfyui_dyno.nodes.making.source import Source

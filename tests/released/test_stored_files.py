@@ -14,7 +14,9 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from support.command import in_process, saved
 from support.released import FILES, SAVED_FORMATS, dyno, key_paths, reports_of_nodes, run, sample, stored, unpack
+from support.server import demo_prompt
 
 pytestmark = pytest.mark.real_padding
 
@@ -133,3 +135,19 @@ def test_a_saved_picture_runs_again_to_the_same_picture_and_a_report_with_every_
 def test_run_exits_with_2_for(server, arguments):
     done = dyno("run", *arguments, "--server", server.url)
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stdout + done.stderr
+
+
+@pytest.mark.server
+@pytest.mark.skipif(GPU, reason="the stored runs are a CPU's")
+def test_a_tuning_that_was_stopped_goes_on_from_all_its_runs(server, tmp_path, capsys):
+    """bc6f97b wrote the file, with these options, until its second unseen seed."""
+    prompt = demo_prompt(3)
+    prompt["3"]["inputs"]["denoise"] = 0.05
+    progress = tmp_path / unpack("demo.tuned.progress", tmp_path)
+    then = json.loads(progress.read_bytes())["runs"]
+    options = "--min-psnr", 1, "--without", "attention,compile,vae,cache,products", "--json", "-"
+    out, said = in_process(capsys, "tune", saved(tmp_path / "demo.json", prompt), "--server", server.url, *options)
+    assert f"Resuming with {len(then)} earlier runs" in said and not progress.exists()
+    winner = json.loads(out)["rows"][-1]
+    assert winner["winner"] and winner["psnr"] <= min(run["psnr"] for run in then.values())
+    assert then["1 step, seed 3, run 1"]["previews"][0]["picture"] in (tmp_path / "demo.tuned.html").read_text("utf-8")

@@ -101,7 +101,7 @@ def test_a_script_can_tell_the_three_ends_apart_and_no_file_of_the_users_is_lost
 
     found = tune("--budget", 0.01, code=3)
     assert (found["status"], found["prompts"]) == ("unfinished", 1) and found["useful_budget_s"] > 1
-    assert torch.cuda.is_available() or "compile" in found["left_out"][0]
+    assert torch.cuda.is_available() or any("compile: it takes an NVIDIA" in line for line in found["left_out"])
     assert tune("--min-psnr", 200, *ONLY_STEPS)["status"] == "nothing_helps" and not (tmp_path / "b.json").exists()
     assert path.read_bytes() == given and {file.name for file in tmp_path.iterdir()} == {"b.progress", "b.html"}
 
@@ -131,8 +131,8 @@ def test_the_stamp_follows_each_file_that_a_prompt_names(server):
 
 def test_the_editor_tunes_a_replaced_node_and_forgets_its_runs_when_a_picture_changes(server):
     prompt = picture_to_picture(server, "editor.png")
-    prompt["c"] = node("ConditioningAverage ", conditioning_to=["1", 1], conditioning_from=["1", 1])  # its old name
-    prompt["c"]["inputs"]["conditioning_to_strength"], prompt["3"]["inputs"]["positive"] = 1.0, ["c", 0]
+    prompt["c"] = node("RenamedWait", seconds=0, value=["1", 1])
+    prompt["3"]["inputs"]["positive"] = ["c", 0]
 
     def labels_of_a_tuning(is_enough, **limits):
         route = "/dyno/tuning/" + server.get("/dyno/tuning", {"workflow": prompt, "limits": limits})["id"]

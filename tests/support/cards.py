@@ -13,8 +13,8 @@ from comfyui_dyno.nodes.formats import nunchaku_layers
 from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.nodes.kernels import attention, dequantise, selfcheck
 from comfyui_dyno.nodes.kernels.backends import REFERENCE
+from comfyui_dyno.nodes.levers import obstacles
 from comfyui_dyno.nodes.levers.attention import lossy
-from comfyui_dyno.nodes.levers.speed_up import choices
 from comfyui_dyno.nodes.making import eight_bit
 
 RIVALS = "fp8 (torch._scaled_mm)", "int8 (comfy-kitchen)"
@@ -69,8 +69,8 @@ def pretend_for_speed_up(monkeypatch):
 
     monkeypatch.setattr(selfcheck, "time_calls", clock)
     monkeypatch.setattr(eight_bit, "TOKENS", 16)
-    monkeypatch.setattr(choices, "runs_triton", lambda device: True)
-    monkeypatch.setattr(choices, "missing_for_triton", lambda: None)
+    monkeypatch.setattr(obstacles, "runs_triton", lambda device: True)
+    monkeypatch.setattr(obstacles, "missing_for_triton", lambda: None)
     return be
 
 

@@ -52,6 +52,12 @@ class SlowSteps(Wait):
 
 NODE_CLASS_MAPPINGS = {"Wait": Wait, "WaitOrStop": WaitOrStop, "Fail": Fail, "SlowSteps": SlowSteps}
 
+from comfy_api.latest import io
+from server import PromptServer
+
+kept = [{"new_id": name, "old_id": name} for name in ("value", "seconds")]
+PromptServer.instance.node_replace_manager.register(io.NodeReplace("Wait", "RenamedWait", ["seconds"], kept))
+
 for name, gives, more in (
     ("SlowLoader", "MODEL", "file"), ("SlowEncode", "CONDITIONING", "clip"), ("SlowDecode", "IMAGE", "vae")
 ):

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from comfyui_dyno.workflows.errors import UserError
+from comfyui_dyno.workflows.files import checked_workflow
 from comfyui_dyno.workflows.workflow import Workflow
 
 TYPES = {
@@ -46,7 +47,9 @@ NESTED = workflow(("outer", [], {}), ("Patch", [2], {"mode": 4}), ("Reroute", []
 
 
 def inputs(saved):
-    return {node_id: made["inputs"] for node_id, made in Workflow(saved, TYPES).graph.prompt.items()}
+    return {
+        node_id: made["inputs"] for node_id, made in Workflow(checked_workflow(saved, "it"), TYPES).graph.prompt.items()
+    }
 
 
 def test_links_are_followed_through_subgraphs_bypassed_nodes_and_reroutes():

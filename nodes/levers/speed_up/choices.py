@@ -12,13 +12,14 @@ from ....tuning.levers import LEVERS
 from ...engine.binding import COMPUTE_OPTION, PRODUCT_OPTION, engine_of
 from ...host import facts
 from ...making.eight_bit import DoesNotPay, in_eight_bits
+from .. import obstacles
 from ..attention import override
 from ..attention.node import DynoAttention
 from ..cache import run as cache
 from ..cache.node import DynoCache
 from ..compile import regional
 from ..compile.compiled_kind import CompileSettings
-from ..obstacles import packed_layers, why_no_eight_bits, why_no_fast_vae, why_no_triton, why_uncompiled
+from ..obstacles import packed_layers
 from ..vae.fast_vae import fast_vae
 
 _WIRED = "the workflow has its own, which is kept"
@@ -70,7 +71,7 @@ class Choices:
 
     def _eight_bit(self, model: Any, is_uncompiled: bool) -> Any:
         lever = "8-bit products"
-        no_cores = why_no_eight_bits(model.load_device)
+        no_cores = obstacles.why_no_eight_bits(model.load_device)
         if packed_layers(model) and (own := _products_of(model)[0]) and (self.quality == "same" or no_cores):
             self._turn_on(f"{' and '.join(sorted(own))} products", "The loader chose them.")
             return model
@@ -110,7 +111,7 @@ class Choices:
         if not self._takes("attention", "attention", _WIRED if _has(model, override.KEY) else None):
             return model
         inputs = self._inputs("attention")
-        if (backend := inputs["backend"]) != "auto" and (why := why_no_triton(model.load_device)):
+        if (backend := inputs["backend"]) != "auto" and (why := obstacles.why_no_triton(model.load_device)):
             self._leave_off(f"{backend} attention", why)
             inputs, backend = {}, "auto"
         if backend == "auto":
@@ -128,7 +129,7 @@ class Choices:
 
     def model(self, model: Any) -> Any:
         is_compiled = _has(model, regional.KEY) or facts.compile_wrapper(model) is not None
-        obstacle = None if is_compiled else why_uncompiled(model)
+        obstacle = None if is_compiled else obstacles.why_uncompiled(model)
         model = self._attention(self._four_bit(self._eight_bit(model, bool(obstacle))))
         if self._takes("compile", "compile", _WIRED if is_compiled else obstacle):
             self._turn_on("compile", "The first prompt takes longer, and times it. Where it is slower, it steps aside.")
@@ -136,7 +137,7 @@ class Choices:
         return self._cache(model)
 
     def vae(self, vae: Any) -> Any:
-        if not self._takes("fast VAE", "vae", why_no_fast_vae(vae)):
+        if not self._takes("fast VAE", "vae", obstacles.why_no_fast_vae(vae)):
             return vae
         self._turn_on("fast VAE", "It is checked on its first use, and steps aside if it is slower.")
         return fast_vae(vae)

@@ -38,7 +38,7 @@ def _sound(signal: Signal) -> Iterator[dict[str, str]]:
     yield {"sound": _url("audio/wav", file), "caption": ""}
 
 
-def _previews_of(signals: Sequence[Signal]) -> list[dict[str, str]]:
+def previews_of(signals: Sequence[Signal]) -> list[dict[str, str]]:
     makers = {"pictures": _stills, "sound": _sound}
     every = (preview for signal in signals if signal.kind in makers for preview in makers[signal.kind](signal))
     return list(itertools.islice(every, _MOST))
@@ -46,6 +46,6 @@ def _previews_of(signals: Sequence[Signal]) -> list[dict[str, str]]:
 
 def side_by_side(pairs: Sequence[tuple[Signal, Tensor]]) -> list[dict[str, dict[str, str]]]:
     """Of outputs, each with the original's values."""
-    originals = _previews_of([signal._replace(values=values) for signal, values in pairs])
-    tuned = _previews_of([signal for signal, _ in pairs])
+    originals = previews_of([signal._replace(values=values) for signal, values in pairs])
+    tuned = previews_of([signal for signal, _ in pairs])
     return [{"original": theirs, "tuned": ours} for theirs, ours in zip(originals, tuned, strict=True)]
