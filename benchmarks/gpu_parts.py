@@ -34,7 +34,7 @@ from comfyui_dyno.workflows.errors import UserError
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
 FILES = ("bf16", "gguf")
-TUNING_SECONDS = 150
+TUNING_SECONDS = 170
 _WORKER_BYTES = 3 * GIB  # of the card
 _DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.command.main import main; sys.exit(main())"
 

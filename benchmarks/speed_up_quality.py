@@ -39,7 +39,7 @@ def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
                 f"{level}, {card}, {cards.outcome(model)[0]}", quality.pictures(model, STEPS, SEEDS), expected
             )
 
-    be(CARDS["int8"]).times["4bit (comfy-kitchen)"] = 1.0
+    be(CARDS["RTX 30"]).times["4bit (comfy-kitchen)"] = 1.0
     tensors = svdquant.nunchaku_model("flux2", weights, False, diffusers_names("flux2", weights))[0]
     source = load(encoders.save(folder / "svdq.safetensors", tensors), "auto")
     expected = quality.pictures(source, STEPS, SEEDS)

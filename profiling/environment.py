@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-VERSION = "0.1.0"  # as in pyproject.toml, which a wheel does not hold
+VERSION = "0.2.0"  # as in pyproject.toml, which a wheel does not hold
 
 
 def version_of(*distributions: str) -> str | None:

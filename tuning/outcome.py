@@ -10,7 +10,7 @@ from typing import Any
 
 from ..profiling.difference import judge_pairs
 from ..workflows.trial import IDENTICAL_DB
-from .evidence import WORTH_KEEPING, Evidence
+from .evidence import FEWEST_PAIRS, WORTH_KEEPING, Evidence
 from .search import MOST_UNSEEN, Search
 from .setting import ORIGINAL, Setting
 
@@ -51,7 +51,8 @@ def row(search: Search, found: Evidence, winner: Setting | None = None) -> dict[
         figures |= {"ms": statistics.geometric_mean(originals) * found.share, "speedup": 1 / found.share}
         figures["sampling_speedup"] = 1 / judge_pairs(found.pairs(sampling=True) or [(1.0, 1.0)]).ratio
         figures["peak_bytes"] = max((run.peak_bytes for run in runs if run.is_timed), default=None)
-        if not is_original and found.difference and (interval := found.difference.interval):
+        interval = None if is_original or not found.difference else found.difference.interval
+        if interval and len(found.pairs()) >= FEWEST_PAIRS:  # that of two pairs is too wide to say anything
             figures["speedup_interval"] = [1 / end for end in reversed(interval)]
     return figures
 

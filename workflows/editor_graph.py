@@ -184,7 +184,7 @@ class Node:
     @property
     def first_value(self) -> Any:
         """A primitive's value, or the name of a Set or a Get."""
-        return next(iter(self.widgets.left_over.values()), None)
+        return next(iter(widgets.restored({}, self.saved).left_over.values()), None)
 
     def link(self, name: str) -> Link | None:
         return self.graph.links.get(self.sockets.get(name, {}).get("link"))

@@ -181,4 +181,4 @@ def test_tune_shows_its_progress_and_marks_its_winner(editor):
     editor.run()
     expect(editor.panel("DynoTune")).to_contain_text("the time budget ran out")
     expect(editor.find("tr.dyno-winner")).to_contain_text("1. baseline ★ winner")
-    assert any("Trying baseline: seed" in (text or "") for text in editor.js("seen"))
+    assert any("Running the original" in (text or "") for text in editor.js("seen"))

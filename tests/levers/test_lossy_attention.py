@@ -26,6 +26,7 @@ from comfyui_dyno.nodes.levers.attention.token_order import token_order
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.profiling.quality import relative_error
+from comfyui_dyno.tuning.levers import BOUNDED, DEFAULT_MAX_ERROR
 from support import pager
 from support.attention import in_float64, local
 from support.models import dense_model, lora, weights_of, with_lora
@@ -139,7 +140,7 @@ def test_a_model_that_nothing_suits_is_looked_at_ever_less(card):
 
 
 @on_the_cpu
-@pytest.mark.parametrize("backend", budgets.BOUNDED)
+@pytest.mark.parametrize("backend", BOUNDED)
 def test_a_slower_or_a_wrong_kernel_steps_aside_unless_speed_is_waived(card, backend):
     card.ms |= {"8bit": 12.0, "sparse": 11.0}
     assert called(budget := started(backend), LOCAL)[0] is None
@@ -269,7 +270,7 @@ def test_each_family_runs_in_8_bits_and_sparsely(family):
     assert set(measured(run, "density")) == {round(1 - free * (free - 1) / blocks**2, 5)}
 
 
-@pytest.mark.parametrize("backend", budgets.BOUNDED)
+@pytest.mark.parametrize("backend", BOUNDED)
 def test_a_short_sequence_gets_autos_picture_and_keeps_its_cuda_graphs(backend):
     model, capturable = dense_model("flux"), []
     options = (ours := lever(DynoAttention, model, backend=backend)).model_options["transformer_options"]
@@ -358,4 +359,4 @@ def test_on_a_real_gpu_every_kernel_passes_and_a_videos_error_is_within_the_budg
     out = budget.attend(q, k, v, None, None)
     report = budget_report.settings_of(budget)["measured"]
     assert [row for row in report["kernels"] if row["problem"]] == [] and report["layers"][0]["density"][0] < 1
-    assert relative_error(out[:, :, ::301], in_float64(q[:, :, ::301], k, v)) < 1.25 * budgets.DEFAULT_MAX_ERROR
+    assert relative_error(out[:, :, ::301], in_float64(q[:, :, ::301], k, v)) < 1.25 * DEFAULT_MAX_ERROR

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import re
@@ -248,6 +249,14 @@ def test_a_product_that_gains_only_under_compile_is_found(on_a_gpu, monkeypatch)
     monkeypatch.setattr(tuning, "_other_compute", lambda model: compute("fast"))
     on_a_gpu.ms = lambda label: 50 if label == "fast + attention + compile" else 120 if "fast" in label else 100
     assert tune(on_a_gpu.model)[1]["winner"] == "fast + attention + compile"
+
+
+def test_a_winner_whose_gain_is_large_but_uneven_is_not_called_too_noisy(on_a_gpu):
+    uneven = itertools.cycle([5, 70])
+    on_a_gpu.ms = lambda label: next(uneven) if label == "attention + compile" else 100
+    result = tune(on_a_gpu.model)[1]
+    winner = next(row for row in result["rows"] if row["label"] == result["winner"])
+    assert winner["label"] == "attention + compile" and winner["verdict"] == "faster"
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ export function comparison({ rows: given, conclusion, sheet, tile, winner }, fil
   });
   const columns = [
     column("variant", "place", (_, row) => row.name, true),
-    column("time", "ms", (ms, row) => (row.status !== "success" ? "failed" : known(ms) ? `${duration(ms)} ± ${duration(row.spread_ms)}` : "not timed")),
+    column("time", "ms", (ms, row) => (row.status === "success" ? `${duration(ms)} ± ${duration(row.spread_ms)}` : "failed")),
     column("speed-up", "speedup", speedUp),
     column("first run", "first_run_ms", duration),
     column("peak", "peak_bytes", gibibytes),

@@ -117,7 +117,9 @@ class ModelTuning:
                     evidence, baseline_ms = self.search.tried.get(setting), judged["ms"] * judged["speedup"]
                     times = [baseline_ms * share for share in evidence.shares] if evidence else variant.times[1:]
                     row |= time_figures(evidence.difference if evidence else None, times)
-                    row |= {"ms": judged["ms"], "baseline_ms": baseline_ms}
+                    row |= {"baseline_ms": baseline_ms} | {key: judged[key] for key in ("ms", "speedup_interval")}
+                    if evidence and evidence.pays:  # a large gain shows in fewer runs than an interval takes
+                        row |= {"verdict": "faster", "verdict_text": "faster"}
             found.append(row)
         return found
 
