@@ -1,8 +1,8 @@
-"""Holds the command's reading of editor workflows to the frontend's own export, on ComfyUI's official templates.
+"""Holds the command's reading of editor workflows to the newest frontend's export, on ComfyUI's official templates.
 
     python scripts/check_templates.py [--exports FOLDER]
 
-It starts a server and Chromium, and takes about a quarter of an hour. With --exports it keeps the frontend's answers,
+It starts a server and Chromium, and takes a few minutes. With --exports it keeps the frontend's answers,
 and a second run takes seconds. It exits with 1 if a template is read otherwise than by the frontend,
 unless the server would refuse the frontend's value."""
 
@@ -24,13 +24,14 @@ from typing import Any
 
 import comfyui_workflow_templates_json
 import host
+from bootstrap import get_newest
 
 host.import_pack()
 
 from comfyui_dyno.command.local_server import LocalServer  # noqa: E402
 from comfyui_dyno.workflows.editor_widgets import fits  # noqa: E402
 from comfyui_dyno.workflows.errors import UserError  # noqa: E402
-from comfyui_dyno.workflows.node_inputs import declared_inputs  # noqa: E402
+from comfyui_dyno.workflows.node_inputs import DYNAMIC_COMBO, declared_inputs  # noqa: E402
 from comfyui_dyno.workflows.workflow import Workflow  # noqa: E402
 
 TEMPLATES = Path(comfyui_workflow_templates_json.__file__).with_name("templates")
@@ -55,6 +56,11 @@ def export(page: Any, workflow: dict[str, Any]) -> dict[str, Any]:
     return json.loads(page.evaluate(_EXPORT, json.dumps(workflow)))["output"]
 
 
+def _unwrapped(value: Any) -> Any:
+    """As the server hands it to a node."""
+    return value.get("__value__", value) if isinstance(value, dict) else value
+
+
 def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str]:
     """Each node that leads to an output, by its type and its inputs.
 
@@ -65,7 +71,7 @@ def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str
     def digest(node_id: str) -> str:
         kind, inputs = prompt[node_id]["class_type"], prompt[node_id]["inputs"]
         described = {
-            name: [digest(value[0]), value[1]] if isinstance(value, list) else value
+            name: [digest(value[0]), value[1]] if isinstance(value, list) else _unwrapped(value)
             for name, value in inputs.items()
             if not _UNREAD.fullmatch(f"{kind}.{name}")
         }
@@ -82,28 +88,22 @@ def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str
 def _outcome(workflow: dict[str, Any], exported: dict[str, Any], node_types: dict[str, Any]) -> str:
     if any(node.get("class_type") not in node_types for node in exported.values()):
         return "needs a node that this ComfyUI lacks"
+    values = [
+        (input, node["inputs"][name])
+        for node in exported.values()
+        for name, input in declared_inputs(node_types[node["class_type"]], node["inputs"]).items()
+        if not isinstance(node["inputs"].get(name, []), list)
+    ]
     try:
         ours = to_prompt(workflow, node_types)
     except UserError:
-        unfit = any(
-            not isinstance(value := node["inputs"].get(name, 0), list) and not fits(input, value)
-            for node in exported.values()
-            for name, input in declared_inputs(node_types[node["class_type"]], node["inputs"]).items()
-        )
+        unfit = not all(fits(*pair) for pair in values)
         return "refused, and the frontend's export has a value of the wrong type" if unfit else "refused"
     if what_runs(ours, node_types) == what_runs(exported, node_types):
         return "agrees"
-    for node_id in ours.keys() & exported.keys():
-        mine, theirs = ours[node_id]["inputs"], exported[node_id]["inputs"]
-        for name, input in declared_inputs(node_types[exported[node_id]["class_type"]], theirs).items():
-            if (
-                isinstance(theirs.get(name), str)
-                and theirs[name] not in input.choices
-                and mine.get(name) in input.choices
-            ):
-                theirs[name] = mine[name]
-    mended = what_runs(ours, node_types) == what_runs(exported, node_types)
-    return "differs only where the frontend's export has a choice that does not exist" if mended else "DIFFERS"
+    # Such a choice brings inputs of its own, and without them the frontend's links slip.
+    lacks_choice = any(input.kind == DYNAMIC_COMBO and value not in input.choices for input, value in values)
+    return "differs, and needs a choice that this ComfyUI lacks" if lacks_choice else "DIFFERS"
 
 
 def _templates() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -120,7 +120,7 @@ def _export_all(folder: Path) -> None:
         return
     with (
         tempfile.TemporaryDirectory() as base,
-        LocalServer(Path(base), ["--cpu"], api_nodes=True) as server,
+        LocalServer(Path(base), ["--cpu"], {"PYTHONPATH": str(get_newest())}, api_nodes=True) as server,
         sync_playwright() as playwright,
     ):
         (folder / "object_info").write_bytes(urllib.request.urlopen(f"{server.url}/object_info").read())
