@@ -6,6 +6,7 @@ import asyncio
 import copy
 import json
 import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,6 +82,7 @@ class _Runner:
         self.prompt = asyncio.run(_queued_form(contender.server.url, set_up))
         self.ids = {node["class_type"]: key for key, node in self.prompt.items()}
         self.runs: list[dict[str, float]] = []
+        self.first_decode_ms = 0.0
 
     def _numbered(self, number: int) -> dict[str, Any]:
         prompt = copy.deepcopy(self.prompt)
@@ -96,6 +98,18 @@ class _Runner:
             inputs.get("DynoSpeedUp", {}).pop("clip", None)
         return prompt
 
+    def decode_once(self) -> None:
+        """Fast VAE races the stock decoder on two calls, and loses if another server takes the GPU for just those."""
+        whole, decoder = self._numbered(0), self.ids["VAEDecode"]
+        latent, vae = whole[self.ids["KSampler"]]["inputs"]["latent_image"], [self.ids["VAELoader"], 0]
+        prompt = {key: whole[key] for key in (latent[0], vae[0], decoder, self.ids["SaveImage"])}
+        if self.set_up.quality:
+            prompt["fast"], vae = {"class_type": "DynoFastVAE", "inputs": {"vae": vae}}, ["fast", 0]
+        prompt[decoder]["inputs"] = {"samples": latent, "vae": vae}
+        started = time.monotonic()
+        self.contender.run(prompt)
+        self.first_decode_ms = 1e3 * (time.monotonic() - started)
+
     def run(self, prompts: int) -> bool:
         self.runs += [timed_prompt(self.contender, self._numbered(len(self.runs) + n)) for n in range(prompts)]
         return True
@@ -105,6 +119,7 @@ class _Runner:
         keys = {"ms": "all", "step_ms": "step"} | {f"{stage}_ms": self.ids[kind] for stage, kind in _STAGES.items()}
         found = {name: float(statistics.median(run[key] for run in later)) for name, key in keys.items()}
         return found | {
+            "first_decode_ms": self.first_decode_ms,
             "prompts_ms": [run["all"] for run in self.runs],
             "replayed_blocks": later[-1]["replayed_blocks"],
             **self.contender.what_ran(),
@@ -120,6 +135,8 @@ def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:
 def _in_turns(rig: Rig, set_ups: Sequence[SetUp], prompts: int, tiny: bool) -> dict[str, Any]:
     """Each has a server of its own. They warm up side by side."""
     runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
+    for runner in runners.values() if len(runners) > 1 else ():
+        runner.decode_once()
     warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
     if failed := runners.keys() - warm.keys():
         raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")
