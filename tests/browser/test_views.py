@@ -293,6 +293,15 @@ def test_what_a_capture_added_is_in_no_share_of_the_prompt(page):
     expect(show(page, run)).to_contain_text("steps 300.0 ms (30%)first step 300.0 ms (30%)other nodes 400.0 ms (40%)")
 
 
+def test_a_variant_that_was_timed_once_shows_no_spread(page):
+    rows = [
+        {"label": "twice", "status": "success", "ms": 20.0, "spread_ms": 1.0, "samples_ms": [19.0, 21.0]},
+        {"label": "once", "status": "success", "ms": 10.0, "spread_ms": 0.0, "samples_ms": [10.0]},
+    ]
+    show(page, results=[{"node": "3", "comparison": {"rows": rows}}])
+    assert ["±" in row for row in page.locator("tbody tr").all_inner_texts()] == [True, False]
+
+
 def test_a_result_with_nan_in_it_is_drawn_and_an_old_one_reads_as_it_did(page):
     figures = ["ms", "spread_ms", "speedup", "first_run_ms", "peak_bytes", "psnr", "ssim"]
     good = {"status": "success", "speedup_interval": [0.9, 1.1]} | dict.fromkeys(figures, 1.0)

@@ -29,6 +29,12 @@ function speedAgainstQuality(rows) {
   return plot("Speed against quality", axis.parts, labels, underAxis(across(0.5), "speed-up", 1), points);
 }
 
+// One timing has no spread.
+function time(ms, { status, spread_ms, samples_ms }) {
+  if (status !== "success") return "failed";
+  return samples_ms?.length === 1 ? duration(ms) : `${duration(ms)} ± ${duration(spread_ms)}`;
+}
+
 function speedUp(value, { verdict, verdict_text, speedup_interval }) {
   const interval = speedup_interval?.every(known) ? ` (${speedup_interval.map((v) => v.toFixed(2)).join("–")})` : "";
   return { "no difference": verdict_text ?? verdict, "too noisy": "too noisy to tell" }[verdict] ?? number(value, 2, "×") + interval;
@@ -64,7 +70,7 @@ export function comparison({ rows: given, conclusion, sheet, tile, winner }, fil
   });
   const columns = [
     column("variant", "place", (_, row) => row.name, true),
-    column("time", "ms", (ms, row) => (row.status === "success" ? `${duration(ms)} ± ${duration(row.spread_ms)}` : "failed")),
+    column("time", "ms", time),
     column("speed-up", "speedup", speedUp),
     column("first run", "first_run_ms", duration),
     column("peak", "peak_bytes", gibibytes),
