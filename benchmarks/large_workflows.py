@@ -7,19 +7,17 @@ Each workflow is a chain of model patches and reroutes, with a sampler, a decode
 from __future__ import annotations
 
 import json
-import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-from paths import ROOT
+import paths  # noqa: F401
 
 import host  # isort: skip
 
 host.import_pack()
-sys.path.append(str(ROOT / "tests"))
 from comfyui_dyno.command.local_server import LocalServer  # noqa: E402
 from comfyui_dyno.tuning.limits import Limits  # noqa: E402
 from comfyui_dyno.tuning.tuner import Tuner  # noqa: E402

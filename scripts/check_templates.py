@@ -56,11 +56,6 @@ def export(page: Any, workflow: dict[str, Any]) -> dict[str, Any]:
     return json.loads(page.evaluate(_EXPORT, json.dumps(workflow)))["output"]
 
 
-def _unwrapped(value: Any) -> Any:
-    """As the server hands it to a node."""
-    return value.get("__value__", value) if isinstance(value, dict) else value
-
-
 def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str]:
     """Each node that leads to an output, by its type and its inputs.
 
@@ -71,7 +66,7 @@ def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str
     def digest(node_id: str) -> str:
         kind, inputs = prompt[node_id]["class_type"], prompt[node_id]["inputs"]
         described = {
-            name: [digest(value[0]), value[1]] if isinstance(value, list) else _unwrapped(value)
+            name: [digest(value[0]), value[1]] if isinstance(value, list) else value
             for name, value in inputs.items()
             if not _UNREAD.fullmatch(f"{kind}.{name}")
         }
@@ -85,25 +80,36 @@ def what_runs(prompt: dict[str, Any], node_types: dict[str, Any]) -> Counter[str
     return seen
 
 
+def _untag_curves(prompt: dict[str, Any]) -> None:
+    """The frontend tags a curve unless a subgraph's node shows it. The server takes the tag off."""
+    for inputs in (node["inputs"] for node in prompt.values()):
+        inputs |= {name: v["__value__"] for name, v in inputs.items() if isinstance(v, dict) and "__type__" in v}
+
+
 def _outcome(workflow: dict[str, Any], exported: dict[str, Any], node_types: dict[str, Any]) -> str:
     if any(node.get("class_type") not in node_types for node in exported.values()):
         return "needs a node that this ComfyUI lacks"
     values = [
-        (input, node["inputs"][name])
-        for node in exported.values()
+        (node_id, input, node["inputs"][name])
+        for node_id, node in exported.items()
         for name, input in declared_inputs(node_types[node["class_type"]], node["inputs"]).items()
         if not isinstance(node["inputs"].get(name, []), list)
     ]
     try:
         ours = to_prompt(workflow, node_types)
     except UserError:
-        unfit = not all(fits(*pair) for pair in values)
+        unfit = not all(fits(input, value) for _, input, value in values)
         return "refused, and the frontend's export has a value of the wrong type" if unfit else "refused"
+    _untag_curves(ours)
+    _untag_curves(exported)
     if what_runs(ours, node_types) == what_runs(exported, node_types):
         return "agrees"
-    # Such a choice brings inputs of its own, and without them the frontend's links slip.
-    lacks_choice = any(input.kind == DYNAMIC_COMBO and value not in input.choices for input, value in values)
-    return "differs, and needs a choice that this ComfyUI lacks" if lacks_choice else "DIFFERS"
+    # Such a choice brings inputs of its own, and without them the frontend's links slip. Every other node must agree.
+    for node_id, input, value in values:
+        if input.kind == DYNAMIC_COMBO and value not in input.choices and node_id in ours:
+            exported[node_id] = ours[node_id]
+    mended = what_runs(ours, node_types) == what_runs(exported, node_types)
+    return "differs only in a node with a choice that this ComfyUI lacks" if mended else "DIFFERS"
 
 
 def _templates() -> Iterator[tuple[str, dict[str, Any]]]:

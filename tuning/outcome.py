@@ -47,12 +47,13 @@ def row(search: Search, found: Evidence, winner: Setting | None = None) -> dict[
     figures |= dict.fromkeys(("ms", "speedup", "speedup_interval", "sampling_speedup", "peak_bytes"))
     originals = {run.original_ms for each in (found, *search.tried.values()) for run in each.runs if run.original_ms}
     originals |= {run.original_ms for run in search.bench.originals if run.original_ms}
-    if originals and (is_original or found.pairs()):
+    pairs = found.pairs()
+    if originals and (is_original or pairs):
         figures |= {"ms": statistics.geometric_mean(originals) * found.share, "speedup": 1 / found.share}
         figures["sampling_speedup"] = 1 / judge_pairs(found.pairs(sampling=True) or [(1.0, 1.0)]).ratio
         figures["peak_bytes"] = max((run.peak_bytes for run in runs if run.is_timed), default=None)
-        interval = None if is_original or not found.difference else found.difference.interval
-        if interval and len(found.pairs()) >= FEWEST_PAIRS:  # that of two pairs is too wide to say anything
+        # The interval of two pairs is too wide to say anything.
+        if not is_original and len(pairs) >= FEWEST_PAIRS and (interval := judge_pairs(pairs).interval):
             figures["speedup_interval"] = [1 / end for end in reversed(interval)]
     return figures
 

@@ -181,7 +181,7 @@ class Node:
     def widgets(self) -> widgets.Widgets:
         return widgets.restored(self.declared or {}, self.saved)
 
-    @property
+    @cached_property
     def first_value(self) -> Any:
         """A primitive's value, or the name of a Set or a Get."""
         return next(iter(widgets.restored({}, self.saved).left_over.values()), None)
