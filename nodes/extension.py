@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from pathlib import Path
 from threading import Thread
 
 import folder_paths
@@ -8,6 +7,7 @@ import server
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 
 from .demo.nodes import DynoDemoModel
+from .host.cache_folder import VERDICTS, open_cache_folder
 from .host.numbered_files import remove_abandoned_parts
 from .host.store import Store
 from .kernels.selfcheck import keep_verdicts_in
@@ -63,7 +63,7 @@ class DynoExtension(ComfyExtension):
             instance.add_on_prompt_handler(forget_change_markers)
             add_routes(instance)
             Thread(target=remove_abandoned_parts, args=[folder_paths.get_output_directory()], daemon=True).start()
-            keep_verdicts_in(Store(Path(folder_paths.get_system_user_directory("dyno"), "verdicts")))
+            keep_verdicts_in(Store(open_cache_folder() / VERDICTS))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return list(NODES)

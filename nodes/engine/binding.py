@@ -34,7 +34,7 @@ KEY = "dyno.loader"
 COMPUTE_OPTION = "dyno_compute"
 PRODUCT_OPTION = "dyno_product"
 
-Place = tuple[torch.device, torch.dtype, str, str]  # with the compute mode and the product
+Place = tuple[torch.device, torch.dtype, str, str, bool]  # with the compute mode, the product, and if it has LoRAs
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Engine:
     def _place(self, patcher: Any) -> Place:
         compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
         product = patcher.model_options.get(PRODUCT_OPTION, self.options.product)
-        return patcher.load_device, _compute_dtype(patcher), compute, product
+        return patcher.load_device, _compute_dtype(patcher), compute, product, bool(patcher.patches or patcher.hook_patches)
 
     def plan_for(self, patcher: Any) -> MatmulPlan:
         """What this clone would run. The layers are left as they are."""

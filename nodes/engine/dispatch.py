@@ -15,7 +15,7 @@ from ..host import cards
 from ..host.remedies import triton_remedy
 from ..kernels.backends import Backend, runs_triton, triton_backend
 from ..kernels.packed_weight import PackedWeight
-from ..kernels.selfcheck import Verdict
+from ..kernels.selfcheck import Verdict, rehearse
 from . import four_bit, matmul, selfcheck
 from .layer import PackedLinear
 from .matmul import Matmul
@@ -75,8 +75,8 @@ def _reason(verdict: Verdict) -> str:
 
 
 class _Planner:
-    def __init__(self, layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype) -> None:
-        self.layers, self.device, self.dtype = layers, device, dtype
+    def __init__(self, layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, with_lora: bool) -> None:
+        self.layers, self.device, self.dtype, self.with_lora = layers, device, dtype, with_lora
         self.weights = {name: packed(layer.weight) for name, layer in layers.items()}
         self.plan = MatmulPlan(dict.fromkeys(layers, Matmul()))
 
@@ -103,7 +103,7 @@ class _Planner:
             is_vocabulary = weight.shape[0] > 4 * _SAMPLED_ROWS and len(weight.segments) == 1  # gigabytes when dense
             return weight.take_rows(slice(_SAMPLED_ROWS)) if is_vocabulary else weight
 
-        verdict = check(selfcheck.Sample(load, self.device, self.dtype, kind), subject)
+        verdict = check(selfcheck.Sample(load, self.device, self.dtype, kind, self.with_lora), subject)
         if verdict not in self.plan.verdicts:
             self.plan.verdicts.append(verdict)
         return verdict
@@ -229,12 +229,17 @@ class _Planner:
 
 
 def make_plan(
-    layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str
+    layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str, with_lora: bool = True
 ) -> MatmulPlan:
     if not layers:
         return MatmulPlan()
-    planner = _Planner(layers, device, dtype)
-    planner.choose_kernels()
-    if compute != "exact":
-        planner.choose_products(compute, product)
-    return planner.plan
+
+    def planned() -> MatmulPlan:
+        planner = _Planner(layers, device, dtype, with_lora)
+        planner.choose_kernels()
+        if compute != "exact":
+            planner.choose_products(compute, product)
+        return planner.plan
+
+    rehearse(planned, device)
+    return planned()

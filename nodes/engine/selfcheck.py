@@ -24,9 +24,9 @@ MAX_FOUR_BIT_ERROR = 0.05
 COMPARED_ROWS = 256  # plenty to judge an error by, and need little memory
 
 
-def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: int, dtype: torch.dtype) -> Trial:
+def _trial(sample: Sample, candidate: Matmul, baseline: Matmul, tokens: int) -> Trial:
     """It is timed beside the baseline, and held to it unless it multiplies in four bits."""
-    weight = replace(weight, input_scale=None)  # a calibrated scale would not suit this input
+    weight, dtype = replace(sample.load(), input_scale=None), sample.dtype  # a calibrated scale would not suit this input
     random, (rows, cols) = random_source(weight.device, dtype), weight.shape
     x, down, up = random(tokens, cols), random(16, cols), random(rows, 16)
     scale = matmul.weight_scale(weight, candidate, dtype)
@@ -44,7 +44,8 @@ def _trial(weight: PackedWeight, candidate: Matmul, baseline: Matmul, tokens: in
     expected = reference(few)
     # A LoRA takes other code. This one changes the output by about a quarter.
     lora = down * cols**-0.5, up * (expected.float().std() / 16).to(dtype)
-    results = [(run(candidate, few), expected), (run(candidate, few, lora), reference(few, lora))]
+    results = [(run(candidate, few), expected)]
+    results += [(run(candidate, few, lora), reference(few, lora))] if sample.with_lora else []
     return Trial(results, partial(run, candidate, x), partial(run, baseline, x))
 
 
@@ -55,18 +56,20 @@ class Sample(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     kind: Hashable
+    with_lora: bool = True  # its kernels take seconds to compile, so a model without one is spared them
 
 
 def check_backend(sample: Sample, backend: Callable[[], Backend]) -> Verdict:
     """Triton's `exact` against PyTorch's, with few tokens, so that unpacking is what is timed. It also shows that
-    Triton can still build and launch here, which no version number tells, so every process runs it."""
+    Triton can still build and launch here, which no version number tells, so every process launches it once."""
 
     def trial() -> Trial:
-        return _trial(sample.load(), Matmul("exact", backend()), Matmul(), 16, sample.dtype)
+        return _trial(sample, Matmul("exact", backend()), Matmul(), 16)
 
-    return self_check(
-        "exact (Triton)", trial, MAX_KERNEL_ERROR, sample.device, (sample.dtype, sample.kind), on_disk=False
-    )
+    def unpack() -> Tensor:
+        return dequantise.dense(sample.load(), sample.dtype, backend().dequantise_into)
+
+    return self_check("exact (Triton)", trial, MAX_KERNEL_ERROR, sample.device, sample[2:], still_runs=unpack)
 
 
 def check_precision(sample: Sample, path: Matmul) -> Verdict:
@@ -74,10 +77,10 @@ def check_precision(sample: Sample, path: Matmul) -> Verdict:
 
     def trial() -> Trial:
         tokens = TOKENS if sample.device.type == "cuda" else COMPARED_ROWS
-        return _trial(sample.load(), path, Matmul("exact", path.backend), tokens, sample.dtype)
+        return _trial(sample, path, Matmul("exact", path.backend), tokens)
 
     bound = MAX_FOUR_BIT_ERROR if path.precision == "4bit" else MAX_FAST_ERROR
-    return self_check(path.name, trial, bound, sample.device, (sample.dtype, sample.kind, path.backend.name))
+    return self_check(path.name, trial, bound, sample.device, (*sample[2:], path.backend.name))
 
 
 def time_against_dense(weight: PackedWeight, path: Matmul, dtype: torch.dtype) -> tuple[float, float]:

@@ -63,11 +63,11 @@ def remedy_for(failure: str, device: torch.device) -> str:
     """For a compile that failed. On a GPU, Inductor builds only through Triton."""
     text = failure.lower()
     if "no space" in text:
-        return "Free some disk space where torch keeps its cache. The next run compiles again."
+        return "Free some disk space for Dyno's cache folder. The next run compiles again."
     if "python.h" in text:
         return _install_headers()
     if "too long" in text or ("filenotfound" in text and _is_windows()):
-        return "Set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to a short path, such as C:\\tc, and restart ComfyUI."
+        return "Set DYNO_CACHE_DIR to a short path, such as C:\\dyno, and restart ComfyUI."
     if "triton" in text or (device.type == "cuda" and ("compiler" in text or "calledprocesserror" in text)):
         return triton_remedy()
     if "compiler" in text or "c++" in text:

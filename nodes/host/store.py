@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from ...profiling.report import write_atomically
 from .cards import capability
 from .facts import describe_environment, package_versions
 
-MOST_DAYS = 30  # then a race that another program disturbed is run again, and what no key finds any more is deleted
+# These differ between workers with one kind of GPU and one image, and change no verdict.
+_INCIDENTAL = ("platform", "flags", "device_memory_bytes", "comfyui-frontend-package")
 
 
 def _digest(*parts: object) -> str:
@@ -35,7 +35,8 @@ def _own_source() -> str:
 
 @functools.cache
 def _machine(device: torch.device) -> str:
-    return _digest(describe_environment(device), package_versions(device), capability(device), _own_source())
+    facts = describe_environment(device) | package_versions(device)
+    return _digest([fact for fact in facts.items() if fact[0] not in _INCIDENTAL], capability(device), _own_source())
 
 
 class Store:
@@ -59,10 +60,7 @@ class Store:
         with suppress(OSError):
             write_atomically(path, json.dumps({"value": value, "check": _digest(path.name, value)}))
 
-    def prune(self, days: float = MOST_DAYS) -> None:
-        """Deletes the entries that are older."""
+    def empty(self) -> None:
         with suppress(OSError):
             for path in self.folder.glob("*.json"):
-                with suppress(FileNotFoundError):  # another server was quicker
-                    if not days or time.time() - path.stat().st_mtime > days * 24 * 3600:
-                        path.unlink()
+                path.unlink(missing_ok=True)  # another server may have been quicker

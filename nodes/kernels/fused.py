@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -45,13 +45,27 @@ def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor
     return _kernels().gate_quantise(_rows(gate), _rows(up), None if lead is None else _rows(lead))
 
 
-def _normed(x: Tensor, factor: Tensor | None, epsilon: float) -> Tensor:
-    return x if factor is None else torch.nn.functional.rms_norm(x.float(), x.shape[-1:], None, epsilon) * factor
+def gate_reference(gate: Tensor, up: Tensor) -> Tensor:
+    return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype).contiguous()
 
 
-def add_norm_reference(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
-    """`residual` plus an RMS norm of `x`. `factor` is the norm's weight times its gate, in float32."""
-    return (residual + _normed(x, factor, epsilon)).to(x.dtype).contiguous()
+def gate(gate: Tensor, up: Tensor) -> Tensor:
+    return _kernels().gate(_rows(gate), _rows(up)).view(gate.shape)
+
+
+def _normed(x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float) -> Tensor:
+    if weight is None:
+        return x
+    normed = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], weight.float(), epsilon)
+    return normed if vector is None else normed * vector
+
+
+def add_norm_reference(
+    residual: Tensor | None, x: Tensor, weight: Tensor, vector: Tensor | None, epsilon: float
+) -> Tensor:
+    """An RMS norm of `x`, times a vector for each picture and plus `residual`, where those are given."""
+    normed = _normed(x, weight, vector, epsilon)
+    return (normed if residual is None else residual + normed).to(x.dtype).contiguous()
 
 
 @contextmanager
@@ -64,15 +78,15 @@ def ending_in(destination: Tensor) -> Iterator[None]:
         _destination.reset(token)
 
 
-def last_add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float) -> Tensor:
+def last_add_norm(residual: Tensor, x: Tensor, weight: Tensor, vector: Tensor | None, epsilon: float) -> Tensor:
     out = _destination.get()
     fits = out is not None and (out.shape, out.dtype) == (x.shape, x.dtype) and out.is_contiguous()
-    return _kernels().add_norm(residual, x, factor, epsilon, out if fits else None)
+    return _kernels().add_norm(residual, x, weight, vector, epsilon, out if fits else None)
 
 
-def norm_quantise_reference(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
-    """FP8 codes and row scales of `x`, after an RMS norm if there is a factor."""
-    return quantise.quantise_rows(_normed(x, factor, epsilon).flatten(0, -2).contiguous(), quantise.FP8)
+def norm_quantise_reference(x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of `x`, after an RMS norm if there is a weight."""
+    return quantise.quantise_rows(_normed(x, weight, vector, epsilon).flatten(0, -2).contiguous(), quantise.FP8)
 
 
 norm_rope_op = opaque_operator(
@@ -80,21 +94,22 @@ norm_rope_op = opaque_operator(
     norm_rope,
     lambda x, *_: torch.empty_like(x),
 )
+gate_op = opaque_operator("gate(Tensor gate, Tensor up) -> Tensor", gate, gate_reference)
 gate_quantise_op = opaque_operator(
     "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
 )
 add_norm_op = opaque_operator(
-    "add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    "add_norm(Tensor? residual, Tensor x, Tensor weight, Tensor? vector, float epsilon) -> Tensor",
     lambda *inputs: _kernels().add_norm(*inputs),
     add_norm_reference,
 )
 last_add_norm_op = opaque_operator(
-    "last_add_norm(Tensor residual, Tensor x, Tensor factor, float epsilon) -> Tensor",
+    "last_add_norm(Tensor residual, Tensor x, Tensor weight, Tensor? vector, float epsilon) -> Tensor",
     last_add_norm,
     add_norm_reference,
 )
 norm_quantise_op = opaque_operator(
-    "norm_quantise(Tensor x, Tensor? factor, float epsilon) -> (Tensor, Tensor)",
+    "norm_quantise(Tensor x, Tensor? weight, Tensor? vector, float epsilon) -> (Tensor, Tensor)",
     lambda *inputs: _kernels().norm_quantise(*inputs),
     norm_quantise_reference,
 )
@@ -109,19 +124,30 @@ def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, le
     return self_check("SwiGLU", trial, MAX_CODE_ERROR, device, (dtype, width, lead))
 
 
-def check_add_norm(device: torch.device, dtype: torch.dtype, width: int) -> Verdict:
+def check_gate(device: torch.device, dtype: torch.dtype, width: int) -> Verdict:
+    def trial() -> Trial:
+        return kernel_trial(gate, gate_reference, *random_source(device, dtype)(2, TOKENS // 16, width))
+
+    return self_check("SwiGLU in 16 bits", trial, MAX_KERNEL_ERROR, device, (dtype, width))
+
+
+def _norm_inputs(random: Callable[..., Tensor], width: int, norm: bool, modulated: bool) -> tuple[Any, ...]:
+    x = 3 * random(2, TOKENS // 2, width)
+    return x, random(width) if norm else None, random(2, 1, width) if modulated else None, 1e-6
+
+
+def check_add_norm(device: torch.device, dtype: torch.dtype, width: int, added: bool, modulated: bool) -> Verdict:
     def trial() -> Trial:
         random = random_source(device, dtype)
-        inputs = random(2, TOKENS // 2, width), 3 * random(2, TOKENS // 2, width), random(2, 1, width).float(), 1e-6
+        inputs = random(2, TOKENS // 2, width) if added else None, *_norm_inputs(random, width, True, modulated)
         return kernel_trial(_kernels().add_norm, add_norm_reference, *inputs)
 
-    return self_check("gated norms", trial, MAX_KERNEL_ERROR, device, (dtype, width))
+    return self_check("gated norms", trial, MAX_KERNEL_ERROR, device, (dtype, width, added, modulated))
 
 
-def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> Verdict:
+def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, norm: bool, modulated: bool) -> Verdict:
     def trial() -> Trial:
-        random = random_source(device, dtype)
-        inputs = 3 * random(2, TOKENS // 2, width), random(2, 1, width).float() if norm else None, 1e-6
+        inputs = _norm_inputs(random_source(device, dtype), width, norm, modulated)
         return kernel_trial(_kernels().norm_quantise, norm_quantise_reference, *inputs)
 
-    return self_check("quantising", trial, MAX_CODE_ERROR, device, (dtype, width, norm))
+    return self_check("quantising", trial, MAX_CODE_ERROR, device, (dtype, width, norm, modulated))

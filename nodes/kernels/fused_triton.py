@@ -8,6 +8,10 @@ from torch import Tensor
 
 from . import quantise
 from .decode_triton import narrow
+from .launcher import launch
+
+GATED_AT_ONCE = 2048
+_FP8_LIMITS = quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK
 
 
 @triton.jit
@@ -42,6 +46,21 @@ def dyno_gate_quantise(
         tl.store(start + col, narrow(c * inverse, out.dtype.element_ty), mask=col < LEAD)
 
 
+@triton.jit
+def dyno_gate(out, gate, up, gate_stride, up_stride, COLS: tl.constexpr, WIDTH: tl.constexpr):
+    row, col = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    values = _gated(gate + row * gate_stride, up + row * up_stride, col, COLS)
+    tl.store(out + row * COLS + col, values.to(out.dtype.element_ty), mask=col < COLS)
+
+
+def gate(gate: Tensor, up: Tensor) -> Tensor:
+    """Both are matrices whose rows are contiguous."""
+    (rows, cols), out = gate.shape, gate.new_empty(gate.shape)
+    values = gate.stride(0), up.stride(0), cols, GATED_AT_ONCE
+    launch(dyno_gate, (rows, -(-cols // GATED_AT_ONCE), 1), (out, gate, up), values)
+    return out
+
+
 def _power_from(n: int) -> int:
     return 1 << (max(n, 16) - 1).bit_length()
 
@@ -52,62 +71,71 @@ def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor
     out = torch.empty((rows, before + cols), dtype=quantise.FP8, device=gate.device)
     scale = torch.empty(rows, dtype=torch.float32, device=gate.device)
     first = _power_from(cols) // 2
-    dyno_gate_quantise[(rows,)](
-        out, scale, gate, up, lead, gate.stride(0), up.stride(0), 0 if lead is None else lead.stride(0),
-        cols, before, first, _power_from(cols - first), _power_from(before),
-        quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK, num_warps=8 if cols <= 16384 else 16,
+    values = (
+        gate.stride(0), up.stride(0), 0 if lead is None else lead.stride(0),
+        cols, before, first, _power_from(cols - first), _power_from(before), *_FP8_LIMITS,
     )  # fmt: skip
+    launch(dyno_gate_quantise, (rows, 1, 1), (out, scale, gate, up, lead), values, 8 if cols <= 16384 else 16)
     return out, scale
 
 
 @triton.jit
-def _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS: tl.constexpr):
+def _normed_row(x, weight, vector, vector_stride, epsilon, tokens, row, col, COLS: tl.constexpr):
     values = tl.load(x + row * COLS + col, mask=col < COLS, other=0.0).to(tl.float32)
-    if factor is not None:
-        factors = tl.load(factor + row // tokens * factor_stride + col, mask=col < COLS, other=0.0)
+    if weight is not None:
+        factors = tl.load(weight + col, mask=col < COLS, other=0.0).to(tl.float32)
+        if vector is not None:
+            factors *= tl.load(vector + row // tokens * vector_stride + col, mask=col < COLS, other=0.0).to(tl.float32)
         values *= factors * tl.rsqrt(tl.sum(values * values, axis=0) / COLS + epsilon)
     return values
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def dyno_add_norm(out, residual, x, factor, factor_stride, epsilon, tokens, COLS: tl.constexpr, WIDTH: tl.constexpr):
+def dyno_add_norm(
+    out, residual, x, weight, vector, vector_stride, epsilon, tokens, COLS: tl.constexpr, WIDTH: tl.constexpr
+):  # fmt: skip
     row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    before = tl.load(residual + row * COLS + col, mask=col < COLS, other=0.0)
-    total = before.to(tl.float32) + _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    total = tl.zeros((WIDTH,), tl.float32)
+    if residual is not None:
+        total = tl.load(residual + row * COLS + col, mask=col < COLS, other=0.0).to(tl.float32)
+    total += _normed_row(x, weight, vector, vector_stride, epsilon, tokens, row, col, COLS)
     tl.store(out + row * COLS + col, total.to(out.dtype.element_ty), mask=col < COLS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def dyno_norm_quantise(
-    out, out_scale, x, factor, factor_stride, epsilon, tokens,
+    out, out_scale, x, weight, vector, vector_stride, epsilon, tokens,
     COLS: tl.constexpr, WIDTH: tl.constexpr, LARGEST: tl.constexpr, SMALLEST: tl.constexpr,
 ):  # fmt: skip
     row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    values = _normed_row(x, factor, factor_stride, epsilon, tokens, row, col, COLS)
+    values = _normed_row(x, weight, vector, vector_stride, epsilon, tokens, row, col, COLS)
     scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
     tl.store(out_scale + row, scale)
     tl.store(out + row * COLS + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < COLS)
 
 
-def _over_rows(kernel, first: Tensor, second: Tensor, x: Tensor, factor: Tensor | None, epsilon: float, *more) -> None:
-    """`x` is [batch, tokens, width], and `factor` [batch or 1, 1, width]."""
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _over_rows(kernel, first: Tensor, second: Tensor | None, x: Tensor, weight, vector, epsilon: float, *more) -> None:
+    """`x` is [batch, tokens, width], and `vector` [batch or 1, 1, width]."""
     batch, tokens, cols = x.shape
-    stride = 0 if factor is None or len(factor) == 1 else cols
-    kernel[(batch * tokens,)](
-        first, second, x.contiguous(), None if factor is None else factor.contiguous(), stride, epsilon, tokens,
-        cols, _power_from(cols), *more, num_warps=4 if cols <= 4096 else 16,
-    )  # fmt: skip
+    values = 0 if vector is None or len(vector) == 1 else cols, epsilon, tokens, cols, _power_from(cols), *more
+    tensors = first, second, x.contiguous(), _dense(weight), _dense(vector)
+    launch(kernel, (batch * tokens, 1, 1), tensors, values, 4 if cols <= 4096 else 16)
 
 
-def add_norm(residual: Tensor, x: Tensor, factor: Tensor, epsilon: float, out: Tensor | None = None) -> Tensor:
+def add_norm(
+    residual: Tensor | None, x: Tensor, weight: Tensor, vector: Tensor | None, epsilon: float, out: Tensor | None = None
+) -> Tensor:
     out = x.new_empty(x.shape) if out is None else out
-    _over_rows(dyno_add_norm, out, residual.contiguous(), x, factor, epsilon)
+    _over_rows(dyno_add_norm, out, _dense(residual), x, weight, vector, epsilon)
     return out
 
 
-def norm_quantise(x: Tensor, factor: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+def norm_quantise(x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
     out = x.new_empty((x.shape[0] * x.shape[1], x.shape[2]), dtype=quantise.FP8)
     scale = x.new_empty(len(out), dtype=torch.float32)
-    limits = quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK
-    _over_rows(dyno_norm_quantise, out, scale, x, factor, epsilon, *limits)
+    _over_rows(dyno_norm_quantise, out, scale, x, weight, vector, epsilon, *_FP8_LIMITS)
     return out, scale

@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from torch import Tensor
 from ..host.torch_internals import current_device, current_stream
 
 _MOST_REMEMBERED = 4096
+_COMPILERS = 8  # threads. About a quarter of a compile is Python, and the rest runs beside it
 # What `_by_address` passes to a compiled kernel, as Triton names it from 3.7 on.
 _ARGUMENTS = [
     "self", "gridX", "gridY", "gridZ", "stream", "function",
@@ -87,3 +90,31 @@ def launch(
 ) -> None:
     """`kernel[grid](*tensors, *values)`."""
     (listener.get() or Launch.start)(Launch(kernel, grid, tensors, values, warps, stages))
+
+
+def _compile(launch: Launch) -> object:
+    """Its launcher too, which takes a C compiler."""
+    kernel, grid, tensors, values, warps, stages = launch
+    with torch.cuda.device(tensors[0].device):  # type: ignore[union-attr]
+        return kernel.run(*tensors, *values, grid=grid, warmup=True, num_warps=warps, num_stages=stages).run
+
+
+@contextmanager
+def only_compiling() -> Iterator[None]:
+    """No launch starts, and so every result is rubbish. A kernel that fails here fails again when it is launched."""
+    seen: set[Hashable] = set()
+
+    def send(launch: Launch) -> None:
+        # Stand-ins, or every unpacked matrix would be kept until the last kernel is compiled.
+        tensors = tuple(None if tensor is None else tensor.new_empty(1) for tensor in launch.tensors)
+        if (key := (id(launch.kernel), launch.values, *(getattr(t, "dtype", None) for t in tensors))) not in seen:
+            seen.add(key)
+            importlib.import_module("triton").runtime.driver.active.get_current_target()  # sets Triton up, once
+            pool.submit(_compile, launch._replace(tensors=tensors))
+
+    with ThreadPoolExecutor(_COMPILERS) as pool:
+        token = listener.set(send)
+        try:
+            yield
+        finally:
+            listener.reset(token)

@@ -5,6 +5,8 @@ never run on safe to ship."""
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,10 +19,12 @@ from ...profiling.timers import time_calls
 from ..host.faults import is_passing, reason_of
 from ..host.peak_memory import peak_bytes
 from ..host.store import Store
+from .launcher import only_compiling
 
 MAX_KERNEL_ERROR = 0.01  # a few roundings to bfloat16
 TOKENS = 4096  # a picture of 1024 x 1024
 _MOST_VERDICTS = 4096
+_RACES = 3  # that a path has to lose. Another program may have had the GPU during one
 _SPARE_BYTES = 32 << 20  # such as a copy of one weight, which does not grow with the picture
 
 
@@ -30,6 +34,7 @@ class Trial(NamedTuple):
     baseline: Callable[[], object] | None = None
     calls: int = 12
     allowed_bytes: int | None = None  # what the host frees before such a call, where it has an estimate
+    work: int | None = None  # where the verdict also serves other sizes: a number to which the time is proportional
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Verdict:
     ms: float | None = None
     baseline_ms: float | None = None
     lasting: bool = True  # False if another try could end otherwise
+    work: int | None = None
 
     @property
     def slower(self) -> bool:
@@ -54,18 +60,23 @@ class Verdict:
 
 verdicts: dict[Hashable, Verdict] = {}
 _store: Store | None = None
+_rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
 
 
 def keep_verdicts_in(store: Store) -> None:
     global _store
     _store = store
-    store.prune()
+
+
+def store_in_use() -> Store | None:
+    """None outside a server."""
+    return _store
 
 
 def forget_verdicts() -> None:
     verdicts.clear()
     if _store:
-        _store.prune(days=0)
+        _store.empty()
 
 
 def _memory_problem(trial: Trial, device: torch.device) -> str | None:
@@ -87,7 +98,23 @@ def _judge(path: str, trial: Trial, bound: float, device: torch.device, device_o
         return Verdict(path, problem, error)
     timed = partial(time_calls, device=device, calls=trial.calls, device_only=device_only)
     ms, baseline_ms = (timed(call) if call else None for call in (trial.candidate, trial.baseline))
-    return Verdict(path, None, error, ms, baseline_ms)
+    for _ in range(_RACES - 1):
+        if trial.candidate and ms is not None and baseline_ms is not None and ms >= baseline_ms:
+            ms = min(ms, timed(trial.candidate))
+    return Verdict(path, None, error, ms, baseline_ms, work=trial.work)
+
+
+def rehearse(checks: Callable[[], object], device: torch.device) -> None:
+    """Compiles, side by side, the Triton kernels that these checks would compile one after another. They all seem to
+    pass, and nothing is kept of that."""
+    if device.type != "cuda":
+        return
+    token = _rehearsing.set(True)
+    try:
+        with only_compiling():
+            checks()
+    finally:
+        _rehearsing.reset(token)
 
 
 def self_check(
@@ -97,24 +124,29 @@ def self_check(
     device: torch.device,
     case: Hashable = None,
     device_only: bool = True,
-    on_disk: bool = True,
+    still_runs: Callable[[], object] | None = None,
 ) -> Verdict:
     """`bound` is the largest relative error. A verdict is kept for each `case`, which is all else that it
     depends on, unless memory ran out. Only a pass is kept on disk: the user may have followed a failure's remedy.
 
-    `device_only` leaves out Python's time to launch, which varies from run to run and vanishes under compile."""
+    `device_only` leaves out Python's time to launch, which varies from run to run and vanishes under compile.
+    `still_runs` is called in place of the trial where a pass is on disk, and raises if that no longer holds."""
     if (verdict := verdicts.get(key := (path, device, case))) is not None:
         return verdict
-    store = _store if on_disk and case is not None else None
-    if store and (stored := store.get(device, (path, case))):
-        verdict = Verdict(**stored)
-    else:
-        try:
-            verdict = _judge(path, run_trial(), bound, device, device_only)
-        except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
-            verdict = Verdict(path, reason_of(fault), lasting=not is_passing(fault))
-        if store and not verdict.refusal:
-            store.put(device, (path, case), asdict(verdict))
+    store = _store if case is not None else None
+    stored = store and store.get(device, (path, case))
+    if _rehearsing.get():
+        with suppress(Exception):  # the real check meets it again
+            _ = stored or run_trial()
+        return Verdict(**stored) if stored else Verdict(path)
+    try:
+        if stored and still_runs:
+            still_runs()
+        verdict = Verdict(**stored) if stored else _judge(path, run_trial(), bound, device, device_only)
+    except Exception as fault:  # whatever a driver, a compiler or a missing package can raise
+        verdict = Verdict(path, reason_of(fault), lasting=not is_passing(fault))
+    if store and not stored and not verdict.refusal:
+        store.put(device, (path, case), asdict(verdict))
     if case is not None and verdict.lasting:
         if len(verdicts) >= _MOST_VERDICTS:
             del verdicts[next(iter(verdicts))]

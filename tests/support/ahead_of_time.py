@@ -128,12 +128,14 @@ def launches(card, everything):
         torch.empty_like(heads), heads, empty(1, TOKENS, 1, 64, 2, 2), empty(128, dtype=half), 1e-6, 1
     )
     yield "rotary embedding"
-    fused_triton.add_norm(x[None], x[None], empty(1, 1, WIDTH), 1e-6)
+    fused_triton.add_norm(x[None], x[None], x[0], x[None, :1], 1e-6)
     yield "gated norm"
+    fused_triton.gate(wide, wide)
+    yield "SwiGLU in 16 bits"
     if FP8 in products:
         fused_triton.gate_quantise(wide, wide, None)
         yield "SwiGLU"
-        fused_triton.norm_quantise(x[None], empty(1, 1, WIDTH), 1e-6)
+        fused_triton.norm_quantise(x[None], x[0], x[None, :1], 1e-6)
         yield "norm and quantise"
     if card == 120:
         kernels.quantise_nvfp4(x, empty())

@@ -6,6 +6,7 @@ import logging
 import types
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,16 +17,20 @@ import torch
 from ....profiling.compile_watch import compile_ms
 from ...blocks.arguments import OPTIONS, Arguments, copied_call
 from ...engine import workspace
+from ...host import dynamo_notes
 from ...host.allocator import is_recording
 from ...host.faults import causes, is_out_of_memory, is_passing
 from ...host.progress_text import show_progress
 from ...host.torch_internals import inductor_compile
 from ...host.triton_capture import launcher_options
-from ...kernels.selfcheck import Verdict
+from ...kernels.selfcheck import Verdict, store_in_use
 from .fusion import rewrite
+from .kept.traces import FreshTrace, KeptTraces
 from .opaque_layers import opaque_layers
 from .speedup import Speedup, time_speedup
 from .token_axes import Axes, Lengths, call_tensors, marked, token_axes
+
+MOST_KNOWN_SHAPES = 1024
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def _summary(fault: Exception) -> str:
 
 class CompiledKind:
     def __init__(self, name: str, identity: str, settings: CompileSettings) -> None:
-        self.name, self.settings = name, settings
+        self.name, self.identity, self.settings = name, identity, settings
         self.title = f"{name}_{zlib.crc32(identity.encode()):08x}"
         self.axes: dict[tuple[int, ...], Axes] = {}  # by the ranks of a call's tensors
         self.shapes: list[torch.Size] = []  # of the last call that ended
@@ -70,6 +75,8 @@ class CompiledKind:
         self.has_run = False
         self.has_breaks = False
         self.reads_options = False  # a tensor in `transformer_options`
+        self.kept: KeptTraces | None = None  # None where nothing is kept on disk
+        self._fresh: FreshTrace | None = None  # between its tracing and the end of its first call
 
     @property
     def deserves_another_try(self) -> bool:
@@ -85,29 +92,55 @@ class CompiledKind:
         show_progress(f"Dyno Compile: {doing} {self.name}")
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        if is_recording():
+            raise RuntimeError("Nothing can be compiled while a CUDA graph is recorded.")
         self._stage("checking kernels for")
         sources = (str(node.target) for node in graph.graph.find_nodes(op="placeholder"))
         self.reads_options |= any(OPTIONS in source for source in sources)
         self.has_breaks |= getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
-        rewrite(graph, self.refusals)
         options = {
             "coordinate_descent_tuning": self.settings.coordinate_descent,
             "max_autotune": self.settings.max_autotune,
         }
-        self._stage("generating code for")
-        return generate_code(graph, inputs, {name: True for name, on in options.items() if on})
+        if rewrite(graph, self.refusals, may_be_final=not any(options.values())):
+            function = graph.forward
+        else:
+            self._stage("generating code for")
+            with dynamo_notes.bundling_generated_code() if self.kept else nullcontext():
+                function = generate_code(graph, inputs, {name: True for name, on in options.items() if on})
+        if self.kept and not (self.has_breaks or self.reads_options or self.refusals):
+            with suppress(AttributeError):  # a torch whose private names have changed
+                self._fresh = FreshTrace(graph, function)
+                return self._fresh.run
+        return function
+
+    def _note_guards(self, guards: list[Any]) -> list[bool]:
+        if self._fresh:
+            with suppress(AttributeError, KeyError):
+                self._fresh.notes.take_guards(guards)
+        return [True] * len(guards)
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
         # Dynamo keeps its graphs, its limits and what it has learnt about shapes by code object.
         own = types.FunctionType(_call.__code__.replace(co_name=self.title), _call.__globals__, self.title)
+        options: Any = {"guard_filter_fn": self._note_guards} if self.kept else None
         # With None, whatever is not marked is static until it first changes.
-        return torch.compile(own, dynamic=self.settings.dynamic or None, backend=self._backend)
+        return torch.compile(own, dynamic=self.settings.dynamic or None, backend=self._backend, options=options)
 
     def _compiled(self, axes: Axes, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = marked((args, kwargs), axes)
         with opaque_layers(module):
-            return self._function(module, *args, **kwargs)
+            if self.kept and (run := self.kept.for_call({"module": module, "args": args, "kwargs": kwargs})):
+                return run()
+            args, kwargs = marked((args, kwargs), axes)
+            try:
+                result = self._function(module, *args, **kwargs)
+                if self.kept and self._fresh and not self.has_breaks:
+                    self.kept.keep(self._fresh, {"module": module, "args": args, "kwargs": kwargs}, result)
+                return result
+            finally:
+                if self._fresh:
+                    self._fresh.first_call, self._fresh.is_watching, self._fresh = None, False, None
 
     def _time(self, module: Any, compiled: Callable[..., Any], arguments: Arguments) -> None:
         args, kwargs = copied_call(module, arguments)
@@ -129,12 +162,14 @@ class CompiledKind:
             return module(*args, **kwargs)
         tensors = call_tensors((*args, *kwargs.values()))
         shapes, ranks = [tensor.shape for tensor in tensors], tuple(tensor.ndim for tensor in tensors)
+        if not self.axes and tensors and dynamo_notes.can_keep_traces() and (store := store_in_use()):
+            self.kept = KeptTraces(store, self.identity, tensors[0].device)
         if ranks not in self.axes:  # once, since other marks would be another graph
             self.axes[ranks] = token_axes(tensors, lengths or Lengths())
         compiled, before, untouched = partial(self._compiled, self.axes[ranks]), compile_ms(), (args, kwargs)
         try:
             if not self.has_run:
-                self._stage("tracing")
+                self._stage("loading" if self.kept and self.kept.traces else "tracing")
             if time_it and self.speedup is None and not self.no_room_to_time:
                 self._time(module, compiled, untouched)
             if tuple(shapes) not in self.known_shapes:  # it may fail when the block has already changed its inputs
@@ -144,6 +179,8 @@ class CompiledKind:
                 old, new = ([list(shape) for shape in call] for call in (self.shapes, shapes))
                 recompiles.append(f"{self.name}: its inputs changed from {old} to {new}")
             self.has_run, self.shapes = True, shapes
+            if len(self.known_shapes) >= MOST_KNOWN_SHAPES:
+                self.known_shapes.clear()
             self.known_shapes.add(tuple(shapes))
             return result
         except Exception as fault:  # torch raises any kind, from its tracer, its compilers and the code that they wrote

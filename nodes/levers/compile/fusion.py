@@ -4,128 +4,72 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...engine.layer import quantise_op
 from ...host import cards
 from ...host.custom_ops import NAMESPACE, opaque_operator
-from ...host.torch_internals import OPERATORS
 from ...kernels import fused, rope
 from ...kernels.backends import runs_triton
 from ...kernels.quantise import FP8
-from ...kernels.selfcheck import Verdict
+from ...kernels.selfcheck import Verdict, rehearse
+from .graph_nodes import drop_unused, is_private, is_worth_fusing, name_of, same_kind, undisturbed, value_of, without_idle_cast, writes
 
 _KITCHEN = "comfy_kitchen."
-_IN_PLACE = {
-    "setitem",
-    *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "and", "or")),
-}
-_ON_SIZES = ("not_", "and_", "or_")  # Python's operators, which a dynamic graph applies to its sizes
 
 _widen_op = opaque_operator("widen(Tensor x, ScalarType dtype) -> Tensor", torch.Tensor.to, torch.Tensor.to)
-
-
-def _name(node: Any) -> str:
-    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
-        return ""
-    if isinstance(node.target, (str, *OPERATORS)):
-        return str(node.target).removesuffix(".default")
-    return getattr(node.target, "__name__", "")
-
-
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def _writes(node: Node) -> bool:
-    name = _name(node)
-    flagged = node.kwargs.get("out") is not None or node.kwargs.get("inplace") or (name == "silu" and True in node.args)
-    return bool(flagged) or name in _IN_PLACE or (name.endswith("_") and name not in _ON_SIZES)
-
-
-def _undisturbed(first: Node, last: Node | None = None) -> bool:
-    """Whether nothing is changed in place from one node to another, so that a read may move between them."""
-    node = first
-    while node is not last and node.op != "output":
-        if _writes(node):
-            return False
-        node = node.next
-    return True
-
-
-def _is_private(node: Any) -> bool:
-    """Whether its one user alone can see its memory: it is a layer's or an activation's result, or a part of one."""
-    if not isinstance(node, Node) or len(node.users) != 1:
-        return False
-    if node.target is operator.getitem and _name(parts := node.args[0]) in ("chunk", "split"):
-        return _is_private(parts.args[0])  # type: ignore[union-attr]
-    return _name(node) in ("silu", "linear", f"{NAMESPACE}.linear") and not _writes(node)
 
 
 def _gate_out_of_place(product: Node) -> None:
     """The host writes many a SwiGLU in place, to save memory. No pattern matches that, and no read may move past it."""
     silu, up = product.args
-    if not isinstance(silu, Node) or _name(silu) != "silu" or not _same_kind(up, silu):
+    if not isinstance(silu, Node) or name_of(silu) != "silu" or not same_kind(up, silu):
         return
-    if _writes(silu) and _is_private(silu.args[0]):
+    if writes(silu) and is_private(silu.args[0]):
         silu.args, silu.kwargs = silu.args[:1], {}
-    if _is_private(silu):
+    if is_private(silu):
         product.op, product.target = "call_function", operator.mul
 
 
-def _without_idle_cast(node: Any) -> Any:
-    while _name(node) == "to" and (source := _value(node.args[0])) is not None:
-        if (source.dtype, source.device) != (_value(node).dtype, _value(node).device):
-            break
-        node = node.args[0]
-    return node
-
-
-def _same_kind(first: Any, second: Any) -> bool:
-    a, b = _value(first), _value(second)
-    return isinstance(a, torch.Tensor) and a.dtype == b.dtype and statically_known_true(sym_eq(a.shape, b.shape))
-
-
 def _is_attention(node: Any) -> bool:
-    while _name(node) in ("flatten", "transpose"):
+    while name_of(node) in ("flatten", "transpose"):
         node = node.args[0]
-    return _name(node) == f"{NAMESPACE}.attention"
+    return name_of(node) == f"{NAMESPACE}.attention"
 
 
 class _Rewriter:
-    def __init__(self, module: GraphModule, refusals: dict[str, Verdict]) -> None:
-        self.graph, self.refusals = module.graph, refusals
+    """`passes` is given each self-check that a pattern needs. `thorough` also takes what Inductor fuses as well."""
+
+    def __init__(self, graph: Graph, passes: Callable[[Callable[[], Verdict]], bool], thorough: bool) -> None:
+        self.graph, self.passes, self.thorough = graph, passes, thorough
 
     def _proven(self, check: Callable[..., Verdict], like: Any, *sizes: Any) -> bool:
-        if not runs_triton(like.device):
-            return False
-        if (verdict := check(like.device, like.dtype, *sizes)).refusal:
-            self.refusals[verdict.path] = verdict
-        return verdict.refusal is None
+        return runs_triton(like.device) and self.passes(partial(check, like.device, like.dtype, *sizes))
 
     def _norm_before(self, x: Node, user: Node) -> tuple[Node, Node | None, float]:
-        norm = _without_idle_cast(x)
-        if _name(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and _undisturbed(norm, user):
+        norm = without_idle_cast(x)
+        if name_of(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and undisturbed(norm, user):
             source, _, weight, epsilon = norm.args
-            if _value(weight) is not None and _value(weight).dtype == _value(x).dtype and not isinstance(epsilon, Node):
+            if value_of(weight) is not None and value_of(weight).dtype == value_of(x).dtype and not isinstance(epsilon, Node):
                 return source, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
         return x, None, 0.0
 
     def rope(self, node: Node) -> None:
         """comfy-kitchen's operators are opaque to Inductor, and the norm before them takes a pass of its own."""
-        name, args = _name(node).removeprefix(_KITCHEN), node.args
+        name, args = name_of(node).removeprefix(_KITCHEN), node.args
         inputs: list[tuple[Any, Any, Any]]
         if name == "rms_rope":
             angles, inputs = args[2], [(args[0], args[3], args[5]), (args[1], args[4] or args[3], args[5])]
         else:
             angles, inputs = args[-1], [self._norm_before(x, node) for x in args[:-1]]  # type: ignore[arg-type]
-        table = _value(angles)
+        table = value_of(angles)
         for x, weight, epsilon in inputs:
-            like, width = _value(x), int(_value(x).shape[-1])
+            like, width = value_of(x), int(value_of(x).shape[-1])
             if not rope.is_usual(like, table) or isinstance(epsilon, Node):
                 return
             if not self._proven(rope.check_norm_rope, like, width, weight is not None):
@@ -143,71 +87,89 @@ class _Rewriter:
         """Inductor reads a SwiGLU's inputs twice: once for each row's largest value, and once for its codes."""
         product: Any = node.args[0]
         lead = None
-        if _name(product) == "cat" and len(product.args) == 2 and len(product.args[0]) == 2:
-            if product.args[1] not in (-1, _value(product).ndim - 1):
+        if name_of(product) == "cat" and len(product.args) == 2 and len(product.args[0]) == 2:
+            if product.args[1] not in (-1, value_of(product).ndim - 1):
                 return
             lead, product = product.args[0]
-        if _name(product) != "mul" or _name(silu := product.args[0]) != "silu" or not _undisturbed(silu, node):
+        if name_of(product) != "mul" or name_of(silu := product.args[0]) != "silu" or not undisturbed(silu, node):
             return
         gate, up = silu.args[0], product.args[1]
-        like, other = _value(gate), _value(up)
+        like, other = value_of(gate), value_of(up)
         if not isinstance(other, torch.Tensor) or (like.shape, like.dtype) != (other.shape, other.dtype):
             return
-        widths = int(like.shape[-1]), 0 if lead is None else int(_value(lead).shape[-1])
+        widths = int(like.shape[-1]), 0 if lead is None else int(value_of(lead).shape[-1])
         if sum(widths) <= fused.WIDEST_ROW and self._proven(fused.check_gate_quantise, like, *widths):
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(fused.gate_quantise_op, (gate, up, lead)))
 
-    def _modulated_norm(self, product: Any, user: Node) -> tuple[Node, Node, Node, float] | None:
+    def _modulated_norm(self, product: Any, user: Node) -> tuple[Node, Node, Node | None, float] | None:
         """The input, weight, modulation and epsilon, if `product` is an RMS norm times one vector for each picture."""
-        if _name(product) != "mul" or (like := _value(product)).ndim != 3 or like.shape[-1] > fused.WIDEST_ROW:
+        like = value_of(product)
+        if not isinstance(like, torch.Tensor) or like.ndim != 3 or name_of(product) not in ("mul", "rms_norm"):
             return None
+        if like.shape[-1] > fused.WIDEST_ROW:
+            return None
+        if name_of(product) == "rms_norm":
+            x, weight, epsilon = self._norm_before(product, user)
+            return (x, weight, None, epsilon) if self.thorough and weight is not None else None
         for normed, vector in (product.args, product.args[::-1]):
-            (x, weight, epsilon), factor = self._norm_before(normed, user), _value(vector)
-            if weight is None or not isinstance(factor, torch.Tensor) or not _undisturbed(product, user):
+            (x, weight, epsilon), factor = self._norm_before(normed, user), value_of(vector)
+            if weight is None or not isinstance(factor, torch.Tensor) or not undisturbed(product, user):
                 continue
-            if _same_kind(x, product) and factor.ndim == 3 and statically_known_true(factor.shape[1] == 1):
+            if not same_kind(x, product) or factor.ndim != 3:
+                continue
+            if statically_known_true(factor.shape[1] == 1) and statically_known_true(factor.shape[2] == like.shape[2]):
                 return x, weight, vector, epsilon
         return None
-
-    def _factor(self, weight: Node, vector: Node) -> Node:
-        return self.graph.call_function(operator.mul, (self.graph.call_method("float", (weight,)), vector))
 
     def residual(self, node: Node) -> None:
         """Inductor works out a gate's tanh again for each token, and reads the norm's input twice."""
         residual, product = node.args
-        if not (found := self._modulated_norm(product, node)) or not _same_kind(residual, product):
+        if not (norm := self._modulated_norm(product, node)) or not same_kind(residual, product):
             return
-        (x, weight, vector, epsilon), like = found, _value(product)
-        if self._proven(fused.check_add_norm, like, int(like.shape[-1])):
+        if self._proven(fused.check_add_norm, like := value_of(product), int(like.shape[-1]), True, bool(norm[2])):
             with self.graph.inserting_before(node):
-                inputs = residual, x, self._factor(weight, vector), epsilon
                 last = node.next.op == "output" and node.next.all_input_nodes == [node]
                 operation = fused.last_add_norm_op if last else fused.add_norm_op
-                self._replace(node, self.graph.call_function(operation, inputs))
+                self._replace(node, self.graph.call_function(operation, (residual, *norm)))
 
     def normed_input(self, node: Node) -> bool:
         """Inductor reads each row three times after a norm, and twice after attention."""
         source: Any = node.args[0]
-        like, found = _value(source), self._modulated_norm(source, node)
-        if not found and not (_is_attention(source) and like.ndim == 3 and like.shape[-1] <= fused.WIDEST_ROW):
+        like, norm = value_of(source), self._modulated_norm(source, node)
+        if not norm and not (_is_attention(source) and like.ndim == 3 and like.shape[-1] <= fused.WIDEST_ROW):
             return False
-        if self._proven(fused.check_norm_quantise, like, int(like.shape[-1]), bool(found)):
+        if self._proven(fused.check_norm_quantise, like, int(like.shape[-1]), bool(norm), bool(norm and norm[2])):
             with self.graph.inserting_before(node):
-                inputs = (found[0], self._factor(*found[1:3]), found[3]) if found else (source, None, 0.0)
-                self._replace(node, self.graph.call_function(fused.norm_quantise_op, inputs))
+                self._replace(node, self.graph.call_function(fused.norm_quantise_op, norm or (source, None, None, 0.0)))
         return True
+
+    def plain_input(self, node: Node) -> None:
+        """A norm or a SwiGLU before a layer that takes 16 bits."""
+        like, silu = value_of(node), node.args[0]
+        if norm := self._modulated_norm(node, node):
+            operation, inputs = fused.add_norm_op, (None, *norm)
+            proven = self._proven(fused.check_add_norm, like, int(like.shape[-1]), False, bool(norm[2]))
+        elif isinstance(silu, Node) and name_of(silu) == "silu" and undisturbed(silu, node):
+            operation, inputs = fused.gate_op, (silu.args[0], node.args[1])  # type: ignore[assignment]
+            alike = all(same_kind(part, node) for part in inputs)
+            proven = alike and self._proven(fused.check_gate, like, int(like.shape[-1]))
+        else:
+            return
+        if proven:
+            with self.graph.inserting_before(node):
+                self._replace(node, self.graph.call_function(operation, inputs))
 
     def shared_input(self, node: Node) -> None:
         """Two layers that read one tensor need one set of codes."""
         source: Any = node.args[0]
         first = next(user for user in source.users if user.target is quantise_op)
-        if first is not node and _undisturbed(first, node):
+        if first is not node and undisturbed(first, node):
             self._replace(node, first)
 
     def widened(self, node: Node) -> None:
         """Before the RTX 40, Triton cannot read FP8, in which the stock loader may hold every weight."""
-        source, result = _value(node.args[0]), _value(node)
+        source, result = value_of(node.args[0]), value_of(node)
         if not isinstance(source, torch.Tensor) or source.dtype != FP8 or result.itemsize == 1:
             return
         if source.device == result.device and (0, 0) < cards.capability(source.device) < cards.SINCE["fp8"][0]:
@@ -219,9 +181,9 @@ class _Rewriter:
         source: Any = node.args[0]
         once = (
             all(type(count) is int and count == 1 for count in node.args[1:])
-            and len(node.args) - 1 == _value(source).ndim
+            and len(node.args) - 1 == value_of(source).ndim
         )
-        if once and all(_name(user) == "flatten" for user in node.users) and _undisturbed(node):
+        if once and all(name_of(user) == "flatten" for user in node.users) and undisturbed(node):
             node.replace_all_uses_with(source)
             self.graph.erase_node(node)
 
@@ -230,25 +192,53 @@ class _Rewriter:
         old.replace_all_uses_with(new)
         self.graph.erase_node(old)
 
+    def run(self) -> None:
+        for node in list(self.graph.nodes):
+            if name_of(node) in ("mul_", "imul") and len(node.args) == 2:
+                _gate_out_of_place(node)
+            elif name_of(node) == "to":
+                self.widened(node)
+        for node in self.graph.find_nodes(op="call_function", target=quantise_op):
+            self.shared_input(node)
+        for node in list(self.graph.nodes):
+            name = name_of(node)
+            if name in (f"{_KITCHEN}apply_rope", f"{_KITCHEN}apply_rope1", f"{_KITCHEN}rms_rope") and not node.kwargs:
+                self.rope(node)
+            elif node.target is quantise_op and not self.normed_input(node):
+                self.gated(node)
+            elif node.target is operator.add:
+                self.residual(node)
+            elif name == "repeat":
+                self.idle_repeat(node)
+        for name in ("mul", "rms_norm") if self.thorough else ():  # a norm alone is one that no product has taken
+            drop_unused(self.graph)
+            for node in [node for node in self.graph.nodes if name_of(node) == name]:
+                self.plain_input(node)
+        drop_unused(self.graph)
 
-def rewrite(module: GraphModule, refusals: dict[str, Verdict]) -> None:
-    """Notes in `refusals` each kernel that failed its self-check."""
-    rewriter = _Rewriter(module, refusals)
-    for node in list(module.graph.nodes):
-        if _name(node) in ("mul_", "imul") and len(node.args) == 2:
-            _gate_out_of_place(node)
-        elif _name(node) == "to":
-            rewriter.widened(node)
-    for node in module.graph.find_nodes(op="call_function", target=quantise_op):
-        rewriter.shared_input(node)
-    for node in list(module.graph.nodes):
-        name = _name(node)
-        if name in (f"{_KITCHEN}apply_rope", f"{_KITCHEN}apply_rope1", f"{_KITCHEN}rms_rope") and not node.kwargs:
-            rewriter.rope(node)
-        elif node.target is quantise_op and not rewriter.normed_input(node):
-            rewriter.gated(node)
-        elif node.target is operator.add:
-            rewriter.residual(node)
-        elif name == "repeat":
-            rewriter.idle_repeat(node)
+
+def _tried_on_a_copy(graph: Graph, thorough: bool) -> tuple[Graph, list[Any]]:
+    """As it would be if every check passed, and those checks."""
+    copy, checks = Graph(), list[Any]()
+    copy.output(copy.graph_copy(graph, {}))
+    _Rewriter(copy, lambda check: not checks.append(check), thorough).run()  # type: ignore[func-returns-value]
+    return copy, checks
+
+
+def rewrite(module: GraphModule, refusals: dict[str, Verdict], may_be_final: bool = False) -> bool:
+    """Whether it has left nothing for Inductor to fuse, which it tries only if `may_be_final`. Notes in `refusals` each
+    kernel that failed its self-check."""
+
+    def passes(check: Callable[[], Verdict]) -> bool:
+        if (verdict := check()).refusal:
+            refusals[verdict.path] = verdict
+        return verdict.refusal is None
+
+    copy, checks = _tried_on_a_copy(module.graph, thorough=True)
+    if not (thorough := may_be_final and bool(checks) and not any(map(is_worth_fusing, copy.nodes))):
+        checks = _tried_on_a_copy(module.graph, thorough=False)[1]
+    if checks:
+        rehearse(lambda: [check() for check in checks], checks[0].args[0])
+    _Rewriter(module.graph, passes, thorough).run()
     module.recompile()
+    return thorough and not any(map(is_worth_fusing, module.graph.nodes))

@@ -36,6 +36,7 @@ from ..attention.context import token_grid
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs
+from .kept.conditions import portable
 from .speedup import size_of
 from .token_axes import Lengths
 
@@ -50,7 +51,7 @@ def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
     if quirks_of(module).takes_token_counts:
         settings = replace(settings, dynamic=True)
     layout = [(key, tuple(p.shape), p.dtype) for key, p in module.named_parameters()]
-    identity = f"{type(module).__module__} {type(module).__name__} {name} {layout} {settings}"
+    identity = f"{portable(type(module).__module__)} {type(module).__name__} {name} {layout} {settings}"
     if identity not in _kinds or _kinds[identity].deserves_another_try:
         _kinds[identity] = CompiledKind(name, identity, settings)
     return _kinds[identity]
@@ -72,6 +73,9 @@ class _Run:
         worthwhile = [block for block in self.blocks if quirks_of(block.module).worth_compiling]
         self.kinds = {block: _kind(block.stack.rpartition(".")[2], block.module, settings) for block in worthwhile}
         self.whole = _kind("model", self.network, settings) if settings.scope == "model" else None
+        for kind in {*self.kinds.values(), self.whole}:
+            if kind and kind.kept:
+                kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
         self.calls: Counter[CompiledKind] = Counter()
         self.replays: Counter[str] = Counter()
