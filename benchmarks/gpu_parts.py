@@ -12,7 +12,6 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,13 +26,12 @@ from headline import STOCK, SetUp
 from paths import ROOT
 from record import with_ratios
 from rig import GIB, GPU, Rig
-from whole_prompt import write_files
 
 from comfyui_dyno.nodes.host import cards, facts
 from comfyui_dyno.workflows.errors import UserError
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
-FILES = ("bf16", "gguf")
+EVERY_SET_UP = [STOCK, *(SetUp(files, quality) for files in ("bf16", "gguf") for quality in families.QUALITIES[1:])]
 TUNING_SECONDS = 170
 _WORKER_BYTES = 3 * GIB  # of the card
 _DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.command.main import main; sys.exit(main())"
@@ -74,7 +72,7 @@ class Parts:
             self.headline.append(SetUp("gguf", "close", checked_out(arguments.release)))
         self._start_tests(wanted)
         if wanted & {"prompt", "qualities", "small-card", "tune"}:
-            self.files = ThreadPoolExecutor(1).submit(write_files, self.rig, self.tiny)
+            self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
         if "prompt" in wanted:
             headline.start_servers(self.rig, self.headline)
 
@@ -103,19 +101,18 @@ class Parts:
         """On another GPU than Hopper there is nothing to do."""
         return {"tests": {card: self.runs[card].outcome() for card in RTX_CARDS if card in self.runs}}
 
-    def _prompts(self, rounds: Sequence[Sequence[SetUp]], prompts: int, gib: int = 0) -> dict[str, Any]:
-        self._alone()
-        return {"times": {"Z-Image": with_ratios(headline.measure(self.rig, rounds, prompts, gib, self.tiny))}}
-
     def prompt(self) -> dict[str, Any]:
-        return {"release": self.arguments.release} | self._prompts([self.headline], 7)
+        self._alone()
+        rows = headline.measure(self.rig, self.headline, 5, 0, self.tiny)
+        return {"release": self.arguments.release, "times": {"Z-Image": with_ratios(rows)}}
 
-    def qualities(self, gib: int = 0) -> dict[str, Any]:
-        same, close, draft = ([SetUp(files, quality) for files in FILES] for quality in families.QUALITIES[1:])
-        return self._prompts([same, [STOCK, *close], draft], 3, gib)
+    def qualities(self) -> dict[str, Any]:
+        self._alone()
+        return {"times": {"Z-Image": with_ratios(headline.from_the_start(self.rig, EVERY_SET_UP, 3, self.tiny))}}
 
     def small_card(self) -> dict[str, Any]:
-        return self.qualities(8)
+        self._alone()
+        return {"times": {"Z-Image": with_ratios(headline.measure(self.rig, EVERY_SET_UP, 3, 8, self.tiny))}}
 
     def _stop_servers(self) -> None:
         for name in list(self.rig.contenders):
@@ -143,6 +140,13 @@ class Parts:
     def _without_z_images_files(self) -> None:
         self._alone()
         self.rig.close()
+
+    def qwen_image(self) -> dict[str, Any]:
+        self._without_z_images_files()
+        self.rig = Rig(self.network if self.tiny else architectures.QWEN_IMAGE, None, self.arguments.scratch, ())
+        set_ups = [SetUp("fp8"), SetUp("fp8", "same"), SetUp("gguf", "close")]
+        headline.write_files(self.rig, self.tiny, set_ups[0])
+        return {"times": {"Qwen-Image": with_ratios(headline.measure(self.rig, set_ups, 3, 12, self.tiny))}}
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()

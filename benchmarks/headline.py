@@ -1,22 +1,22 @@
-"""The headline figure: Z-Image from new text to a saved picture, after *Speed up this workflow*."""
+"""The headline figure: from new text to a saved picture, after *Speed up this workflow*."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
+import itertools
 import json
+import shutil
 import statistics
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from cards import Card
-from model_files import file_name
+from model_files import file_name, write_encoder_and_vae, write_models, write_vae
 from paths import ROOT
-from rig import GIB, GPU, Contender, Rig
-from whole_prompt import new_text, timed_prompt
+from rig import GIB, GPU, Contender, Rig, caches_in
 
 from comfyui_dyno.command.client import Client, new_session
 from comfyui_dyno.workflows.editor_graph import BYPASSED
@@ -26,11 +26,13 @@ from comfyui_dyno.workflows.workflow import Workflow
 EXAMPLE = ROOT / "example_workflows" / "Z-Image GGUF with levers.json"
 WARM_UPS = 2
 ROOM_FOR_ALL = 70 * GIB
+PADDED_TO = 32  # Z-Image's text
 _STAGES = {"text": "CLIPTextEncode", "sampler": "KSampler", "decode": "VAEDecode", "save": "SaveImage"}
+_WORDS = ["house", "on", "a", "rocky", "coast", "at", "dusk"]  # a token each
 
 
 class SetUp(NamedTuple):
-    files: str  # bf16, through the stock loaders, or gguf, through Dyno's
+    files: str  # bf16 or fp8, through the stock loaders, or gguf, through Dyno's
     quality: str | None = None  # None leaves Dyno Speed Up out
     release: Path | None = None  # another checkout, to run in place of this one
 
@@ -45,13 +47,24 @@ class SetUp(NamedTuple):
 STOCK = SetUp("bf16")
 
 
-def workflow(files: str) -> dict[str, Any]:
+def write_files(rig: Rig, tiny: bool, stock: SetUp = STOCK) -> None:
+    write_models(rig.models, rig.architecture, ["gguf", stock.files])
+    write_vae(rig.models, "flux") if tiny else write_encoder_and_vae(rig.models, rig.architecture.kind)
+
+
+def new_text(number: int, first_word: str = "red") -> str:
+    """Each is longer than the last by so much that the network meets a new shape."""
+    return " ".join([first_word, *itertools.islice(itertools.cycle(_WORDS), 10 + PADDED_TO * number)])
+
+
+def workflow(files: str, kind: str = "ZImage") -> dict[str, Any]:
     """The example as the editor saves it, without its levers and its Profiler."""
     saved, name = json.loads(EXAMPLE.read_text(encoding="utf-8")), file_name(files)
+    clip_type, vae = ("qwen_image", "wan") if kind == "QwenImage" else ("lumina2", "bf16")
     changes = {
         "DynoLoadModel": ("DynoLoadModel", [name]) if files == "gguf" else ("UNETLoader", [name, "default"]),
-        "DynoLoadTextEncoder": ("DynoLoadTextEncoder" if files == "gguf" else "CLIPLoader", [name, "lumina2"]),
-        "VAELoader": ("VAELoader", [file_name("bf16")]),
+        "DynoLoadTextEncoder": ("DynoLoadTextEncoder" if files == "gguf" else "CLIPLoader", [name, clip_type]),
+        "VAELoader": ("VAELoader", [file_name(vae)]),
         "KSampler": ("KSampler", [0, "fixed", 8, 1, "euler", "simple", 1]),
     }
     for node in saved["nodes"]:
@@ -61,10 +74,10 @@ def workflow(files: str) -> dict[str, Any]:
     return saved
 
 
-async def _queued_form(url: str, set_up: SetUp) -> dict[str, Any]:
+async def _queued_form(url: str, set_up: SetUp, kind: str) -> dict[str, Any]:
     """The server makes the edit, as it does for the menu."""
     async with new_session() as session:
-        saved = workflow(set_up.files)
+        saved = workflow(set_up.files, kind)
         if set_up.quality:
             async with session.post(f"{url}/dyno/speed_up", json={"workflow": saved}) as reply:
                 saved = (await reply.json())["workflow"]
@@ -79,15 +92,18 @@ async def _queued_form(url: str, set_up: SetUp) -> dict[str, Any]:
 class _Runner:
     def __init__(self, contender: Contender, set_up: SetUp, tiny: bool) -> None:
         self.contender, self.set_up, self.tiny = contender, set_up, tiny
-        self.prompt = asyncio.run(_queued_form(contender.server.url, set_up))
-        self.ids = {node["class_type"]: key for key, node in self.prompt.items()}
-        self.runs: list[dict[str, float]] = []
-        self.first_decode_ms = 0.0
+        self.prompt = asyncio.run(_queued_form(contender.server.url, set_up, contender.rig.architecture.kind))
+        self.ids = {node["class_type"].replace("DynoSave", "Save"): key for key, node in self.prompt.items()}
+        self.runs: list[dict[str, Any]] = []
+        self.new_over_seen: list[float] = []
 
-    def _numbered(self, number: int) -> dict[str, Any]:
+    def _numbered(self, number: int, again: bool = False) -> dict[str, Any]:
         prompt = copy.deepcopy(self.prompt)
         inputs = {kind: prompt[key]["inputs"] for kind, key in self.ids.items()}
-        inputs["CLIPTextEncode"]["text"], inputs["KSampler"]["seed"] = new_text(number), number
+        inputs["CLIPTextEncode"]["text"], inputs["KSampler"]["seed"] = (
+            new_text(number, "blue" if again else "red"),
+            number,
+        )
         if self.set_up.quality:
             inputs["DynoSpeedUp"]["quality"] = self.set_up.quality
         if self.tiny:  # the host builds an encoder at true size only
@@ -98,20 +114,23 @@ class _Runner:
             inputs.get("DynoSpeedUp", {}).pop("clip", None)
         return prompt
 
-    def decode_once(self) -> None:
-        """Fast VAE races the stock decoder on two calls, and loses if another server takes the GPU for just those."""
-        whole, decoder = self._numbered(0), self.ids["VAEDecode"]
-        latent, vae = whole[self.ids["KSampler"]]["inputs"]["latent_image"], [self.ids["VAELoader"], 0]
-        prompt = {key: whole[key] for key in (latent[0], vae[0], decoder, self.ids["SaveImage"])}
-        if self.set_up.quality:
-            prompt["fast"], vae = {"class_type": "DynoFastVAE", "inputs": {"vae": vae}}, ["fast", 0]
-        prompt[decoder]["inputs"] = {"samples": latent, "vae": vae}
-        started = time.monotonic()
-        self.contender.run(prompt)
-        self.first_decode_ms = 1e3 * (time.monotonic() - started)
+    def timed(self, number: int, again: bool = False) -> dict[str, Any]:
+        """Milliseconds, of the whole and by node."""
+        history, reports = self.contender.run(self._numbered(number, again))
+        stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
+        (run,) = reports[0]["runs"]
+        compiling = {key: (run["compile"] or {}).get(key) or 0 for key in ("graphs", "replayed_blocks")}
+        whole = {"all": stamps["execution_success"] - stamps["execution_start"], "picture": run["output"]}
+        step = {"step": run["statistics"]["computed_median_ms"]}
+        return {node["id"]: node["ms"] for node in run["nodes"]} | whole | compiling | step
 
-    def run(self, prompts: int) -> bool:
-        self.runs += [timed_prompt(self.contender, self._numbered(len(self.runs) + n)) for n in range(prompts)]
+    def run(self, prompts: int, then_again: bool = False) -> bool:
+        """`then_again` follows each with other words of the same length."""
+        for _ in range(prompts):
+            self.runs.append(new := self.timed(number := len(self.runs)))
+            if then_again and self.set_up.quality:
+                sampler = self.ids["KSampler"]
+                self.new_over_seen.append(new[sampler] / self.timed(number, again=True)[sampler])
         return True
 
     def figures(self) -> dict[str, Any]:
@@ -119,7 +138,7 @@ class _Runner:
         keys = {"ms": "all", "step_ms": "step"} | {f"{stage}_ms": self.ids[kind] for stage, kind in _STAGES.items()}
         found = {name: float(statistics.median(run[key] for run in later)) for name, key in keys.items()}
         return found | {
-            "first_decode_ms": self.first_decode_ms,
+            "new_over_seen": statistics.median(self.new_over_seen) if self.new_over_seen else None,
             "prompts_ms": [run["all"] for run in self.runs],
             "replayed_blocks": later[-1]["replayed_blocks"],
             **self.contender.what_ran(),
@@ -132,38 +151,80 @@ def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:
             rig.start(set_up.server, [], set_up.release)
 
 
-def _in_turns(rig: Rig, set_ups: Sequence[SetUp], prompts: int, tiny: bool) -> dict[str, Any]:
-    """Each has a server of its own. They warm up side by side."""
-    runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
-    for runner in runners.values() if len(runners) > 1 else ():
-        runner.decode_once()
-    warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
-    if failed := runners.keys() - warm.keys():
-        raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")
-    for _ in range(prompts):
-        for runner in runners.values():
-            runner.run(1)
-    rows = {str(runner.set_up): runner.figures() for runner in runners.values()}
+def _rows(rig: Rig, runners: Sequence[_Runner]) -> dict[str, Any]:
+    rows = {str(runner.set_up): runner.figures() for runner in runners}
     for name, row in rows.items():
         rig.say(name, **row)
     return rows
 
 
-def measure(rig: Rig, rounds: Sequence[Sequence[SetUp]], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
-    """The set-ups of a round take turns where the GPU has room for all. `gib` is the size of the card, or 0 for all."""
-    set_ups, rows, card = [set_up for each in rounds for set_up in each], {}, Card()
+def _alone(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
+    rows, card = {}, Card()
+    for server in dict.fromkeys(set_up.server for set_up in set_ups):
+        card.be(gib, 0)
+        for set_up in (set_up for set_up in set_ups if set_up.server == server):
+            runner = _Runner(rig.contenders[server], set_up, tiny)
+            runner.run(WARM_UPS + prompts - 1)
+            runner.run(1, then_again=True)
+            rows |= _rows(rig, [runner])
+        rig.stop(server)
+    card.be(0, 0)
+    return rows
+
+
+def measure(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
+    """`gib` is the size of the card, or 0 for all of it. Where that has room for every set-up, and each has a server of
+    its own, they warm up side by side and then take turns."""
     for name in [name for name in rig.contenders if gib or name not in {set_up.server for set_up in set_ups}]:
         rig.stop(name)  # a small card is made for servers that hold nothing yet
     start_servers(rig, set_ups)
     rig.wait()
-    if not gib and (not GPU or torch.cuda.mem_get_info()[1] > ROOM_FOR_ALL):
-        for each in rounds:
-            rows |= _in_turns(rig, each, prompts, tiny)
-    else:
-        for server in dict.fromkeys(set_up.server for set_up in set_ups):
-            card.be(gib, 0)
-            for set_up in dict.fromkeys(set_up for set_up in set_ups if set_up.server == server):
-                rows |= _in_turns(rig, [set_up], prompts, tiny)
-            rig.stop(server)
-        card.be(0, 0)
+    if gib or (GPU and torch.cuda.mem_get_info()[1] < ROOM_FOR_ALL):
+        return _alone(rig, set_ups, prompts, gib, tiny)
+    runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
+    warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
+    if failed := runners.keys() - warm.keys():
+        raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")
+    for _ in range(prompts):
+        for runner in runners.values():
+            runner.run(1, then_again=True)
+    return _rows(rig, list(runners.values()))
+
+
+def from_the_start(rig: Rig, set_ups: Sequence[SetUp], prompts: int, tiny: bool) -> dict[str, Any]:
+    """Each runs alone: one prompt with empty caches, and then several in a new server that has a copy of those."""
+    usual, shared = dict(rig.environment), Path(rig.environment["DYNO_CACHE_DIR"])
+
+    def start_all(cache: str) -> None:
+        for number, set_up in enumerate(set_ups):
+            rig.environment = usual | caches_in(rig.folder / f"{cache} {number}")
+            rig.start(str(set_up), [])
+        rig.environment = usual
+        rig.wait()
+
+    for name in list(rig.contenders):
+        rig.stop(name)
+    start_all("empty")
+    cold, rows = {}, dict[str, Any]()
+    for number, set_up in enumerate(set_ups):
+        cold[set_up] = _Runner(rig.contenders[str(set_up)], set_up, tiny).timed(0)
+        rig.say(str(set_up), empty_caches_ms=cold[set_up]["all"])
+        rig.stop(str(set_up))
+        for copy_to in (shared, rig.folder / f"copied {number}"):
+            shutil.copytree(rig.folder / f"empty {number}", copy_to, dirs_exist_ok=True)
+        shutil.rmtree(rig.folder / f"empty {number}")
+    start_all("copied")
+    for set_up in set_ups:
+        runner = _Runner(rig.contenders[str(set_up)], set_up, tiny)
+        runner.run(WARM_UPS + prompts - 1)
+        runner.run(1, then_again=True)
+        first, last = runner.runs[0], runner.timed(0)
+        rows |= _rows(rig, [runner])
+        rows[str(set_up)] |= {
+            "empty_caches_ms": cold[set_up]["all"],
+            "restarted_ms": first["all"],
+            "traced_after_restart": first["graphs"],
+            "same_picture": cold[set_up]["picture"] == first["picture"] == last["picture"],
+        }
+        rig.stop(str(set_up))
     return rows

@@ -18,7 +18,7 @@ from architectures import Architecture, Shape, is_block_matrix
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from comfy.ldm.wan.vae import WanVAE
 from comfy.quant_ops import QuantizedTensor
-from comfy.text_encoders.llama import Qwen3_4B
+from comfy.text_encoders.llama import Qwen3_4B, Qwen25_7BVLI
 from torch import Tensor
 
 from comfyui_dyno.nodes.formats import nunchaku
@@ -142,16 +142,19 @@ def _ggml_blocks(shape: Shape, kind: str) -> Tensor:
 
 
 def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
-    labels = {"cap_pad_token": "lumina2", "token_embd.weight": "qwen3", "head.modulation": "wan"}
+    labels = {"cap_pad_token": "lumina2", "blk.0.attn_k.bias": "qwen2vl", "token_embd.weight": "qwen3"}
+    labels |= {"head.modulation": "wan", "txt_norm.weight": "qwen_image"}
     label = next((label for name, label in labels.items() if name in shapes), "flux")
     writer, pieces, at = gguf.GGUFWriter(path, label), [], 0
-    if label == "qwen3":  # ComfyUI has its own copy of this vocabulary, but the header has to be read past it
+    if (
+        is_encoder := "token_embd.weight" in shapes
+    ):  # ComfyUI has its own copy of this vocabulary, but the header has to be read past it
         tokens = range(shapes["token_embd.weight"][0])
         writer.add_token_list([f"t{token}" for token in tokens])
         writer.add_token_types([gguf.TokenType.NORMAL for _ in tokens])
         writer.add_token_merges([f"t {token}" for token in tokens])
     for name, shape in shapes.items():
-        in_encoder = label == "qwen3" and len(shape) == 2
+        in_encoder = is_encoder and len(shape) == 2
         if in_encoder or (is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name):
             finer = re.search(r"w2|mlp\.2|linear2|ffn\.2|ffn_down|attn_v|token_embd", name)
             kind = "Q5_K" if "qkv" in name else "Q6_K" if finer else "Q4_K"
@@ -199,9 +202,9 @@ def _shapes(module: torch.nn.Module, prefix: str = "") -> dict[str, Shape]:
     return {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def _write(path: Path, shapes: dict[str, Shape]) -> None:
+def _write(path: Path, shapes: dict[str, Shape], format: str = "bf16") -> None:
     path.parent.mkdir(exist_ok=True)
-    _fill(path, _q4_k_m(path, shapes) if path.suffix == ".gguf" else _safetensors(path, dict(_tensors(shapes, "bf16"))))
+    _fill(path, _q4_k_m(path, shapes) if path.suffix == ".gguf" else _safetensors(path, dict(_tensors(shapes, format))))
 
 
 def write_vae(models: Path, kind: str) -> None:
@@ -214,12 +217,17 @@ def write_vae(models: Path, kind: str) -> None:
     _write(models / "vae" / file_name("bf16" if kind == "flux" else kind), flux if kind == "flux" else wan)
 
 
-def write_encoder_and_vae(models: Path) -> None:
-    """Z-Image's: Qwen3-4B as bf16 and as Q4_K_M, and FLUX.1's VAE."""
+def write_encoder_and_vae(models: Path, kind: str = "ZImage") -> None:
+    """Z-Image's Qwen3-4B in bf16 and FLUX.1's VAE, or Qwen-Image's Qwen2.5-VL in FP8 and Wan's VAE, as their templates
+    ship them. The encoder is written as Q4_K_M too."""
+    network, names, format, vae = {
+        "ZImage": (Qwen3_4B, gguf.MODEL_ARCH.QWEN3, "bf16", "flux"),
+        "QwenImage": (Qwen25_7BVLI, gguf.MODEL_ARCH.QWEN2VL, "fp8", "wan"),
+    }[kind]
     with torch.device("meta"):
-        encoder = _shapes(Qwen3_4B({}, torch.bfloat16, "meta", comfy.ops.disable_weight_init))
-    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 36)
-    as_in_llama_cpp = {table.get_name(name, try_suffixes=(".weight",)): shape for name, shape in encoder.items()}
-    _write(models / "text_encoders" / file_name("bf16"), encoder)
+        encoder = _shapes(network({}, torch.bfloat16, "meta", comfy.ops.disable_weight_init))
+    table, text = gguf.get_tensor_name_map(names, 36), {n: s for n, s in encoder.items() if n.startswith("model.")}
+    _write(models / "text_encoders" / file_name(format), encoder, format)
+    as_in_llama_cpp = {table.get_name(name, try_suffixes=(".weight", ".bias")): shape for name, shape in text.items()}
     _write(models / "text_encoders" / file_name("gguf"), as_in_llama_cpp)
-    write_vae(models, "flux")
+    write_vae(models, vae)

@@ -54,6 +54,8 @@ def problems(part: dict[str, Any]) -> Iterator[str]:
             for ratio, other in losses.items():
                 if row.get(ratio, 1) < 1 - MOST_LOSS:
                     yield f"{title}, {name}: {1 - row[ratio]:.0%} slower than {other}"
+            if not row.get("same_picture", True):
+                yield f"{title}, {name}: the first prompt gave another picture than a later one"
             if row["complaints"] and name != "stock":
                 yield f"{title}, {name}: the server logged {row['complaints']} warnings or errors"
 
@@ -85,10 +87,22 @@ def headline(record: dict[str, Any]) -> str:
 def prompts(record: dict[str, Any]) -> str:
     """Where each whole prompt's time went."""
     keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms"), []
-    for part in ("prompt", "qualities", "small-card"):
+    for part in ("prompt", "qualities", "small-card", "qwen-image"):
         for rows in record.get(part, {}).get("times", {}).values():
             for name, row in rows.items():
-                slowest, ratio = max(row["prompts_ms"][2:]), f"{row['speed_up']:.2f}" if "speed_up" in row else ""
-                lines.append([f"`{part}`: {name}", *(f"{row[key]:.0f}" for key in keys), f"{slowest:.0f}", ratio])
-    header = ["Part and set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "The slowest", "Speed-up"]
+                ratios = (f"{row[key]:.2f}" if row.get(key) else "" for key in ("new_over_seen", "speed_up"))
+                lines.append([f"`{part}`: {name}", *(f"{row[key]:.0f}" for key in keys), *ratios])
+    header = ["Part and set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "New over seen", "Speed-up"]
     return _table(header, lines) if lines else ""
+
+
+def first_prompts(record: dict[str, Any]) -> str:
+    rows, lines = record.get("qualities", {}).get("times", {}).get("Z-Image", {}), []
+    for name, row in rows.items() if "restarted_ms" in rows.get("stock", ()) else ():
+        times = ((row[key], rows["stock"][key]) for key in ("restarted_ms", "empty_caches_ms"))
+        lines.append([name, *(cell for ms, stock in times for cell in (f"{ms / 1e3:.1f}", f"{ms / stock:.2f}"))])
+    return (
+        _table(["Set-up", "After a restart, s", "Over stock", "With empty caches, s", "Over stock"], lines)
+        if lines
+        else ""
+    )

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from model_files import file_name
 
 from comfyui_dyno.command.client import Client, new_session
 from comfyui_dyno.command.local_server import LocalServer
+from comfyui_dyno.nodes.host.cache_folder import INDUCTOR, TRITON
 from comfyui_dyno.profiling.summary_stats import steady
 from comfyui_dyno.workflows.answers import failure
 from comfyui_dyno.workflows.errors import UserError
@@ -112,6 +112,12 @@ def device_bytes() -> int:
     return total - free
 
 
+def caches_in(folder: Path) -> dict[str, str]:
+    """Each is named, since this process has given some a value by importing torch. cuDNN uses the driver's."""
+    places = {"DYNO_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": INDUCTOR, "TRITON_CACHE_DIR": TRITON}
+    return {name: str(folder / part) for name, part in (places | {"CUDA_CACHE_PATH": "driver"}).items()}
+
+
 class Contender:
     last_prompt = 0.0
     left_off: Sequence[str] = ()  # by Dyno Speed Up, in the last prompt
@@ -128,13 +134,7 @@ class Contender:
             shutil.copytree(pack, base / "custom_nodes" / "ComfyUI-Dyno", ignore=shutil.ignore_patterns(".*"))
         frontend = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(base)]
         device = [*flags, *rig.flags] if GPU else ["--cpu"]
-        self._launch = partial(LocalServer, base, [*device, *frontend], dict(rig.environment))
-        self.server = self._launch()
-
-    def restart(self) -> None:
-        """With the caches that it has left on disk."""
-        self.server.stop()
-        self.server = self._launch()
+        self.server = LocalServer(base, [*device, *frontend], dict(rig.environment))
 
     def what_ran(self) -> dict[str, Any]:
         """In its last prompt, and how many complaints it has logged since it was last asked. Those are printed only,
@@ -222,9 +222,7 @@ class Rig:
         self.architecture, self.peer, self.flags = architecture, peer, flags
         self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
         self.models = Path(tempfile.mkdtemp(prefix="dyno-models-", dir=scratch))
-        cache = self.folder / "compiled"
-        self.environment = {
-            "TORCHINDUCTOR_CACHE_DIR": str(cache),
+        self.environment = caches_in(self.folder / "cache") | {
             "TORCHINDUCTOR_COMPILE_THREADS": "4",
             "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)),
         }

@@ -4,7 +4,6 @@
   formats     every format and lever (it needs 100 GB on the GPU, and 55 GB for the files)
   video, h3   HunyuanVideo-1.5 in int8, and MiniMax H3 in NVFP4
   cards       a --model on cards of 8, 12 and 16 GiB
-  prompt      Z-Image from text to picture: the first prompt, and 20 more of new lengths
   vae         Dyno Fast VAE on the FLUX and Wan VAEs
   attention   one call of a video's attention on each 8-bit and sparse kernel, Dyno's and its peers'
   sparse      8bit and sparse attention in a video --model (wan, video or h3), at 480p and 720p
@@ -48,11 +47,11 @@ def measure(arguments: argparse.Namespace) -> None:
     import architectures as known
     import attention
     import cards
+    import decoding
     import formats
     import making
     import parts
     import speed_up
-    import whole_prompt
     from rig import Rig
 
     h3 = replace(known.MINIMAX_H3, settings=known.MINIMAX_H3.settings | {"num_layers": 4})
@@ -63,9 +62,8 @@ def measure(arguments: argparse.Namespace) -> None:
         models["video"] = replace(models["video"], settings=models["video"].settings | {"depth": 8})
     models["sdxl"] = known.SDXL
     if arguments.tiny:
-        picture = "flux" if arguments.part == "prompt" else "flux2"  # the first has the VAE's channels
         models = {
-            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3", "wan": "wan"}.get(name, picture)]
+            name: known.TINY[{"video": "hunyuan_video", "h3": "minimax_h3", "wan": "wan"}.get(name, "flux2")]
             for name in models
         }
     part, name = arguments.part, arguments.part if arguments.part in models else arguments.model
@@ -82,10 +80,8 @@ def measure(arguments: argparse.Namespace) -> None:
         elif part == "cards":
             other = next(iter(arguments.other), None)
             cards.cards(rig, name, sorted(arguments.cards), arguments.only, other, arguments.results)
-        elif part == "prompt":
-            whole_prompt.prompt(rig, arguments.card, arguments.tiny)
         elif part == "vae":
-            whole_prompt.vae(rig, arguments.tiny)
+            decoding.vae(rig, arguments.tiny)
         elif part == "attention":
             attention.one_call(rig, arguments.tiny)
         elif part == "sparse":
@@ -124,7 +120,6 @@ def main() -> None:
             "video",
             "h3",
             "cards",
-            "prompt",
             "vae",
             "attention",
             "sparse",
@@ -141,7 +136,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="turns, in formats")
     parser.add_argument("--cards", type=int, nargs="+", default=[8, 12, 16], metavar="GIB", help="their sizes")
     parser.add_argument(
-        "--card", type=int, default=0, metavar="GIB", help="in prompt, speedup and quantise: a small card's size"
+        "--card", type=int, default=0, metavar="GIB", help="in speedup and quantise: a small card's size"
     )
     parser.add_argument("--only", nargs="+", default=[], help="in cards: dyno, uncompiled, stock, peer or other")
     parser.add_argument("--other", type=Path, nargs="+", default=[], metavar="DIR", help="other checkouts of Dyno")

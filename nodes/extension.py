@@ -14,6 +14,7 @@ from .kernels.selfcheck import keep_verdicts_in
 from .levers.attention.node import DynoAttention
 from .levers.cache.node import DynoCache
 from .levers.compile.node import DynoCompile
+from .levers.save_image.node import DynoSaveImage
 from .levers.speed_up.node import DynoSpeedUp
 from .levers.vae.node import DynoFastVAE
 from .loading.loader_nodes import DynoLoadCheckpoint, DynoLoadModel, DynoLoadTextEncoder
@@ -40,6 +41,7 @@ NODES = [
     DynoAttention,
     DynoCache,
     DynoFastVAE,
+    DynoSaveImage,
     DynoProfiler,
     DynoReport,
     DynoLayerBench,

@@ -8,13 +8,14 @@ These run unless parts are named, in under six minutes on 16 cores:
 
 These run only when they are named, and need a large GPU with nothing else on it:
 
-  qualities   that prompt at each quality, from the stock loaders and from GGUF files
-  small-card  the same on 8 GiB
+  qualities   that prompt at each quality, from the stock loaders and from GGUF files, and the first prompt of each
+  small-card  each quality on 8 GiB
   tune        dyno tune on that workflow
+  qwen-image  a whole prompt of Qwen-Image on 12 GiB
   families    a step of Qwen-Image, Wan and SDXL at each quality
   quantise    calibrating and quantising Z-Image on 8 GiB
 
-It exits 1 if a test fails, a server logs a warning, or a time is 5% worse than stock's or the last release's.
+It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than stock's or the last release's.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ import host
 
 RELEASE = "bc6f97b"
 USUAL = ("tests", "rtx", "prompt")
-PARTS = (*USUAL, "qualities", "small-card", "tune", "families", "quantise")
+PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "quantise")
 
 
 def _parse() -> argparse.Namespace:
@@ -46,7 +47,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help="as listed above")
     parser.add_argument("--record", type=Path, default=host.ROOT / "benchmarks" / "gpu_record.json", metavar="FILE")
     parser.add_argument("--release", default=RELEASE, metavar="COMMIT", help="to compare with")
-    parser.add_argument("--scratch", type=Path, metavar="DIR", help="where to write the models, which take 31 GB")
+    parser.add_argument("--scratch", type=Path, metavar="DIR", help="where to write the models, which take 31 to 46 GB")
     parser.add_argument("--pytest", type=shlex.split, default=[], metavar="ARGUMENTS", help="such as --pytest='-k wan'")
     parser.add_argument("--tiny", action="store_true", help="try the script itself on tiny models, and record nothing")
     arguments = parser.parse_args()
@@ -94,7 +95,12 @@ def check(arguments: argparse.Namespace) -> int:
             problems += own
             if not arguments.tiny and not (arguments.pytest and "tests" in entry):  # a few tests prove nothing
                 write_atomically(arguments.record, json.dumps(found, indent=1) + "\n")
-    print(*filter(None, (record.prompts(found), record.headline(found), "\n".join(problems))), sep="\n\n")
+    print(
+        *filter(
+            None, (record.prompts(found), record.first_prompts(found), record.headline(found), "\n".join(problems))
+        ),
+        sep="\n\n",
+    )
     return int(bool(problems))
 
 

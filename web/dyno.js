@@ -104,6 +104,12 @@ function addStatusLines(node) {
   node.setSize([340, node.computeSize()[1]]);
 }
 
+// The frontend fills in %date:…% and %Node.widget% only for the stock nodes that save.
+function fillInPrefix(node) {
+  const widget = node.widgets.find(({ name }) => name === "filename_prefix");
+  widget.serializeValue = () => (typeof widget.value === "string" ? window.comfyAPI.utils.applyTextReplacements(app, widget.value) : widget.value);
+}
+
 const COMMANDS = [
   { id: "Dyno.SpeedUp", label: "Speed up this workflow", icon: "pi pi-bolt", function: speedUpWorkflow },
   { id: "Dyno.Tune", label: "Tune this workflow", icon: "pi pi-sliders-h", function: tuneWorkflow },
@@ -121,6 +127,7 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in CHARTS) addCharts(node, CHARTS[node.comfyClass]);
     if (STATUS_LINES.includes(node.comfyClass)) addStatusLines(node);
+    if (node.comfyClass === "DynoSaveImage") fillInPrefix(node);
   },
   afterConfigureGraph: refresh,
   onNodeOutputsUpdated(outputs) {

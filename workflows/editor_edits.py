@@ -11,11 +11,12 @@ from typing import Any
 from . import editor_widgets as widgets
 from .editor_graph import INPUTS, Document, Graph, Link, Node, read_link, subgraphs_of
 from .editor_wires import Plug, Wires, link_of
-from .edits import Edit, Insert, SetValue, Wake, output_for
+from .edits import Edit, Insert, SetValue, Swap, Wake, output_for
 from .files import Saved
 from .node_inputs import inputs_of
 
 _SIZE, _GAP = (340, 240), 50  # room for a lever with its status lines, and for its title bar
+_ORIGIN = ("cnr_id", "ver")
 _REACH = 20  # steps from the place beside a node, in each direction
 _STEPS = sorted(itertools.product(range(-_REACH, _REACH + 1), repeat=2), key=lambda step: step[0] ** 2 + step[1] ** 2)
 
@@ -203,6 +204,11 @@ class _Editor:
                 self._set(self.document.nodes[socket.node], socket.input, value)
             case Wake(node):
                 self.document.nodes[node].saved["mode"] = 0
+            case Swap(node, kind):
+                saved = self.document.nodes[node].saved
+                saved["type"] = kind
+                # These name the pack that the node came from, and a manager would look for the new one there.
+                saved["properties"] = {k: v for k, v in (saved.get("properties") or {}).items() if k not in _ORIGIN}
             case Insert():
                 self._insert(edit)
 

@@ -34,7 +34,15 @@ class Wake:
     node: str
 
 
-Edit = SetValue | Insert | Wake
+@dataclass(frozen=True)
+class Swap:
+    """Makes a node one of another type, which has the same inputs and outputs."""
+
+    node: str
+    kind: str
+
+
+Edit = SetValue | Insert | Wake | Swap
 
 
 def output_for(node_type: dict[str, Any], input: str) -> int:
@@ -48,6 +56,8 @@ def edited(graph: Graph, edits: Iterable[Edit]) -> Graph:
     for edit in edits:
         if isinstance(edit, SetValue):
             graph.set_input(edit.socket, edit.value)
+        elif isinstance(edit, Swap):
+            graph.prompt[edit.node] = graph.prompt[edit.node] | {"class_type": edit.kind}
         elif isinstance(edit, Insert):
             new, node_type, inputs = next(unused), graph.node_types[edit.kind], dict(edit.values)
             for name, sockets in edit.sockets.items():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
-from .edits import Insert, Wake
+from .edits import Insert, Swap, Wake
 from .errors import UserError
 from .graph import Graph, Socket
+from .node_inputs import inputs_of
 from .workflow import Workflow
 
-SPEED_UP, FAST_VAE = "DynoSpeedUp", "DynoFastVAE"
+SPEED_UP, FAST_VAE, SAVE_IMAGE = "DynoSpeedUp", "DynoFastVAE", "DynoSaveImage"
 
 
 def without_lever(graph: Graph, sockets: Iterable[Socket], levers: Iterable[str], kind: str) -> list[Socket]:
@@ -104,12 +106,23 @@ def _fast_vaes(graph: Graph) -> list[Insert]:
     return [Insert(FAST_VAE, {"vae": group}) for group in graph.by_source(bare_decoders(graph, sampled))]
 
 
+def _quick_saves(graph: Graph) -> list[Swap]:
+    """Not if this ComfyUI's Save Image has gained an input, or another pack has taken its name."""
+
+    def form(node_type: dict[str, Any]) -> list[Any]:
+        return [[(each.name, each.kind) for each in inputs_of(node_type)], list(node_type.get("output", ()))]
+
+    ours = form(graph.node_types.get(SAVE_IMAGE, {}))
+    stock = [node for node in graph.of_kinds(["SaveImage"]) if graph.is_stock(node)]
+    return [Swap(node, SAVE_IMAGE) for node in stock if form(graph.declared(node)) == ours]
+
+
 def sped_up(workflow: Workflow) -> tuple[Workflow, list[str]]:
     """With what to tell the user. Only its links matter, so it may hold nodes that the server lacks."""
     require_samplers(workflow.graph)
     result = workflow.edited(woken := _woken(workflow))
     result = result.edited(_speed_ups(result.graph))
-    result = result.edited(_fast_vaes(result.graph))
+    result = result.edited([*_fast_vaes(result.graph), *_quick_saves(result.graph)])
     notes = samplers_out_of_reach(workflow.graph)[:1]
     if result is workflow:
         raise UserError(" ".join(["Every sampler's model already passes through Dyno Speed Up.", *notes]))

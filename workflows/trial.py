@@ -12,7 +12,7 @@ from .answers import failure
 from .edits import Edit, edited
 from .errors import UserError
 from .graph import WATCHERS, Graph, Link, Prompt, Socket
-from .speed_up import require_samplers
+from .speed_up import SAVE_IMAGE, require_samplers
 
 TRIAL, TRIAL_ID = "DynoTuneTrial", "dyno_trial"
 MOST_OUTPUTS = 100
@@ -26,7 +26,9 @@ _KEY = re.compile(r"api_?key|secret|(auth|access|api)_?token", re.IGNORECASE)
 def _skip_pass_throughs(graph: Graph) -> Graph:
     """ComfyUI's saving nodes hand on what they saved. Another pack's might change it on the way."""
     for node in graph.prompt:
-        if graph.kind(node) in WATCHERS or (graph.declared(node).get("output_node") and graph.is_stock(node)):
+        if graph.kind(node) in (*WATCHERS, SAVE_IMAGE) or (
+            graph.declared(node).get("output_node") and graph.is_stock(node)
+        ):
             for socket in graph.sockets([node], next(iter(graph.gives(node)), ""))[:1]:
                 for user in graph.users_of([node, 0]):
                     graph.set_input(user, graph.value(socket))

@@ -78,19 +78,19 @@ def is_data(value: Any) -> bool:
     return described(value, []) is not None
 
 
-def described(value: Any, tensors: list[Tensor]) -> Hashable | None:
+def described(value: Any, tensors: list[Tensor], with_sizes: bool = True) -> Hashable | None:
     """All of it but its tensors' values, or None if it holds anything but data. The tensors are added to the list, in
     the order of `tensors_in`. This runs before every replayed block, where torch's own walk would be too slow."""
     if isinstance(value, Tensor):
         tensors.append(value)
-        return value.shape, value.stride(), value.dtype
+        return (value.shape, value.stride(), value.dtype) if with_sizes else (value.ndim, value.dtype)
     if isinstance(value, PLAIN):
-        return repr(value)
+        return repr(value) if with_sizes or type(value) not in (int, slice, torch.Size) else type(value).__name__
     fields = vars(value) if _is_record(value) else value
     if type(fields) not in (tuple, list, dict) and not (isinstance(fields, tuple) and hasattr(fields, "_fields")):
         return None
     names, members = (tuple(fields), fields.values()) if isinstance(fields, dict) else ((), fields)
-    parts = [described(member, tensors) for member in members]
+    parts = [described(member, tensors, with_sizes) for member in members]
     return None if None in parts else (type(value).__name__, names, *parts)
 
 

@@ -33,6 +33,7 @@ KEY = "dyno.loader"
 # In a clone's model_options, these override the loader's choices.
 COMPUTE_OPTION = "dyno_compute"
 PRODUCT_OPTION = "dyno_product"
+ENCODER_DTYPE_OPTION = "dyno_encoder_dtype"  # of its products, where that is not float32
 
 Place = tuple[torch.device, torch.dtype, str, str, bool]  # with the compute mode, the product, and if it has LoRAs
 
@@ -67,7 +68,13 @@ class Engine:
     def _place(self, patcher: Any) -> Place:
         compute = patcher.model_options.get(COMPUTE_OPTION, self.options.compute)
         product = patcher.model_options.get(PRODUCT_OPTION, self.options.product)
-        return patcher.load_device, _compute_dtype(patcher), compute, product, bool(patcher.patches or patcher.hook_patches)
+        return (
+            patcher.load_device,
+            _compute_dtype(patcher),
+            compute,
+            product,
+            bool(patcher.patches or patcher.hook_patches),
+        )
 
     def plan_for(self, patcher: Any) -> MatmulPlan:
         """What this clone would run. The layers are left as they are."""
@@ -108,7 +115,7 @@ class Engine:
 
 def _compute_dtype(patcher: Any) -> torch.dtype:
     if patcher.is_clip:
-        return torch.float32
+        return patcher.model_options.get(ENCODER_DTYPE_OPTION, torch.float32)
     return patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
 
 

@@ -75,7 +75,9 @@ def _reason(verdict: Verdict) -> str:
 
 
 class _Planner:
-    def __init__(self, layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, with_lora: bool) -> None:
+    def __init__(
+        self, layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, with_lora: bool
+    ) -> None:
         self.layers, self.device, self.dtype, self.with_lora = layers, device, dtype, with_lora
         self.weights = {name: packed(layer.weight) for name, layer in layers.items()}
         self.plan = MatmulPlan(dict.fromkeys(layers, Matmul()))
@@ -229,7 +231,12 @@ class _Planner:
 
 
 def make_plan(
-    layers: dict[str, PackedLinear], device: torch.device, dtype: torch.dtype, compute: str, product: str, with_lora: bool = True
+    layers: dict[str, PackedLinear],
+    device: torch.device,
+    dtype: torch.dtype,
+    compute: str,
+    product: str,
+    with_lora: bool = True,
 ) -> MatmulPlan:
     if not layers:
         return MatmulPlan()

@@ -33,8 +33,9 @@ def encoded_bytes(shape: tuple[int, ...], kind: str) -> int:
     return rows * cols + (4 * rows if kind == "int8" else 4)
 
 
-def encode(matrix: Tensor, kind: str, moments: Moments | None = None) -> PackedWeight:
-    """The result is on the CPU. In int8 and FP8 the error is too small for `moments` to matter."""
+def encode(matrix: Tensor, kind: str, moments: Moments | None = None, room: Tensor | None = None) -> PackedWeight:
+    """The result is on the CPU. In int8 and FP8 the error is too small for `moments` to matter.
+    `room` takes the codes of those two: a byte for each weight."""
     if kind in BLOCK_TYPES:
         parts = matrix.split(max(1, _AT_ONCE // matrix.shape[1]))
         codes = torch.cat([ggml_encode.encode(part, kind, moments).cpu() for part in parts])
@@ -42,5 +43,8 @@ def encode(matrix: Tensor, kind: str, moments: Moments | None = None) -> PackedW
     if kind == "nvfp4" and moments is not None:
         return nvfp4.encode_calibrated(matrix, moments).to(torch.device("cpu"))
     marker, tensors = _ENCODERS[kind](matrix)
+    if room is not None:
+        codes = tensors["weight"]
+        tensors["weight"] = room.view(codes.dtype).view(codes.shape).copy_(codes)
     tensors = {f"layer.{part}": tensor.cpu() for part, tensor in tensors.items()}
     return native.READERS[marker["format"]](MarkedLayer(tensors, "layer", marker["format"], marker))

@@ -38,6 +38,12 @@ def eight_bit_products(device: torch.device, with_fp8: bool = True) -> tuple[str
     return offered if with_fp8 or not offered else ("int8",)
 
 
+def sixteen_bit_products(device: torch.device) -> tuple[torch.dtype, ...]:
+    """Those that it has tensor cores for, on the cards that Dyno can tell that of."""
+    card = capability(device)
+    return (torch.float16, torch.bfloat16) if card >= (8, 0) else (torch.float16,) if card >= (7, 0) else ()
+
+
 def has_only_fp16(device: torch.device) -> bool:
     """RTX 20 has no bf16. The host runs a network that fp16 would overflow in float32 there, without tensor cores."""
     return (7, 0) <= capability(device) < (8, 0)

@@ -122,6 +122,12 @@ class Pager:
         free = comfy.model_management.get_free_memory(self.device) + graph_pool_bytes(self.device)
         return free + paged - _reserved()
 
+    def room_beside_the_prompts_models(self) -> int:
+        """As `room`, but the other models that this prompt uses keep their pages."""
+        loaded = [patcher for patcher in comfy.model_management.loaded_models() if patcher and patcher.is_dynamic()]
+        wanted = [p._vbar_get() for p in loaded if p.model.dynamic_pins[p.load_device].get("current_prompt")]
+        return self.room() - sum(vbar.loaded_size() for vbar in self._idle() if vbar in wanted)
+
     def clear(self, size: int) -> None:
         """Takes pages from idle models until that much is free. For memory that the pager does not see coming."""
         for vbar in self._idle():

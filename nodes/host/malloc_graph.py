@@ -40,7 +40,10 @@ def sample_without_comfy_compiler(patcher: Any) -> None:
 def run_without_comfy_compiler(encoder: Any) -> None:
     """For a text encoder, which has no wrappers. Its network opens the recording as it writes text, and ACE-Step's
     also as it encodes. Every clone of a CLIP shares the encoder, so the change goes on that one's class."""
-    kind = type(encoder)
+    if "is_without_comfy_compiler" in vars(kind := type(encoder)):
+        return
     entries = [name for name in ("encode_token_weights", "generate") if hasattr(kind, name)]
     methods = {name: comfy_compiler_off()(getattr(kind, name)) for name in entries}
-    encoder.__class__ = type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+    encoder.__class__ = type(
+        kind.__name__, (kind,), methods | {"__module__": kind.__module__, "is_without_comfy_compiler": True}
+    )

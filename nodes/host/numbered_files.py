@@ -1,4 +1,4 @@
-"""Large files in the output folder. Each appears whole, under a number that no other file has, however many servers
+"""Files in the output folder. Each appears whole, under a number that no other file has, however many servers
 share the folder. Until then it is a hidden `.part` beside a lock, which the system releases if the server dies."""
 
 from __future__ import annotations
@@ -75,6 +75,16 @@ def write(prefix: str, ending: str, fill: Callable[[Path], None]) -> Path:
         _lock_of(part).unlink(missing_ok=True)
     _written[path] = prefix
     return path
+
+
+def write_bytes(folder: Path, name: str, first: int, ending: str, data: bytes) -> Path:
+    """For a file that is written in a moment, and so needs no lock."""
+    part = folder / f".{uuid.uuid4().hex}.part"
+    try:
+        part.write_bytes(data)
+        return part.replace(_claimed(folder, name, first, ending))
+    finally:
+        part.unlink(missing_ok=True)
 
 
 def count_gone(prefix: str | None) -> int:

@@ -1,10 +1,10 @@
-"""Under dynamic VRAM the host prepares every layer again for each sampler: it sizes them, and copies the small ones to
-the GPU anew. That takes a tenth of a second or more. Here it is given no layers to prepare when it has just done
-so with the same patches. All else that it does to load a model, it still does."""
+"""Under dynamic VRAM the host prepares every layer again for each sampler, encoding and decoding: it sizes them, and
+copies the small ones to the GPU anew. That takes from 30 ms to over 100. Here it is given no layers to prepare when it
+has just done so with the same patches. All else that it does to load a model, it still does."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class _Prepared(NamedTuple):
 
 
 def _state(patcher: Any) -> _Prepared | None:
-    swaps_layers = any(key.startswith("diffusion_model") for key in patcher.object_patches)
+    swaps_layers = any(key == "diffusion_model" or "." in key for key in patcher.object_patches)
     if not patcher.is_dynamic() or not patcher.backup or swaps_layers:
         return None
     wanted = patcher.patches_uuid, patcher.load_device
@@ -52,17 +52,22 @@ def _with_no_layers(patcher: Any) -> Iterator[None]:
         del patcher.restore_loaded_backups, patcher._load_list
 
 
-def _prepare(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+def load_once(patcher: Any, load: Callable[[], Any]) -> Any:
+    """`load` has the host load this patcher, and may be called twice."""
     own = vars(patcher.model)
     if _is_prepared(patcher, before := own.get("dyno_prepared")):
         with _with_no_layers(patcher):
-            result = executor(patcher, *args, **kwargs)
+            result = load()
         if _is_prepared(patcher, before):  # a newer host could unload the layers by another way
             patcher.model.model_loaded_weight_memory = before.loaded_bytes
             return result
-    result = executor(patcher, *args, **kwargs)
+    result = load()
     own["dyno_prepared"] = _state(patcher)
     return result
+
+
+def _prepare(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    return load_once(patcher, lambda: executor(patcher, *args, **kwargs))
 
 
 def prepare_once(patcher: Any) -> None:

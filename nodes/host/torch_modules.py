@@ -11,6 +11,11 @@ from torch.nn import Module
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # keys of its `__dict__`
 
 
+def class_name(module: Any) -> str:
+    """A subclass may compute something else, so it does not count as its base."""
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
 def own_parameters(module: Module) -> dict[str, Any]:
     """The module's own table, so writing to it skips `__setattr__`'s checks. A missing bias is None."""
     return module._parameters

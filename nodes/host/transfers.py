@@ -7,10 +7,27 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management
+import numpy
 import torch
 
 Ticket = Any  # a moment on one of the two streams
+
+
+def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """One that a loader has mapped is read straight from its file, in a third of the time."""
+    if device.type != "cuda" or type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device.type != "cpu":
+        return tensor.to(device)
+    there = torch.empty_like(tensor, device=device)
+    is_read = comfy.memory_management.read_tensor_file_slice_into(tensor, there, torch.cuda.current_stream(device))
+    return there if is_read else there.copy_(tensor)
+
+
+def touched_bytes(size: int) -> torch.Tensor:
+    """Main memory that the system has already handed over, which takes several times as long as a copy into it. NumPy
+    asks for large pages, and other threads run while it fills them."""
+    return torch.from_numpy(numpy.full(size, 0, numpy.uint8))
 
 
 class PinRefused(Exception):

@@ -84,7 +84,9 @@ def last_add_norm(residual: Tensor, x: Tensor, weight: Tensor, vector: Tensor | 
     return _kernels().add_norm(residual, x, weight, vector, epsilon, out if fits else None)
 
 
-def norm_quantise_reference(x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+def norm_quantise_reference(
+    x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
     """FP8 codes and row scales of `x`, after an RMS norm if there is a weight."""
     return quantise.quantise_rows(_normed(x, weight, vector, epsilon).flatten(0, -2).contiguous(), quantise.FP8)
 

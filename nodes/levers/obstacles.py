@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import comfy.sd
 import torch
 
 from ..blocks.discovery import find_blocks
@@ -16,6 +17,7 @@ from ..host.remedies import missing_for_triton
 from ..kernels.backends import runs_triton
 from .attention.backends import BACKENDS
 from .cache import first_block
+from .text_encoder.fast_encoder import encoders_in
 from .vae.fast_vae import is_supported
 
 
@@ -41,6 +43,13 @@ def why_no_eight_bits(device: torch.device) -> str | None:
 
 def why_no_fast_vae(vae: Any) -> str | None:
     return why_no_triton(vae.device) if is_supported(vae) else "Dyno does not know this one"
+
+
+def why_no_fast_encoder(clip: Any) -> str | None:
+    if not (isinstance(clip, comfy.sd.CLIP) and encoders_in(clip.cond_stage_model)):
+        return "Dyno does not know this one"
+    device = clip.patcher.load_device
+    return None if cards.sixteen_bit_products(device) else f"it takes an RTX card, and this one runs on {device.type}"
 
 
 def of_model(model: Any) -> dict[str, str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ from ..host import cards, other_packs
 from ..host.changed_in_place import CannotBeCarried
 from ..host.dynamic_vram import unpaged
 from ..host.torch_modules import own_parameters, set_own_parameters
+from ..host.transfers import touched_bytes
 from ..kernels.packed_weight import PackedWeight
 from ..kernels.selfcheck import TOKENS, Trial, random_source, self_check
 from ..loading.model_loader import WIDENED
@@ -41,6 +42,7 @@ from .source import Source
 
 _TAKEN_AS_THEY_ARE = (*fp8.MARKED_AS.values(), "int8_tensorwise")
 _MAX_ERROR = 2 * MAX_FAST_ERROR  # ComfyUI's layer may round its input too
+_THREADS = 4  # that get main memory ready while the GPU quantises
 _SPARE_BYTES = 4 << 30
 
 # By the source's network, so that a new LoRA or strength quantises nothing again. Each has what it was made for.
@@ -86,7 +88,7 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None
     device, dtype = source.device, source.patcher.model.get_dtype_inference()
     (rows, cols), layer = weight.shape, PackedLinear(weight.shape[1], weight.shape[0], False)
     layer.adopt(store(weight))
-    path = make_plan({"": layer}, device, dtype, "fast", product).paths[""]
+    path = make_plan({"": layer}, device, dtype, "fast", product, with_lora=False).paths[""]
     if path.precision == "exact":
         raise DoesNotPay("none is quicker on this GPU")
 
@@ -105,20 +107,20 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None
         raise DoesNotPay(f"on this model's largest layer {refusal}")
 
 
-def _layers(source: Source, format: str) -> tuple[list[str], Callable[[str], PackedWeight], bool]:
-    """Those to pack, how, and whether that takes memory."""
+def _layers(source: Source) -> tuple[list[str], bool]:
+    """Those to pack, and whether that takes memory."""
     formats = {name: stored for name in source.layers if (stored := _stored_format(source, name))}
     if others := set(formats.values()) - set(_TAKEN_AS_THEY_ARE):
         raise DoesNotPay(f"ComfyUI multiplies its {min(others)} layers. To try Dyno's, open it with Dyno Load Model")
     if not (large := worth_packing(source)):
         raise DoesNotPay("this model has no large linear layers in repeated blocks")
     if taken := [name for name in formats if can_encode(source.shapes[name], "fp8") and name != WIDENED]:
-        return taken, partial(_as_it_is, source), False
-    return large, lambda name: encode(source.in_float32(name), format), True
+        return taken, False
+    return large, True
 
 
 def _make(source: Source, format: str, product: str) -> Any:
-    names, pack, is_copied = _layers(source, format)
+    names, is_copied = _layers(source)
     size = {name: math.prod(shape) for name, shape in source.shapes.items()}
     needed = sum(is_copied * n if name in names else n * source.dtype(name).itemsize for name, n in size.items())
     if needed + _SPARE_BYTES > (free := psutil.virtual_memory().available):
@@ -127,12 +129,21 @@ def _make(source: Source, format: str, product: str) -> Any:
             "Make a smaller file with Dyno Quantize"
         )
     largest = max(set(names) & set(worth_packing(source)) or names, key=lambda name: (size[name], name))
+
+    def pack(name: str, room: Tensor | None = None) -> PackedWeight:
+        return encode(source.in_float32(name), format, room=room) if is_copied else _as_it_is(source, name)
+
     _race(source, largest, pack(largest), product)
-    tensors, progress = {}, comfy.utils.ProgressBar(len(size))
-    for name in size:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        tensors[name] = store(pack(name)) if name in names else source.dense(name)
-        progress.update(1)
+    tensors, progress, threads = {}, comfy.utils.ProgressBar(len(size)), ThreadPoolExecutor(_THREADS)
+    try:
+        rooms = {name: threads.submit(touched_bytes, n) for name, n in size.items() if is_copied and name in names}
+        for name in size:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            room = rooms.pop(name).result() if name in rooms else None
+            tensors[name] = store(pack(name, room)) if name in names else source.dense(name)
+            progress.update(1)
+    finally:
+        threads.shutdown(cancel_futures=True)
     return built(source, tensors, "a stock loader's model, in 8 bits", Options("fast"))
 
 

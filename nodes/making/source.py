@@ -20,6 +20,7 @@ from ..host import detection, prediction
 from ..host.changed_in_place import is_linear, without_object_patches
 from ..host.quantised_tensors import codes_of
 from ..host.torch_modules import is_saved, own_buffers, own_parameters, own_state
+from ..host.transfers import on_device
 from ..kernels.packed_weight import PackedWeight
 from ..loading.origin import origin_of
 
@@ -115,7 +116,7 @@ class Source:
 
     def in_float32(self, name: str) -> Tensor:
         """On the device that computes. It may be the model's own tensor."""
-        key, tensor = PREFIX + name, self.unpatched(name).to(self.device).to(torch.float32)
+        key, tensor = PREFIX + name, on_device(self.unpatched(name), self.device).to(torch.float32)
         if isinstance(tensor, QuantizedTensor):
             tensor = self.module_of(name).convert_weight(tensor).float()
         if (scale := getattr(self.layers.get(name), "pre_quant_scale", None)) is not None:

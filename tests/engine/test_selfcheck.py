@@ -144,12 +144,6 @@ def raises(*_):
     [
         ("dequantise_into", raises, "exact (PyTorch)", "no kernel image"),
         ("dequantise_into", lambda out, *_: out.fill_(torch.nan), "exact (PyTorch)", "off by"),
-        (
-            "dequantise_into",
-            lambda out, segment, scale, _: dequantise.dequantise_into(out, segment, scale),
-            "exact (PyTorch)",
-            "off by",
-        ),
         ("scaled_mm", raises, "exact (Triton)", "no kernel image"),
         ("scaled_mm", lambda *a: scaled_mm.scaled_mm(*a) * 1.05, "exact (Triton)", "off by"),
     ],
@@ -161,6 +155,15 @@ def test_a_path_that_raises_or_disagrees_is_not_used(tmp_path, gpu, operation, f
     paths, findings = outcome(model)
     assert paths == [path] and any(said in finding.evidence for finding in findings.values())
     assert_stands_for(model, dense)
+
+
+def test_a_path_that_loses_a_lora_is_not_used_once_there_is_one(tmp_path, gpu):
+    gpu((9, 0)).kernels.dequantise_into = lambda out, segment, scale, _: dequantise.dequantise_into(out, segment, scale)
+    file, dense = write(tmp_path, "nvfp4")
+    model = load(file, "fast")
+    assert outcome(model)[0] == ["fp8 (Triton)"]
+    paths, findings = outcome(with_lora(model, lora(dense, 0.3)))
+    assert paths == ["exact (PyTorch)"] and any("off by" in finding.evidence for finding in findings.values())
 
 
 @pytest.mark.parametrize(

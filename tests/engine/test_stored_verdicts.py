@@ -1,8 +1,7 @@
 """Verdicts on disk. A restart is a process that remembers none."""
 
-import os
+import platform
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,7 +36,13 @@ def restarted(monkeypatch, tmp_path):
 def test_a_pass_outlives_a_restart_for_its_own_case_alone(restarted):
     first, ran = restarted()
     assert ran and first.ms and restarted() == (first, False)
-    assert restarted(case=(torch.bfloat16, 128))[1] and restarted(on_disk=False)[1]
+    assert restarted(case=(torch.bfloat16, 128))[1]
+
+
+def test_a_pass_on_disk_is_not_believed_where_the_path_no_longer_runs(restarted):
+    first, _ = restarted()
+    assert restarted(still_runs=lambda: None) == (first, False)
+    assert "ZeroDivisionError" in restarted(still_runs=lambda: 1 / 0)[0].problem
 
 
 def test_a_failure_is_tried_again(restarted):
@@ -48,15 +53,16 @@ def test_a_failure_is_tried_again(restarted):
 @pytest.mark.parametrize("name", ["describe_environment", "package_versions", "_own_source"])
 def test_another_gpu_version_or_source_finds_nothing(restarted, monkeypatch, name):
     restarted()
-    monkeypatch.setattr(store, name, lambda *_: "other")
+    monkeypatch.setattr(store, name, lambda *_: {"other": 1})
     store._machine.cache_clear()
     assert restarted(gain=2)[0].problem
 
 
-def test_old_entries_go_and_the_doctor_clears_all(restarted, tmp_path):
+def test_another_worker_of_the_same_kind_finds_it_until_the_doctor_clears_all(restarted, monkeypatch):
     restarted()
-    os.utime(next(tmp_path.iterdir()), (0, time.time() - 31 * 24 * 3600))
-    assert restarted()[1]
+    monkeypatch.setattr(platform, "release", lambda: "another kernel")
+    store._machine.cache_clear()
+    assert not restarted()[1]
     selfcheck.forget_verdicts()
     assert restarted()[1]
 
@@ -84,7 +90,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(restarted, tmp_path):
 def test_servers_that_share_a_folder_see_only_whole_entries(tmp_path):
     def serve(number):
         own = store.Store(tmp_path)
-        return [(own.put(CPU, "key", [number] * 5000), own.prune(), own.get(CPU, "key"))[2] for _ in range(20)]
+        return [(own.put(CPU, "key", [number] * 5000), own.get(CPU, "key"))[1] for _ in range(20)]
 
     with ThreadPoolExecutor(3) as servers:
         assert all(value == [value[0]] * 5000 for values in servers.map(serve, range(3)) for value in values)

@@ -108,6 +108,20 @@ def test_a_back_end_is_told_the_step_the_block_and_the_grid(monkeypatch, traced,
     assert blocks[-1] == last and set(told) == {(step, 3, block, grid) for step in range(3) for block in blocks}
 
 
+def test_a_back_end_that_refuses_a_length_that_it_was_not_raced_at_falls_back(monkeypatch):
+    def picky(q, *rest):
+        if q.shape[2] % 2:
+            raise RuntimeError("No available kernel.")
+        return _by_torch(q, *rest)
+
+    monkeypatch.setitem(attention_backends.BACKENDS, "flash", attention_backends.Backend("flash", picky, ANYWHERE))
+    model, odd = lever(DynoAttention, dense_model("flux"), backend="flash"), FLUX.changed(FLUX.latents, (1, 13, 256))
+    assert profile(FLUX, model, steps=1)[1]["settings"]["attention"]["chosen"] == ["flash"]
+    picture, run = profile(odd, model, steps=1)
+    assert "No available kernel" in findings(run)["attention_fell_back"]["evidence"]
+    assert relative_error(picture, odd.sample(dense_model("flux"), steps=1)) < 1e-3
+
+
 @pytest.fixture
 def hosts_own(monkeypatch):
     """A lossy default, as a flag sets one, that is quicker than every back end."""

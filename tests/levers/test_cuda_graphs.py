@@ -15,6 +15,7 @@ from comfyui_dyno.nodes.blocks.hooks import Depth, around_blocks
 from comfyui_dyno.nodes.engine.binding import COMPUTE_OPTION, PRODUCT_OPTION, engine_of
 from comfyui_dyno.nodes.engine.streaming import feed_forward
 from comfyui_dyno.nodes.engine.streaming import run as streaming
+from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, regional
@@ -152,6 +153,31 @@ def test_an_input_that_is_changed_in_place_between_calls_is_copied_again():
 
     with model.model.diffusion_model.pe_embedder.register_forward_hook(same_tensor_each_time):
         assert replayed(model)["compile"]["replayed_blocks"]
+
+
+@pytest.mark.parametrize("family", ["qwen_image", pytest.param("z_image", marks=pytest.mark.gpu)])
+def test_a_new_length_is_neither_raced_nor_proven(monkeypatch, family):
+    model, usual = lever(DynoAttention, dense_model(family)), TINY[family]
+    replayed(model, usual, steps=3)
+    for name in ("_prove", "_call_and_record"):
+        monkeypatch.setattr(cuda_graphs.Graphs, name, None)
+    verdicts = len(selfcheck.verdicts)
+    for tokens in (40, 75):
+        run = replayed(model, usual.changed(usual.latents, (1, tokens, 256)), steps=2)
+        assert run["compile"]["replayed_blocks"] == 2 * len(find_blocks(model.model.diffusion_model))
+        assert not {"attention_fell_back", "cuda_graphs_refused"} & set(findings(run))
+    assert len(selfcheck.verdicts) == verdicts
+
+
+def test_what_many_lengths_leave_behind_is_bounded(monkeypatch):
+    wan, held = TINY["wan"].changed(((1, 16, 1, 4, 4),), TINY["wan"].context, num_layers=2), []
+    model = lever(DynoCompile, lever(DynoAttention, wan.patcher(dict(wan.weights()))))
+    monkeypatch.setattr(cuda_graphs, "MOST_SHAPES", 4)
+    for tokens in range(2, 202 if torch.cuda.is_available() else 12):
+        wan.changed(wan.latents, (1, tokens, 4096)).sample(model, steps=2)
+        graphs = model.model.dyno_graphs
+        held.append((len(graphs.shapes), len(graphs.habits), len(selfcheck.verdicts)))
+    assert set(held[5:]) == {held[5]} and held[5][0] == 4 and not graphs.refusal
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):

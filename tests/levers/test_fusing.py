@@ -12,6 +12,7 @@ from comfyui_dyno.nodes.engine.layer import quantise_op
 from comfyui_dyno.nodes.kernels import fused, rope, selfcheck
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.compile import compiled_kind, fusion, regional
+from comfyui_dyno.nodes.levers.compile.graph_nodes import name_of
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -44,16 +45,22 @@ def test_norms_against_float64(seed):
     draw, _ = random.Random(seed), torch.manual_seed(seed)
     batch, tokens, width = draw.randint(1, 3), draw.randint(2, 9), draw.choice([128, 200, 3840])
     residual, x = (3 * torch.randn(batch, tokens, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
-    factor = torch.randn(draw.choice([1, batch]), 1, width, device=DEVICE)
-    normed = x.double() * (x.double().square().mean(-1, True) + 0.5).rsqrt() * factor
-    assert relative_error(fused.add_norm_op(residual, x, factor, 0.5), residual + normed) < 0.004
-    assert_codes(*fused.norm_quantise_op(x, factor, 0.5), normed.flatten(0, 1))
-    assert_codes(*fused.norm_quantise_op(x, None, 0.0), x.double().flatten(0, 1))
+    weight, vector = (
+        torch.randn(width, device=DEVICE).to(HALF),
+        x.new_empty(draw.choice([1, batch]), 1, width).normal_(),
+    )
+    plain = x.double() * (x.double().square().mean(-1, True) + 0.5).rsqrt() * weight
+    for modulation, normed in ((vector, plain * vector), (None, plain)):
+        assert relative_error(fused.add_norm_op(residual, x, weight, modulation, 0.5), residual + normed) < 0.004
+        assert relative_error(fused.add_norm_op(None, x, weight, modulation, 0.5), normed) < 0.004
+        assert_codes(*fused.norm_quantise_op(x, weight, modulation, 0.5), normed.flatten(0, 1))
+    assert_codes(*fused.norm_quantise_op(x, None, None, 0.0), x.double().flatten(0, 1))
+    assert relative_error(fused.gate_op(x, residual), x.double() * x.double().sigmoid() * residual) < 0.004
 
 
 def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
     residual, x = torch.randn(2, 2, 5, 128, device=DEVICE).to(HALF)
-    inputs = residual, x, torch.randn(1, 1, 128, device=DEVICE), 0.5
+    inputs = residual, x, x[0, 0].clone(), x[:1, :1].clone(), 0.5
     expected, room = fused.add_norm_op(*inputs), torch.empty(2, 5, 256, dtype=HALF, device=DEVICE)
     offers = [
         (torch.empty_like(x), True),
@@ -82,13 +89,15 @@ def graphs(monkeypatch):
     """Counts the operators of each rewritten graph, and runs it as it is."""
     seen = Counter()
 
-    def run(graph, *_):
-        seen.update(fusion._name(node).rpartition(".")[2] for node in graph.graph.nodes)
-        return graph
+    def rewrite(graph, *args, **kwargs):
+        seen["final"] += (is_final := fusion.rewrite(graph, *args, **kwargs))
+        seen.update(name_of(node).rpartition(".")[2] for node in graph.graph.nodes)
+        return is_final
 
     torch._dynamo.reset()
     monkeypatch.setattr(regional, "_kinds", {})
-    monkeypatch.setattr(compiled_kind, "generate_code", run)
+    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
+    monkeypatch.setattr(compiled_kind, "rewrite", rewrite)
     monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
     monkeypatch.setattr(selfcheck, "verdicts", {})
     for module in (rope, fused):
@@ -114,8 +123,9 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
         graphs["repeat"],
     ) == (ropes, 0, 0)
     assert graphs["gate_quantise"] == gates
-    if family == "z_image":  # two of its three kinds of block are modulated
-        assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (2, 2, 7)
+    assert graphs["final"] == 3 * (family == "z_image")  # the others leave Inductor their layer norms
+    if family == "z_image":
+        assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (3, 3, 9)
     assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference
 
 

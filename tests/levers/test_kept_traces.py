@@ -70,7 +70,9 @@ def test_z_image_needs_no_inductor_and_a_restart_traces_nothing(restart, fused_a
     if product != "dense":
         model = lever(DynoQuantize, model, format=product, compute="fast", product=product)
     traced, picture = traced_and_picture(model)
-    assert traced == 3 and relative_error(picture, Z_IMAGE.sample(model, steps=2)) < (1e-4 if product == "dense" else 0.03)
+    assert traced == 3 and relative_error(picture, Z_IMAGE.sample(model, steps=2)) < (
+        1e-4 if product == "dense" else 0.03
+    )
     restart()
     traced, again = traced_and_picture(model)
     assert traced == 0 and torch.equal(again, picture)

@@ -121,6 +121,9 @@ def test_replayed_blocks_do_what_called_ones_do(model_of, works, loop, is_replay
     for _ in range(2):
         picture, run = profile(WAN, lever(DynoCompile, model), steps=4)
         assert relative_error(picture, expected) < 1e-5 and "cuda_graphs_refused" not in findings(run)
+    larger = WAN.changed(((1, 16, 2, 8, 12),), WAN.context)  # recorded on the strength of what the first size showed
+    found = larger.sample(lever(DynoCompile, model), steps=2)
+    assert relative_error(found, larger.sample(model_of(works, loop), steps=2)) < 1e-5
     assert bool(run["compile"]["replayed_blocks"]) == (surveyed_uncompiled if is_replayed is None else is_replayed)
 
 

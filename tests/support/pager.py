@@ -104,6 +104,8 @@ def small_card(monkeypatch, model, share):
             run = streaming.run_of(model.model)
             return card.room - (run.streamer.allocated_bytes if run else 0)
 
+        room_beside_the_prompts_models = room
+
     def load(patchers, **_):
         for patcher in [patcher for patcher in patchers if patcher.model is model.model]:
             card.vbar.watermark = card.vbar.max_size // PAGE

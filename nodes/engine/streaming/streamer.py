@@ -21,7 +21,11 @@ from .schedule import Schedule
 class Streamer:
     """For one run. The copies stay outside the blocks, so compiled code sees only weights that are on the card."""
 
-    def __init__(self, patcher: Any, placement: Placement, pager: Pager | None, link: Link) -> None:
+    def __init__(
+        self, patcher: Any, placement: Placement, pager: Pager | None, link: Link, repeats: bool = True
+    ) -> None:
+        """Unless the network `repeats`, its first blocks are not fetched again after its last."""
+        self.repeats = repeats
         self.patcher, self.placement, self.pager, self.link = patcher, placement, pager, link
         self.by_name = {bundle.name: bundle for bundle in placement.bundles}
         self.sizes = [bundle.size for bundle in placement.bundles]
@@ -114,7 +118,9 @@ class Streamer:
             memory = torch.empty(size, dtype=torch.uint8, device=self.link.device)
         self.slots = list(memory.view(plan.slots, plan.slot_bytes))
         self.freed, self.arrived = [self.link.computed()] * plan.slots, [None] * plan.slots
-        self.schedule = Schedule(self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots)
+        self.schedule = Schedule(
+            self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots, self.repeats
+        )
 
     def _give_way(self, bundle: Bundle) -> None:
         """The pager has the last word: it has no room for this block, and so none for those of lower priority."""

@@ -1,5 +1,7 @@
-"""Places a text encoder's blocks. On a small card the VAE pushes it off in every prompt, and the host would fetch it
-again a layer at a time. Here each block is one copy, and all are sent for before the first one runs."""
+"""Places a text encoder's blocks. The host would fetch them a layer at a time, and here each is one copy.
+
+An encoder that does not fit beside the prompt's other models is not kept on the card at all, but passes through the
+slots. Each of its blocks runs once, so a place on the card would only push off a block that runs in every step."""
 
 from __future__ import annotations
 
@@ -19,7 +21,7 @@ from ...host.malloc_graph import run_without_comfy_compiler
 from ...host.transfers import Link
 from ...host.wrappers import set_callback
 from .placement import placement_of, unstage_on_detach
-from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan
+from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
 from .streamer import Streamer
 
 KEY = "dyno.text_encoder"
@@ -39,14 +41,17 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
     placement, blocks = placement_of(patcher), find_blocks(patcher.model)
     if not placement.update(patcher, pager, blocks):
         return proceed(*args, **kwargs)
-    streamer = Streamer(patcher, placement, pager, Link(patcher.load_device, timed=False))
+    streamer = Streamer(patcher, placement, pager, Link(patcher.load_device, timed=False), repeats=False)
 
     def placed(block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with streamer.on_the_card(block.name):
             return proceed(*args, **kwargs)
 
     try:
-        streamer.follow(make_plan(streamer.sizes, pager.room() - placement.outside_bytes - GUESSED_ACTIVATIONS), SLOTS)
+        plan = make_plan(
+            streamer.sizes, pager.room_beside_the_prompts_models() - placement.outside_bytes - GUESSED_ACTIVATIONS
+        )
+        streamer.follow(streaming_from(0, streamer.sizes, SLOTS) if plan.slots else plan, SLOTS)
         with around_blocks(blocks, Depth.STREAMING, placed):
             return proceed(*args, **kwargs)
     finally:

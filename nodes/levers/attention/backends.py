@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from .context import Context
 
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
 _CHECKED_QUERIES = 32
+SHORT = 512  # tokens. Up to here it is text, and one race serves every length
 _LOSSLESS = re.compile(r"_(basic|sub_quad|split|xformers|pytorch|flash)$")  # of the host's functions
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -44,6 +46,7 @@ class Backend:
     lossy: bool = False
     # Whether a CUDA graph can hold it: it runs on the stream that it is given, and does the same in every step.
     capturable: bool = True
+    plans_each_length: bool = False  # which takes some 40 ms, far more than it could save on text
 
     @property
     def installed(self) -> bool:
@@ -71,7 +74,7 @@ _ANY = (*_HALVES, torch.float32)
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("cudnn", partial(_sdpa, SDPA_KERNELS["cudnn"]), {"cuda": _HALVES}, 256),
+        Backend("cudnn", partial(_sdpa, SDPA_KERNELS["cudnn"]), {"cuda": _HALVES}, 256, plans_each_length=True),
         Backend("flash", partial(_sdpa, SDPA_KERNELS["flash"]), {"cuda": _HALVES, "cpu": _ANY, "xpu": _HALVES}, 256),
         Backend("efficient", partial(_sdpa, SDPA_KERNELS["efficient"]), {"cuda": _ANY}),
         Backend("sage", peers.sage, {"cuda": _HALVES}, 128, "sageattention", lossy=True, capturable=False),
@@ -103,17 +106,23 @@ def entrants(choice: str, lossy: bool) -> list[Backend]:
     return [*(own if choice == "auto" else [BACKENDS[choice]]), default]
 
 
+def _about(tokens: int) -> int:
+    """Lengths within a factor of two share a race, with each power of two in the middle of its class."""
+    return round(math.log2(max(tokens, SHORT)))
+
+
 def race(
     backends: Sequence[Backend], q: Tensor, k: Tensor, v: Tensor, scale: float | None, context: Context
 ) -> list[Verdict]:
-    """Those that work, quickest first, then those that do not."""
+    """Those that work, quickest first, then those that do not. Times from another length are scaled to this one."""
+    work = max(q.shape[2], SHORT) * max(k.shape[2], SHORT)
     heads = slice(None, None, max(1, q.shape[1] // 4))  # a few are enough, and need little memory
 
     def trial(backend: Backend) -> Trial:
         call = partial(backend.attend, q, k, v, scale, context)
         scores = q[:, heads, :_CHECKED_QUERIES].float() @ k[:, heads].float().transpose(2, 3)
         expected = (scores * (q.shape[3] ** -0.5 if scale is None else scale)).softmax(dim=3) @ v[:, heads].float()
-        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6)
+        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6, work=work)
 
     def verdict(backend: Backend) -> Verdict:
         if constraint := backend.constraint(q):
@@ -122,8 +131,9 @@ def race(
             MAX_LOSSY_ERROR if backend.lossy else MAX_ERROR,
             getattr(host.optimized_attention, "__name__", ""),
         )
-        case = q.shape, k.shape, q.dtype, scale, default
-        return self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only=False)
+        case = q.shape[:2], q.shape[3], _about(q.shape[2]), _about(k.shape[2]), q.dtype, scale, default
+        found = self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only=False)
+        return replace(found, ms=found.ms * work / found.work) if found.ms and found.work else found
 
     return sorted(map(verdict, backends), key=lambda verdict: (verdict.ms is None, verdict.ms))
 

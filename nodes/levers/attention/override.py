@@ -22,11 +22,12 @@ from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks
 from ...host import other_packs
 from ...host.custom_ops import opaque_operator
+from ...host.faults import is_passing, reason_of
 from ...host.journal import journal_of
 from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
 from . import budget_report
-from .backends import BACKENDS, EXACT, HOSTS, as_row, entrants, hosts_default, race
+from .backends import BACKENDS, EXACT, HOSTS, SHORT, as_row, entrants, hosts_default, race
 from .budget import Budget, Settings
 from .context import Context, token_grid
 from .token_order import grid_comes_last
@@ -64,7 +65,9 @@ def sampling() -> Sampling:
 
 
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
-    verdicts = race(entrants(choice, lossy), q, k, v, scale, sampling().context)
+    is_text = q.shape[2] <= SHORT
+    backends = [b for b in entrants(choice, lossy) if b.name == choice or not (is_text and b.plans_each_length)]
+    verdicts = race(backends, q, k, v, scale, sampling().context)
     chosen = next((v.path for v in verdicts if not v.problem and choice in ("auto", EXACT, v.path)), None)
     return {"q": list(q.shape), "k": list(k.shape), "chosen": chosen, "tried": list(map(as_row, verdicts))}
 
@@ -79,9 +82,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, l
     exact_ms = races[key]["tried"][0]["ms"]
     if bounded and budget and (out := budget.attend(q, k, v, scale, exact_ms)) is not None:
         return out
-    if (chosen := races[key]["chosen"]) is None:
-        return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
-    return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, run.context)
+    if (chosen := races[key]["chosen"]) is not None:
+        try:
+            return (BACKENDS.get(chosen) or hosts_default()).attend(q, k, v, scale, run.context)
+        except (RuntimeError, AssertionError) as fault:  # it was raced at another length, and refuses this one
+            if is_passing(fault):
+                raise
+            races[key]["chosen"] = None
+            next(row for row in races[key]["tried"] if row["backend"] == chosen)["problem"] = reason_of(fault)
+    return comfy.ops.scaled_dot_product_attention(q, k, v, scale=scale)
 
 
 def _tokens_first(q: Tensor) -> Tensor:

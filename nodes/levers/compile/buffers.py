@@ -25,7 +25,7 @@ class Buffers:
     def __init__(self, module: Module, streams: Streams, arguments: Arguments) -> None:
         self.arguments = copied(arguments)
         self.inputs, self.streams = tensors_in(self.arguments), streams.taken(module, self.arguments)
-        self.device = self.inputs[0].device
+        self.device, self.size = self.inputs[0].device, sum(tensor.nbytes for tensor in self.inputs)
         self.stream_places = [[id(t) for t in self.inputs].index(id(stream)) for stream in self.streams]
         # The others, such as positions, are copied in once a model call.
         self.copied_each_time = set(self.stream_places)

@@ -38,9 +38,12 @@ from .buffers import Buffers, Run
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
+SMALL_BYTES = 4 << 20  # of inputs, as a text's
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
-MOST_SHAPES = 8  # or two for each list of blocks, if that is more. SDXL has eleven lists
+MOST_SHAPES = 32  # SDXL has eleven at once
+MOST_IDLE_BYTES = 256 << 20  # in the buffers of shapes that this run has not met
 MOST_GRAPHS = 256  # for one shape
+MOST_HABITS = 4096
 NAME = "CUDA graph"
 
 
@@ -69,9 +72,17 @@ def _working_tensors(module: Module) -> list[Tensor]:
     return found
 
 
-def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
-    """All that a graph of these modules has built in, or None if they do more than launch kernels."""
+class _Weights(NamedTuple):
+    """All that a graph of a block has built in."""
+
+    layout: Hashable  # blocks that share it launch the same kernels
+    addresses: Hashable
+
+
+def _weights(modules: list[Module], device: torch.device) -> _Weights | None:
+    """None if these modules do more than launch kernels."""
     found: list[Hashable] = []
+    addresses: list[int] = []
     for module in modules:
         own = module.__dict__
         if any(map(own.get, ("weight_function", "bias_function", "forward", *FORWARD_HOOKS))):
@@ -85,8 +96,9 @@ def _addresses(modules: list[Module], device: torch.device) -> Hashable | None:
         for tensor in _working_tensors(module):
             if type(tensor) not in (Tensor, Parameter) or tensor.device != device:
                 return None
-            found += (tensor.data_ptr(), tensor.shape, tensor.dtype)
-    return tuple(found)
+            found += (tensor.shape, tensor.dtype)
+            addresses.append(tensor.data_ptr())
+    return _Weights(tuple(found), tuple(addresses))
 
 
 @functools.cache
@@ -117,6 +129,35 @@ class _Recording(NamedTuple):
     written: set[int]  # the inputs that its block changes in place
 
 
+class _Call(NamedTuple):
+    block: Block
+    kind: str
+    options: Hashable
+    weights: _Weights
+    run: Run
+    tensors: list[Tensor]
+    arguments: Arguments
+
+    @property
+    def graph_key(self) -> Hashable:
+        return self.block.name, self.weights, self.options
+
+    @property
+    def kernels(self) -> Hashable:
+        return self.weights.layout, self.options
+
+    @property
+    def habit_key(self) -> Hashable:
+        return self.block.name, self.kind, self.kernels, described(self.arguments, [], with_sizes=False)
+
+
+class _Habits(NamedTuple):
+    """What a block has been seen to do at one size, and so does at any."""
+
+    written: set[int]
+    copied_each_time: set[int]  # that size's own set, to which later blocks may still add
+
+
 @dataclass
 class _Shape:
     """The buffers for one list of blocks at one size, and the graphs that use them."""
@@ -126,6 +167,7 @@ class _Shape:
     graphs: dict[Hashable, _Recording] = field(default_factory=dict)
     races: dict[Hashable, Any] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
+    warm: set[Hashable] = field(default_factory=set)  # the layouts and options with which a block has been called
 
 
 class Graphs(MovesItself, Module):
@@ -134,6 +176,7 @@ class Graphs(MovesItself, Module):
     def __init__(self) -> None:
         super().__init__()
         self.shapes: dict[Hashable, _Shape] = {}
+        self.habits: dict[Hashable, _Habits] = {}  # of the blocks that have had a proven graph
         self.in_this_run: set[Hashable] = set()
         self.refusal: Verdict | None = None
         self.lacks_room = False  # in this run
@@ -228,46 +271,88 @@ class Graphs(MovesItself, Module):
             )
         return verdict
 
-    def _call_and_record(self, shape: _Shape, block: Block, options: Hashable, run: Run, tensors: list[Tensor]) -> None:
+    def _keep(self, shape: _Shape, key: Hashable, recording: _Recording) -> _Recording:
+        if len(shape.graphs) >= MOST_GRAPHS:
+            del shape.graphs[next(iter(shape.graphs))]
+        shape.graphs[key] = recording
+        return recording
+
+    def _call_and_record(self, shape: _Shape, call: _Call) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
-        own = {buffer.data_ptr() for buffer in shape.buffers.inputs}  # the block is about to overwrite these
+        buffers, run, tensors = shape.buffers, call.run, call.tensors
+        own = {buffer.data_ptr() for buffer in buffers.inputs}  # the block is about to overwrite these
         inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
-        written = shape.buffers.compute_and_watch(run, tensors)
+        written = buffers.compute_and_watch(run, tensors)
         # Only now, since a layer's first call can make tensors that later ones read, such as its row scales.
-        key = block.name, _addresses(block.parts, shape.buffers.device), options
-        results = [(buffer, copied(buffer)) for buffer in shape.buffers.holding_work(written)]
+        call = call._replace(weights=_weights(call.block.parts, buffers.device) or call.weights)
+        results = [(buffer, copied(buffer)) for buffer in buffers.holding_work(written)]
         try:
             if isinstance(graph := self._record(shape, run), Verdict):
                 self.refusal = graph
             elif inputs is not None and (verdict := self._prove(shape, graph, run, inputs, results)).problem:
                 self.refusal = verdict
             else:
-                if len(shape.graphs) >= MOST_GRAPHS:
-                    del shape.graphs[next(iter(shape.graphs))]
-                shape.graphs[key] = _Recording(graph, written)
+                self._keep(shape, call.graph_key, _Recording(graph, written))
+                if len(self.habits) >= MOST_HABITS:
+                    self.habits.clear()
+                self.habits[call.habit_key] = _Habits(written, buffers.copied_each_time)
+                shape.warm.add(call.kernels)
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
             self.refusal = _refusal(fault)
         for buffer, result in results:
             buffer.copy_(result)
-        shape.buffers.write_back(tensors, written)
+        buffers.write_back(tensors, written)
+
+    def _at_a_new_size(self, shape: _Shape, call: _Call, habits: _Habits) -> bool:
+        """Nothing has to be watched or proven, so Python never waits for the GPU. One block is called, which compiles
+        and plans whatever the size needs. The others are only recorded, and replayed at once."""
+        buffers, device = shape.buffers, shape.buffers.device
+        buffers.copied_each_time |= habits.copied_each_time
+        buffers.fill(call.tensors, checking=False)
+        if is_first := call.kernels not in shape.warm:
+            if buffers.size > SMALL_BYTES and _is_short(device):  # otherwise both pools have room for one block
+                self._turn_to(False, device)
+            _on_side_stream(device, lambda: buffers.compute(call.run))
+            shape.warm.add(call.kernels)
+            shape.races = dict(attention.sampling().races)
+        try:
+            graph = _on_side_stream(device, lambda: self._record(shape, call.run))
+        except Exception as fault:  # whatever a driver can raise
+            graph = _refusal(fault)
+        if isinstance(graph, Verdict):
+            del self.habits[call.habit_key]  # it takes the long way, which says why if that fails too
+            if not is_first:
+                return False
+        else:
+            self._keep(shape, call.graph_key, _Recording(graph, habits.written))
+            if not is_first:
+                self._turn_to(True, device)
+                graph.replay()
+        buffers.write_back(call.tensors, habits.written)
+        return True
+
+    def _make_room(self) -> bool:
+        """For one more shape, at the cost of those that were used longest ago."""
+        idle = [key for key in self.shapes if key not in self.in_this_run]
+        while idle and (
+            len(self.shapes) >= MOST_SHAPES or sum(self.shapes[key].buffers.size for key in idle) > MOST_IDLE_BYTES
+        ):
+            del self.shapes[idle.pop(0)]
+        return len(self.shapes) < MOST_SHAPES
 
     def _shape(
         self, key: Hashable, block: Block, streams: Streams, arguments: Arguments, tensors: list[Tensor]
     ) -> _Shape | None:
-        if key not in self.shapes:
-            device, idle = tensors[0].device, [other for other in self.shapes if other not in self.in_this_run]
-            most = max(MOST_SHAPES, 2 * len({block.stack, *(shape.stack for shape in self.shapes.values())}))
-            if (
-                any(t.device != device or 0 in t.stride() for t in tensors)
-                or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
-                or len(self.shapes) - len(idle) >= most
-            ):
+        if key in self.in_this_run and key in self.shapes:
+            return self.shapes[key]
+        if (shape := self.shapes.pop(key, None)) is None:
+            is_usual = all(t.device == tensors[0].device and 0 not in t.stride() for t in tensors)
+            if not is_usual or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES or not self._make_room():
                 return None
-            if len(self.shapes) >= most:
-                del self.shapes[idle[0]]
-            self.shapes[key] = _Shape(Buffers(block.module, streams, arguments), block.stack)
+            shape = _Shape(Buffers(block.module, streams, arguments), block.stack)
+        self.shapes[key] = shape  # last, as the one used most recently
         self.in_this_run.add(key)
-        return self.shapes[key]
+        return shape
 
     def _step_aside(self) -> None:
         self.lacks_room = True
@@ -295,22 +380,28 @@ class Graphs(MovesItself, Module):
         tensors: list[Tensor] = []
         if (form := described(arguments, tensors)) is None or not has_graphs(device := tensors[0].device):
             return None
-        if (addresses := _addresses(block.parts, device)) is None:
+        if (weights := _weights(block.parts, device)) is None:
             return None
         if (shape := self._shape((block.stack, kind, form), block, streams, arguments, tensors)) is None:
             return None
-        recording = shape.graphs.get((block.name, addresses, options))
-        if recording and self._has_recorded:  # each turn between the pools waits for the GPU
-            return None
-        self._has_recorded = recording is None
-        shape.buffers.fill(tensors, checking=recording is None)
-        self._turn_to(recording is not None, device)
-        if recording:
+        call = _Call(block, kind, options, weights, run, tensors, arguments)
+        if recording := shape.graphs.get(call.graph_key):
+            if self._has_recorded:  # each turn between the pools waits for the GPU
+                return None
+            shape.buffers.fill(tensors, checking=False)
+            self._turn_to(True, device)
             recording.graph.replay()
             shape.buffers.write_back(tensors, recording.written)
             attention.sampling().races.update(shape.races)
-        else:
-            _on_side_stream(device, lambda: self._call_and_record(shape, block, options, run, tensors))
+        elif (
+            self._has_recorded
+            or not (habits := self.habits.get(call.habit_key))
+            or not self._at_a_new_size(shape, call, habits)
+        ):
+            self._has_recorded = True
+            shape.buffers.fill(tensors, checking=True)
+            self._turn_to(False, device)
+            _on_side_stream(device, lambda: self._call_and_record(shape, call))
         return shape.buffers.streams
 
     def handed_over(self, stack: str, result: Any) -> Any:

@@ -18,7 +18,17 @@ from ...kernels import fused, rope
 from ...kernels.backends import runs_triton
 from ...kernels.quantise import FP8
 from ...kernels.selfcheck import Verdict, rehearse
-from .graph_nodes import drop_unused, is_private, is_worth_fusing, name_of, same_kind, undisturbed, value_of, without_idle_cast, writes
+from .graph_nodes import (
+    drop_unused,
+    is_private,
+    is_worth_fusing,
+    name_of,
+    same_kind,
+    undisturbed,
+    value_of,
+    without_idle_cast,
+    writes,
+)
 
 _KITCHEN = "comfy_kitchen."
 
@@ -55,7 +65,11 @@ class _Rewriter:
         norm = without_idle_cast(x)
         if name_of(norm) == "rms_norm" and len(norm.args) == 4 and len(norm.args[1]) == 1 and undisturbed(norm, user):
             source, _, weight, epsilon = norm.args
-            if value_of(weight) is not None and value_of(weight).dtype == value_of(x).dtype and not isinstance(epsilon, Node):
+            if (
+                value_of(weight) is not None
+                and value_of(weight).dtype == value_of(x).dtype
+                and not isinstance(epsilon, Node)
+            ):
                 return source, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
         return x, None, 0.0
 

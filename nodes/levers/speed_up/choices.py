@@ -20,6 +20,7 @@ from ..cache.node import DynoCache
 from ..compile import regional
 from ..compile.compiled_kind import CompileSettings
 from ..obstacles import packed_layers
+from ..text_encoder.fast_encoder import fast_encoder
 from ..vae.fast_vae import fast_vae
 
 _WIRED = "the workflow has its own, which is kept"
@@ -143,8 +144,15 @@ class Choices:
         return fast_vae(vae)
 
     def clip(self, clip: Any) -> Any:
-        lever = "8-bit text encoder"
-        if not self._takes(lever, "products", None if packed_layers(clip.patcher) else "Dyno has not packed this one"):
+        if why := obstacles.why_no_fast_encoder(clip):
+            self._leave_off("fast text encoder", why)
+        else:
+            self._turn_on("fast text encoder", "It multiplies in 16 bits, and replays its blocks.")
+            clip = fast_encoder(clip)
+        return self._eight_bit_encoder(clip) if packed_layers(clip.patcher) else clip
+
+    def _eight_bit_encoder(self, clip: Any) -> Any:
+        if not self._takes(lever := "8-bit text encoder", "products", None):
             return clip
         fast = clip.clone()
         fast.patcher.model_options[COMPUTE_OPTION] = "fast"

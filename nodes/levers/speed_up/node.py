@@ -20,7 +20,7 @@ class DynoSpeedUp(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="From any loader. Put this node after your LoRAs and other patches."),
                 io.Vae.Input("vae", optional=True, tooltip="From any loader."),
-                io.Clip.Input("clip", optional=True, tooltip="A GGUF from Dyno Load Text Encoder gains most."),
+                io.Clip.Input("clip", optional=True, tooltip="From any loader."),
                 io.Combo.Input(
                     "quality",
                     options=list(QUALITIES),

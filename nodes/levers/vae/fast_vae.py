@@ -18,9 +18,11 @@ from torch import Tensor
 from ....profiling.private_names import is_compiled
 from ...host import other_packs
 from ...host.module_hooks import hooked
+from ...host.preparing import load_once
 from ...host.progress_text import show_progress
-from ...kernels.selfcheck import Trial, self_check
-from .layers import DECODERS, class_name, hooks_for
+from ...host.torch_modules import class_name
+from ...kernels.selfcheck import Trial, rehearse, self_check
+from .layers import DECODERS, hooks_for
 from .probe import allowed_bytes, probe_for, probe_shape
 
 # Between two whole networks that round to bfloat16 at other places. One wrong layer is off by far more.
@@ -79,7 +81,9 @@ def _is_proven(vae: Any, stock: Any, half: str, given: Tensor, tile: int | None)
         case = class_name(network), len(modules), vae.model_size(), vae.vae_dtype, shape
         with comfy.model_management.cuda_device_context(vae.device):
             trial = partial(_trial, vae, stock, half, shape)
-            verdict = self_check(f"VAE {half}", trial, MAX_ERROR[half], vae.device, case, device_only=False)
+            check = partial(self_check, f"VAE {half}", trial, MAX_ERROR[half], vae.device, case, device_only=False)
+            rehearse(check, vae.device)
+            verdict = check()
         refusal = verdict.refusal
     if refusal:
         logging.warning(text := f"Dyno Fast VAE stepped aside, and the stock {half} ran: {refusal}.")
@@ -93,7 +97,7 @@ def _fast_class(stock: Any) -> type:
         if not _is_proven(vae, stock, half, given, kwargs.get("tile_x")):
             return method(vae, given, *args, **kwargs)
         quick = partial(_decode, method) if method is stock.decode else method
-        return _hooked_call(vae, half, quick, given, *args, **kwargs)
+        return load_once(vae.patcher, partial(_hooked_call, vae, half, quick, given, *args, **kwargs))
 
     class FastVAE(stock):
         is_dynos = True

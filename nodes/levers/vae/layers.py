@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...host.module_hooks import Hook
-from ...host.torch_modules import has_its_own_convolution
+from ...host.torch_modules import class_name, has_its_own_convolution
 from ...kernels import vae as reference
 from ...kernels.backends import runs_triton
 
@@ -30,11 +30,6 @@ DECODERS = (
 _GROUP_NORM, _PIXEL_NORM = "comfy.ops.disable_weight_init.GroupNorm", f"{_LTX}.pixel_norm.PixelNorm"
 _RMS_NORMS = ("comfy.ldm.wan.vae.RMS_norm", "comfy.ldm.hunyuan_video.vae_refiner.RMS_norm")
 _LEAST_SQUARED_LENGTH = 1e-24  # that `normalize` divides by
-
-
-def class_name(module: Any) -> str:
-    """A subclass may compute something else, so it does not count as its base."""
-    return f"{type(module).__module__}.{type(module).__qualname__}"
 
 
 def _kernels() -> Any:

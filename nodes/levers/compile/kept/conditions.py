@@ -63,7 +63,9 @@ def _name(value: Any) -> str:
 @functools.cache
 def _class(kind: type) -> str:
     """With its methods, on which Dynamo puts no guard."""
-    members = (member for base in kind.__mro__ if not base.__module__.startswith(_FIXED) for member in vars(base).items())
+    members = (
+        member for base in kind.__mro__ if not base.__module__.startswith(_FIXED) for member in vars(base).items()
+    )
     functions = ((name, getattr(value, "fget", getattr(value, "__func__", value))) for name, value in members)
     codes = sorted((name, _code(value.__code__)) for name, value in functions if isinstance(value, FunctionType))
     return f"{_name(kind)} {hashlib.sha256(repr(codes).encode()).hexdigest()[:16]}"

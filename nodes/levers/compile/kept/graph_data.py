@@ -77,5 +77,7 @@ def from_data(operations: list[Any]) -> Callable[..., Any]:
         if kind == "call_function":
             home, *names = target.split(".")
             target = functools.reduce(getattr, names, _HOMES[home])
-        nodes.append(graph.create_node(kind, target, _read(args, nodes), {k: _read(v, nodes) for k, v in kwargs.items()}))
+        nodes.append(
+            graph.create_node(kind, target, _read(args, nodes), {k: _read(v, nodes) for k, v in kwargs.items()})
+        )
     return GraphModule(torch.nn.Module(), graph).forward

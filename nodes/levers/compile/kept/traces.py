@@ -8,7 +8,7 @@ import logging
 import random
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ def _plain(values: list[Any]) -> list[Any]:
 class _Trace:
     def __init__(self, entry: dict[str, Any]) -> None:
         self.entry = entry
-        found = {key: (importlib.import_module(conditions.local(name)), whole) for key, (name, whole) in entry["G"].items()}
+        found = {
+            key: (importlib.import_module(conditions.local(name)), whole) for key, (name, whole) in entry["G"].items()
+        }
         self.modules = {key: module if whole else vars(module) for key, (module, whole) in found.items()}
         self.of_modules = Expressions(entry["of_modules"], conditions.FUNCTIONS)
         self.of_call = Expressions([*entry["of_call"], *entry["inputs"]], conditions.FUNCTIONS)
@@ -133,7 +135,7 @@ class KeptTraces:
     def for_call(self, call: Call) -> Callable[[], Any] | None:
         for key, trace in list(self.traces.items()):
             if (inputs := trace.inputs_for(call)) is not None and self._loads(key):
-                return lambda: trace(inputs)  # noqa: B023
+                return partial(trace, inputs)
         return None
 
     def _loads(self, key: Any) -> bool:

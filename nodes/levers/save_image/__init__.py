@@ -1,0 +1,1 @@
+"""Dyno Save Image: the stock node's files, written quickly."""
