@@ -8,6 +8,7 @@ import itertools
 import json
 import shutil
 import statistics
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 from cards import Card
 from model_files import file_name, write_encoder_and_vae, write_models, write_vae
 from paths import ROOT
+from PIL import Image
 from rig import GIB, GPU, Contender, Rig, caches_in
 
 from comfyui_dyno.command.client import Client, new_session
@@ -120,7 +122,10 @@ class _Runner:
         stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
         (run,) = reports[0]["runs"]
         compiling = {key: (run["compile"] or {}).get(key) or 0 for key in ("graphs", "replayed_blocks")}
-        whole = {"all": stamps["execution_success"] - stamps["execution_start"], "picture": run["output"]}
+        (saved,) = history["outputs"][self.ids["SaveImage"]]["images"]
+        with Image.open(self.contender.server.base / "output" / saved["subfolder"] / saved["filename"]) as picture:
+            pixels = zlib.crc32(picture.tobytes())
+        whole = {"all": stamps["execution_success"] - stamps["execution_start"], "picture": pixels}
         step = {"step": run["statistics"]["computed_median_ms"]}
         return {node["id"]: node["ms"] for node in run["nodes"]} | whole | compiling | step
 

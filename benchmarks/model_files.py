@@ -154,8 +154,8 @@ def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
         writer.add_token_types([gguf.TokenType.NORMAL for _ in tokens])
         writer.add_token_merges([f"t {token}" for token in tokens])
     for name, shape in shapes.items():
-        in_encoder = is_encoder and len(shape) == 2
-        if in_encoder or (is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name):
+        in_encoder = is_encoder and len(shape) == 2 and not name.startswith("visual.")
+        if in_encoder or (not is_encoder and is_block_matrix(name.replace("adaLN", ""), shape) and "final" not in name):
             finer = re.search(r"w2|mlp\.2|linear2|ffn\.2|ffn_down|attn_v|token_embd", name)
             kind = "Q5_K" if "qkv" in name else "Q6_K" if finer else "Q4_K"
             data = _ggml_blocks(shape, kind)
@@ -226,8 +226,11 @@ def write_encoder_and_vae(models: Path, kind: str = "ZImage") -> None:
     }[kind]
     with torch.device("meta"):
         encoder = _shapes(network({}, torch.bfloat16, "meta", comfy.ops.disable_weight_init))
-    table, text = gguf.get_tensor_name_map(names, 36), {n: s for n, s in encoder.items() if n.startswith("model.")}
+    table = gguf.get_tensor_name_map(names, 36)
     _write(models / "text_encoders" / file_name(format), encoder, format)
-    as_in_llama_cpp = {table.get_name(name, try_suffixes=(".weight", ".bias")): shape for name, shape in text.items()}
+    as_in_llama_cpp = {
+        name if name.startswith("visual.") else table.get_name(name, try_suffixes=(".weight", ".bias")): shape
+        for name, shape in encoder.items()
+    }
     _write(models / "text_encoders" / file_name("gguf"), as_in_llama_cpp)
     write_vae(models, vae)
