@@ -1,4 +1,5 @@
-"""What a GGUF type and an 8-bit product do to a trained T5's conditioning. Without a GPU the products are emulated.
+"""What 16-bit products, a GGUF type and an 8-bit product do to a trained T5's conditioning.
+Without a GPU the 8-bit products are emulated.
 
 python benchmarks/conditioning.py FILE, where FILE is model.safetensors of google-t5/t5-base
 """
@@ -22,6 +23,9 @@ import comfy.utils  # noqa: E402
 import gguf  # noqa: E402
 
 from comfyui_dyno.nodes.engine.binding import Options, engine_of  # noqa: E402
+from comfyui_dyno.nodes.host import cards  # noqa: E402
+from comfyui_dyno.nodes.kernels import selfcheck  # noqa: E402
+from comfyui_dyno.nodes.levers.text_encoder.fast_encoder import fast_encoder  # noqa: E402
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder  # noqa: E402
 from comfyui_dyno.profiling.quality import relative_error  # noqa: E402
 from support import encoders  # noqa: E402
@@ -40,12 +44,19 @@ def conditionings(clip: Any) -> list[torch.Tensor]:
 
 
 def error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
-    return f"{statistics.fmean(map(relative_error, found, expected)):.1%}"
+    return f"{statistics.fmean(map(relative_error, found, expected)):.2%}"
 
 
 def main(file: str, folder: Path) -> None:
     weights = {n: w for n, w in comfy.utils.load_torch_file(file).items() if n.startswith(("encoder.", "shared."))}
     original = conditionings(stock(weights, TYPE))
+    cards.sixteen_bit_products = lambda device: (torch.float16, torch.bfloat16)
+    selfcheck.Verdict.slower = False  # type: ignore[assignment,method-assign]
+    for dtype in (torch.float16, torch.bfloat16):
+        encoders.save(path := folder / "half.safetensors", {name: w.to(dtype) for name, w in weights.items()})
+        clip = comfy.sd.load_clip([str(path)], None, comfy.sd.CLIPType[TYPE.upper()], {"dtype": dtype})
+        plain, same = conditionings(clip), conditionings(fast_encoder(clip))
+        print(f"{dtype}: stock is {error(plain, original)} from the original, `same` {error(same, plain)} from stock")
     names = llama_cpp_names(weights, gguf.MODEL_ARCH.T5ENCODER, 12)
     for kind in ("Q8_0", "Q4_K"):
         stored = {names[name]: weight for name, weight in weights.items()}
@@ -53,6 +64,8 @@ def main(file: str, folder: Path) -> None:
         encoders.write_gguf(path := folder / f"{kind}.gguf", stored, kind_of, "t5encoder")
         exact = conditionings(load_text_encoder((path,), TYPE))
         print(f"{kind}, exact: {error(exact, original)} from the original", flush=True)
+        same = conditionings(fast_encoder(load_text_encoder((path,), TYPE)))
+        print(f"{kind}, `same`: {error(same, exact)} from exact", flush=True)
         for product in ("fp8", "int8"):
             clip = load_text_encoder((path,), TYPE, compute="fast")
             engine = engine_of(clip.patcher)

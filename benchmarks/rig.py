@@ -113,9 +113,9 @@ def device_bytes() -> int:
 
 
 def caches_in(folder: Path) -> dict[str, str]:
-    """Each is named, since this process has given some a value by importing torch. cuDNN uses the driver's."""
+    """Each is named, since this process has given some a value by importing torch."""
     places = {"DYNO_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": INDUCTOR, "TRITON_CACHE_DIR": TRITON}
-    return {name: str(folder / part) for name, part in (places | {"CUDA_CACHE_PATH": "driver"}).items()}
+    return {name: str(folder / part) for name, part in places.items()}
 
 
 class Contender:

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..workflows.errors import UserError
 
 PACK = Path(__file__).resolve().parent.parent
+_EARLY = "prestartup_script.py"
 _LAUNCHER = '''"""Loads ComfyUI-Dyno from where it lies. Windows needs special rights for a link."""
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("comfyui_dyno", {entry!r})
@@ -53,6 +54,7 @@ def _add_pack(custom_nodes: Path) -> None:
         link.mkdir(exist_ok=True)
         launcher = _LAUNCHER.format(entry=str(PACK / "__init__.py"), web=str(PACK / "web"))
         (link / "__init__.py").write_text(launcher, encoding="utf-8")
+        (link / _EARLY).write_text(f"import runpy\nrunpy.run_path({str(PACK / _EARLY)!r})\n", encoding="utf-8")
 
 
 class LocalServer:

@@ -15,7 +15,8 @@ These run only when they are named, and need a large GPU with nothing else on it
   families    a step of Qwen-Image, Wan and SDXL at each quality
   quantise    calibrating and quantising Z-Image on 8 GiB
 
-It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than stock's or the last release's.
+It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than
+stock's or the last release's.
 """
 
 from __future__ import annotations

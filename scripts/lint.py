@@ -15,7 +15,8 @@ def _type_check() -> int:
         package = Path(scratch, "comfyui_dyno")
         for folder in ("profiling", "workflows", "tuning", "command", "nodes"):
             shutil.copytree(ROOT / folder, package / folder)
-        shutil.copy(ROOT / "__init__.py", package)
+        for file in ROOT.glob("*.py"):
+            shutil.copy(file, package)
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
         return subprocess.call([str(PYTHON), "-m", "mypy", *options, package.name], cwd=scratch)
 

@@ -12,7 +12,17 @@ import pytest
 from comfyui_dyno.profiling.environment import VERSION
 from support.server import Server, demo_prompt
 
-SHIPPED = ("__init__.py", "nodes/", "profiling/", "workflows/", "tuning/", "command/", "web/", "example_workflows/")
+SHIPPED = (
+    "__init__.py",
+    "prestartup_script.py",
+    "nodes/",
+    "profiling/",
+    "workflows/",
+    "tuning/",
+    "command/",
+    "web/",
+    "example_workflows/",
+)
 
 
 def run(*command, **options):

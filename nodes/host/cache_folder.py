@@ -1,4 +1,6 @@
-"""The one folder of verdicts and compiled code. All in it can be worked out again."""
+"""The one folder of verdicts and compiled code. All in it can be worked out again.
+
+prestartup_script.py imports this before ComfyUI has imported torch, so it must not."""
 
 from __future__ import annotations
 
@@ -12,14 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import folder_paths
+from comfy.cli_args import args
 
 from ...profiling.report import try_writing_in, write_atomically
-from .torch_internals import default_inductor_cache
 
 VARIABLE = "DYNO_CACHE_DIR"
 MOST_BYTES = 2 << 30
 # Nothing else in the folder is ever read or deleted, so it may hold other things.
-VERDICTS, INDUCTOR, TRITON = _PARTS = "verdicts", "inductor-code", "triton-code"
+VERDICTS, INDUCTOR, TRITON, DRIVER = _PARTS = "verdicts", "inductor-code", "triton-code", "driver-code"
 
 
 def _wanted() -> Path:
@@ -36,6 +38,7 @@ def _is_open_to_clients(folder: Path) -> bool:
     if folder.is_relative_to(users) and not folder.relative_to(users).as_posix().startswith("__"):
         return True
     served = [folder_paths.get_directory_by_type(kind) for kind in ("input", "output", "temp")]
+    served += [Path(args.temp_directory, "temp")] if args.temp_directory else []  # not yet set as the server starts
     return any((folder / part).is_relative_to(Path(top).resolve()) for top in (*served, models) for part in _PARTS)
 
 
@@ -72,9 +75,10 @@ def _files(top: Path) -> list[Path]:
 
 
 def _trim(folder: Path) -> None:
-    """Deletes the oldest entries beyond the limit. One of Triton's is a folder, and is of no use in part."""
+    """Deletes the oldest entries beyond the limit. One of Triton's is a folder, and is of no use in part.
+    The driver limits its own."""
     entries: dict[Path, list[os.stat_result]] = {}
-    for part in _PARTS:
+    for part in (VERDICTS, INDUCTOR, TRITON):
         for path in _files(folder / part):
             with suppress(OSError):  # another server was quicker
                 is_group = part == TRITON and path.parent.name != TRITON
@@ -100,14 +104,23 @@ def _mend_tritons_lists(folder: Path) -> None:
                 write_atomically(path, json.dumps({"child_paths": here}))
 
 
-def open_cache_folder() -> Path:
-    """As a server starts. torch and Triton then keep their code there, unless the user has given them a place."""
+def choose_cache_folder() -> Path:
+    """torch, Triton and the driver then keep their code there, unless the user has given them a place. The driver
+    hears of it only before CUDA starts."""
     folder = _usable(_wanted())
-    _trim(folder)
-    _mend_tritons_lists(folder / TRITON)
+    os.environ[VARIABLE] = str(folder)  # a second call finds the same
     # torch sets its variable itself, as soon as it is asked for the place.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_inductor_cache()) == default_inductor_cache():
+    inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or Path(tempfile.gettempdir(), "torchinductor_"))
+    if inductor.parent == Path(tempfile.gettempdir()) and inductor.name.startswith("torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / INDUCTOR)
     if "TRITON_HOME" not in os.environ:
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / TRITON))
+    os.environ.setdefault("CUDA_CACHE_PATH", str(folder / DRIVER))
+    return folder
+
+
+def open_cache_folder() -> Path:
+    """As a server starts."""
+    _trim(folder := choose_cache_folder())
+    _mend_tritons_lists(folder / TRITON)
     return folder

@@ -54,12 +54,6 @@ def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Any], options: di
     return torch._inductor.compile(graph, inputs, options)
 
 
-def default_inductor_cache() -> str:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    return default_cache_dir()
-
-
 def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=limit)
 

@@ -19,7 +19,12 @@ def channel_norm(x: Tensor, weight: Tensor | None, epsilon: float, silu: bool) -
     return functional.silu(out) if silu else out
 
 
-def upsampled_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """In place."""
+    return x if bias is None else x.add_(bias.view(-1, *[1] * (x.ndim - 2)))
+
+
+def upsampled_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A padded 3 x 3 convolution of `x` with each pixel doubled both ways. Taps that would read copies of one pixel
     are summed beforehand, which leaves four multiplications of nine, and no doubled input in memory."""
     summed = functional.avg_pool2d(weight.flip(2, 3).float(), 2, stride=1, padding=1, divisor_override=1)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import vae
 from .launcher import launch
 
 TILE = 64  # positions and channels, so that a load is 128 bytes in a row in either format
@@ -95,6 +96,14 @@ def dyno_channel_norm(
     _store(out + offsets, values, mask, SILU)
 
 
+@triton.jit
+def dyno_add_bias(x, bias, positions, channels, position_stride, channel_stride, TILE: tl.constexpr):
+    position, channel = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    offsets, mask = _tile(tl.program_id(2), position, channel, positions, channels, position_stride, channel_stride)
+    values = tl.load(x + offsets, mask=mask).to(tl.float32)
+    _store(x + offsets, values + tl.load(bias + channel, mask=channel < channels).to(tl.float32)[None, :], mask, False)
+
+
 def _dense(x: Tensor) -> tuple[Tensor, Tensor, tuple[int, int, int, int]]:
     """`x` without gaps, room for a result like it, and its positions and channels with their strides."""
     channels, positions = x.shape[1], x.shape[2:].numel()
@@ -116,6 +125,16 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, epsilon: fl
     launch(dyno_group_moments, (groups, batch, 1), (moments, sums, x), (epsilon, *sizes))
     launch(dyno_group_norm, (down, across, batch), (out, x, moments, weight, bias), (*layout, TILE, silu))
     return out
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """PyTorch's kernel for a sum that broadcasts reads one value at a time."""
+    channels, positions = x.shape[1], x.shape[2:].numel()
+    if bias is None or channels % 16 or not x.movedim(1, -1).is_contiguous():
+        return vae.add_bias(x, bias)
+    grid = -(-positions // TILE), -(-channels // TILE), len(x)
+    launch(dyno_add_bias, grid, (x, bias), (positions, channels, channels, 1, TILE))
+    return x
 
 
 def channel_norm(x: Tensor, weight: Tensor | None, epsilon: float, silu: bool) -> Tensor:

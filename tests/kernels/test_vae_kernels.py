@@ -48,6 +48,14 @@ def test_channel_norm(layout, shape, silu):
     assert_as_in_float64("channel_norm", x, weight.view(-1, 1, 1) if silu else None, 0.25, silu)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(2, 96, 13, 21), (1, 3, 5, 7)])
+def test_adding_a_bias(layout, shape):
+    x, _, bias = inputs(shape, torch.float16, layout)
+    expected = x + bias.view(-1, 1, 1)
+    assert torch.equal(kernels.add_bias(x, bias), expected)
+
+
 def test_folded_upsampling_is_doubling_and_then_convolving():
     x, weight, bias = torch.randn(2, 5, 3, 4), torch.randn(7, 5, 3, 3), torch.randn(7)
     doubled = x.double().repeat_interleave(2, 2).repeat_interleave(2, 3)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_model_merging import ModelMergeSimple
+from torch.utils._pytree import tree_map_only
 
 from comfyui_dyno.nodes.engine.binding import engine_of
 from comfyui_dyno.nodes.host.journal import Journal
@@ -251,23 +252,23 @@ def test_a_packed_text_encoder_takes_eight_bits_from_close_on(tmp_path, card, mo
     assert torch.equal(encoded(clip), before)
 
 
-def test_a_block_that_is_slower_compiled_runs_uncompiled(monkeypatch):
-    calls = []
-
-    def function(module, *args, **kwargs):
-        calls.append(module)
-        return module(*args, **kwargs)
+@pytest.mark.parametrize(
+    ("saved_ms", "suits_a_graph", "is_compiled"), [(1.0, False, True), (-1.0, False, False), (-1.0, True, True)]
+)
+def test_a_block_that_is_slower_compiled_runs_uncompiled_from_its_first_call(
+    monkeypatch, saved_ms, suits_a_graph, is_compiled
+):
+    def rounding_otherwise(module, *args, **kwargs):
+        return tree_map_only(torch.Tensor, lambda result: result * 1.01, module(*args, **kwargs))
 
     monkeypatch.setattr(obstacles, "why_no_triton", lambda device: None)
-    monkeypatch.setattr(compiled_kind.CompiledKind, "_function", staticmethod(function))
-    for saved_ms in (1.0, -1.0):
-        monkeypatch.setattr(regional, "_kinds", {})
-        monkeypatch.setattr(
-            compiled_kind, "time_speedup", lambda _, __, call, ms=saved_ms: Speedup(ms, ms, 5.0, size_of(call))
-        )
-        model = sped_up(dense_model(), "same")[0]
-        sample(model)
-        calls.clear()
-        found, journal = observed(model)
-        assert relative_error(found, sample(dense_model())) < 1e-5
-        assert bool(calls) == (saved_ms > 0) != ("compile_stepped_aside" in [each.id for each in journal.findings])
+    monkeypatch.setattr(compiled_kind.CompiledKind, "_function", staticmethod(rounding_otherwise))
+    monkeypatch.setattr(regional, "_kinds", {})
+    monkeypatch.setattr(regional, "suits_a_graph", lambda *_: suits_a_graph)
+    monkeypatch.setattr(
+        compiled_kind, "time_speedup", lambda _, __, call: Speedup(saved_ms, saved_ms, 5.0, size_of(call))
+    )
+    model = sped_up(dense_model(), "same")[0]
+    first, (later, journal) = sample(model), observed(model)
+    assert torch.equal(first, later) and (relative_error(later, sample(dense_model())) > 1e-5) == is_compiled
+    assert is_compiled != ("compile_stepped_aside" in [each.id for each in journal.findings])

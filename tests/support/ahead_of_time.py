@@ -113,6 +113,7 @@ def launches(card, everything):
     picture, vector = empty(1, 256, 256, 512, dtype=half).movedim(-1, 1), empty(512, dtype=half)
     for layout in (picture, empty(*picture.shape, dtype=half))[: 1 + (everything or card == 89)]:
         vae_triton.group_norm(layout, 32, vector, vector, 1e-6, True)
+        vae_triton.add_bias(layout, vector)
         yield from ("a VAE's group norm", "its moments", "its sums")
         vae_triton.channel_norm(layout, vector, 1e-6, True)
         yield "a VAE's RMS norm"

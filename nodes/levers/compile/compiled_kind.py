@@ -7,7 +7,7 @@ import types
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import comfy.model_management
 import torch
 
 from ....profiling.compile_watch import compile_ms
-from ...blocks.arguments import OPTIONS, Arguments, copied_call
+from ...blocks.arguments import OPTIONS, Arguments, copied_call, outer_tensors
 from ...engine import workspace
 from ...host import dynamo_notes
 from ...host.allocator import is_recording
@@ -27,7 +27,7 @@ from ...kernels.selfcheck import Verdict, store_in_use
 from .fusion import rewrite
 from .kept.traces import FreshTrace, KeptTraces
 from .opaque_layers import opaque_layers
-from .speedup import Speedup, time_speedup
+from .speedup import Speedup, size_of, time_speedup
 from .token_axes import Axes, Lengths, call_tensors, marked, token_axes
 
 MOST_KNOWN_SHAPES = 1024
@@ -143,6 +143,10 @@ class CompiledKind:
                     self._fresh.first_call, self._fresh.is_watching, self._fresh = None, False, None
 
     def _time(self, module: Any, compiled: Callable[..., Any], arguments: Arguments) -> None:
+        store, device, key = store_in_use(), outer_tensors(arguments)[0].device, ("speed-up", self.identity)
+        if store and (stored := store.get(device, key)) and Speedup(**stored).holds_for(size_of(arguments)):
+            self.speedup = Speedup(**stored)
+            return
         args, kwargs = copied_call(module, arguments)
         try:
             compiled(module, *args, **kwargs)
@@ -150,14 +154,16 @@ class CompiledKind:
             self._stage("timing")
             with workspace.reused(False):  # it would add to the run's peak, and compiled layers have no use for it
                 self.speedup = time_speedup(module, partial(compiled, module), arguments)
+            if store:
+                store.put(device, key, asdict(self.speedup))
         except comfy.model_management.OOM_EXCEPTION:
             self.no_room_to_time = True  # the real call needs less
 
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], recompiles: list[str], time_it: bool,
-        lengths: Lengths | None = None,
+        lengths: Lengths | None = None, is_slower: Callable[[], bool] = bool,
     ) -> Any:  # fmt: skip
-        """`time_it` allows extra calls of the module, on copies of its arguments."""
+        """`time_it` allows extra calls of the module, on copies of its arguments. `is_slower` is asked after those."""
         if self.failure:
             return module(*args, **kwargs)
         tensors = call_tensors((*args, *kwargs.values()))
@@ -172,6 +178,8 @@ class CompiledKind:
                 self._stage("loading" if self.kept and self.kept.traces else "tracing")
             if time_it and self.speedup is None and not self.no_room_to_time:
                 self._time(module, compiled, untouched)
+                if is_slower():
+                    return module(*args, **kwargs)
             if tuple(shapes) not in self.known_shapes:  # it may fail when the block has already changed its inputs
                 untouched = copied_call(module, untouched)
             result = compiled(module, *args, **kwargs)

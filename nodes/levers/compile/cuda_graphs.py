@@ -101,6 +101,14 @@ def _weights(modules: list[Module], device: torch.device) -> _Weights | None:
     return _Weights(tuple(found), tuple(addresses))
 
 
+def suits_a_graph(block: Block, arguments: Arguments) -> bool:
+    """As far as can be told before the block has ever run."""
+    tensors: list[Tensor] = []
+    if described(arguments, tensors) is None or not has_graphs(device := tensors[0].device):
+        return False
+    return sum(t.nbytes for t in tensors) <= MOST_INPUT_BYTES and _weights(block.parts, device) is not None
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -143,12 +151,9 @@ class _Call(NamedTuple):
         return self.block.name, self.weights, self.options
 
     @property
-    def kernels(self) -> Hashable:
-        return self.weights.layout, self.options
-
-    @property
     def habit_key(self) -> Hashable:
-        return self.block.name, self.kind, self.kernels, described(self.arguments, [], with_sizes=False)
+        form = described(self.arguments, [], with_sizes=False)
+        return self.block.name, self.kind, self.weights.layout, self.options, form
 
 
 class _Habits(NamedTuple):
@@ -167,7 +172,7 @@ class _Shape:
     graphs: dict[Hashable, _Recording] = field(default_factory=dict)
     races: dict[Hashable, Any] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
-    warm: set[Hashable] = field(default_factory=set)  # the layouts and options with which a block has been called
+    warm: set[Hashable] = field(default_factory=set)  # the layouts with which a block has been called
 
 
 class Graphs(MovesItself, Module):
@@ -296,7 +301,7 @@ class Graphs(MovesItself, Module):
                 if len(self.habits) >= MOST_HABITS:
                     self.habits.clear()
                 self.habits[call.habit_key] = _Habits(written, buffers.copied_each_time)
-                shape.warm.add(call.kernels)
+                shape.warm.add(call.weights.layout)
         except Exception as fault:  # whatever a driver can raise; from now on blocks are called as usual
             self.refusal = _refusal(fault)
         for buffer, result in results:
@@ -309,11 +314,11 @@ class Graphs(MovesItself, Module):
         buffers, device = shape.buffers, shape.buffers.device
         buffers.copied_each_time |= habits.copied_each_time
         buffers.fill(call.tensors, checking=False)
-        if is_first := call.kernels not in shape.warm:
+        if is_first := call.weights.layout not in shape.warm:
             if buffers.size > SMALL_BYTES and _is_short(device):  # otherwise both pools have room for one block
                 self._turn_to(False, device)
             _on_side_stream(device, lambda: buffers.compute(call.run))
-            shape.warm.add(call.kernels)
+            shape.warm.add(call.weights.layout)
             shape.races = dict(attention.sampling().races)
         try:
             graph = _on_side_stream(device, lambda: self._record(shape, call.run))

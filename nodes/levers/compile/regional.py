@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management
@@ -35,7 +36,7 @@ from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable
 from .compiled_kind import CompiledKind, CompileSettings
-from .cuda_graphs import Graphs
+from .cuda_graphs import Graphs, suits_a_graph
 from .kept.conditions import portable
 from .speedup import size_of
 from .token_axes import Lengths
@@ -104,15 +105,30 @@ class _Run:
             return "this ComfyUI pages their weights in a way that Dyno does not know"
         return None
 
+    def _allows_replay(self, options: dict[str, Any]) -> bool:
+        """Another pack's patch could keep a block's result, which a later replay would overwrite."""
+        return self.settings.cuda_graphs and not other_packs.patch_names(options) and is_capturable(options)
+
+    def _is_slower(self, block: Block, options: dict[str, Any], bare: Arguments) -> bool:
+        """Compiled code rounds otherwise, so the answer has to be the same for a block's first call as for its last.
+        One that will be replayed is judged by its replay, which takes no Python."""
+        kind = self.kinds[block]
+        if not (self.settings.only_if_quicker and kind.is_slower_at(self.sizes[kind])):
+            return False
+        if self._allows_replay(options) and suits_a_graph(block, bare):
+            return False
+        if not kind.said_slower:
+            kind.said_slower = True
+            logging.info("Dyno Compile: %s took longer compiled on this GPU, and runs as it is.", kind.name)
+        self.slower.add(kind.name)
+        return True
+
     def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments) -> Any:
         """The block's result, or None if it has to be called."""
         kind, streams = self.kinds[block], self.layout and self.layout.streams.get(block.stack)
-        if not (self.settings.cuda_graphs and streams and streams.is_regular and kind.has_run):
+        if not (streams and streams.is_regular and kind.has_run and self._allows_replay(options)):
             return None
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
-            return None
-        # Another pack's patch could keep a block's result, which a later replay would overwrite.
-        if other_packs.patch_names(options) or not is_capturable(options):
             return None
         if (results := self.graphs.replay(block, streams, kind.title, _constants(options), run, bare)) is None:
             return None
@@ -144,20 +160,17 @@ class _Run:
         traced = options | {OVERRIDE: attention.deferred_override} if overridden else options
         alone = not overridden and block not in self.has_own_logic
 
+        is_slower = partial(self._is_slower, block, options, bare)
+
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             time_it = alone and kind.speedup is None and is_data((args, kwargs))
+            call = with_options(module, (args, kwargs), traced)
             with attention.deferring_to(given):
-                return kind(
-                    module, *with_options(module, (args, kwargs), traced), self.recompiles, time_it, self.lengths
-                )
+                return kind(module, *call, self.recompiles, time_it, self.lengths, is_slower)
 
-        replayed = self._replayed(block, options, run, bare) if alone else None
-        if replayed is None and self.settings.only_if_quicker and kind.is_slower_at(self.sizes[kind]):
-            if not kind.said_slower:
-                kind.said_slower = True
-                logging.info("Dyno Compile: %s took longer compiled on this GPU, and runs as it is.", kind.name)
-            self.slower.add(kind.name)
+        if is_slower():
             return proceed(*args, **kwargs)
+        replayed = self._replayed(block, options, run, bare) if alone else None
         result = run(*bare) if replayed is None else replayed
         if traced is not given:  # a block may leave something in the options for those after it
             given.update({key: value for key, value in traced.items() if key != OVERRIDE})

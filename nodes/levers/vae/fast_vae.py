@@ -48,7 +48,11 @@ def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) ->
     on_device = copy.copy(vae)
     on_device.output_device = vae.device
     vars(on_device).update({name: getattr(vae, name) for name in _TILED})  # tiles still gather in main memory
-    return stock(on_device, samples, *args, **kwargs).to(vae.output_device)
+    frames = stock(on_device, samples, *args, **kwargs)
+    if frames.device == vae.output_device:
+        return frames
+    # Most of a copy's time goes into fresh pages. Zeroing maps them while the device is still at work.
+    return torch.zeros_like(frames, device=vae.output_device).copy_(frames)
 
 
 def _hooked_call(vae: Any, half: str, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

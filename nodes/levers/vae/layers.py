@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
 from torch import Tensor, nn
@@ -99,6 +100,11 @@ def _norm_hooks(modules: list[nn.Module]) -> dict[nn.Module, Hook]:
     return hooks
 
 
+def _is_plain_conv(module: Any) -> bool:
+    is_stock = type(module) is comfy.ops.disable_weight_init.Conv2d and not has_its_own_convolution(module)
+    return is_stock and module.padding_mode == "zeros"
+
+
 def _conv_after_doubling(module: Any) -> nn.Module | None:
     """The convolution, if the module only doubles each pixel and convolves that."""
     if class_name(module) == f"{_STABLE_DIFFUSION}.Upsample" and module.with_conv:
@@ -107,12 +113,10 @@ def _conv_after_doubling(module: Any) -> nn.Module | None:
         scale, conv = module[0].scale_factor if module[0].mode.startswith("nearest") else None, module[1]
     else:
         return None
-    if scale not in (2, (2, 2)) or type(conv) is not comfy.ops.disable_weight_init.Conv2d:
+    if scale not in (2, (2, 2)) or not _is_plain_conv(conv):
         return None
-    if has_its_own_convolution(conv):
-        return None
-    form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
-    return conv if form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") else None
+    form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+    return conv if form == ((3, 3), (1, 1), (1, 1), (1, 1), 1) else None
 
 
 def _upsample(conv: nn.Module, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -121,7 +125,20 @@ def _upsample(conv: nn.Module, proceed: Callable[..., Tensor], x: Tensor, *args:
     if any(value is not None for value in (*args, *kwargs.values())):
         return proceed(x, *args, **kwargs)
     with _weights(conv, x) as (weight, bias):
+        if runs_triton(x.device):
+            return _kernels().add_bias(reference.upsampled_conv(x, weight), bias)
         return reference.upsampled_conv(x, weight, bias)
+
+
+def _conv(conv: Any, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """cuDNN leaves the bias to PyTorch, which takes half as long over it as cuDNN does over the convolution."""
+    if args or kwargs:
+        return _channels_last(proceed, x, *args, **kwargs)
+    comfy.model_management.throw_exception_if_processing_interrupted()
+    with _weights(conv, x) as (weight, bias):
+        x = x.contiguous(memory_format=torch.channels_last)
+        out = nn.functional.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+        return _kernels().add_bias(out, bias)
 
 
 def _channels_last(proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -143,4 +160,5 @@ def hooks_for(half: nn.Module, device: torch.device) -> dict[nn.Module, Hook]:
     hooks |= {module: partial(_upsample, conv) for module in modules if (conv := _conv_after_doubling(module))}
     if not any(map(_pads_by_copying, modules)):
         hooks |= {module: _channels_last for module in modules if isinstance(module, (nn.Conv2d, nn.Conv3d))}
+        hooks |= {conv: partial(_conv, conv) for conv in filter(_is_plain_conv, modules) if runs_triton(device)}
     return hooks
