@@ -204,4 +204,6 @@ def report_files(history: dict[str, Any]) -> list[tuple[str, dict[str, str]]]:
 
 def new_session() -> aiohttp.ClientSession:
     # A server that is compiling can keep us waiting, so only connecting has a short limit.
-    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600))
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+    # Each queued prompt holds a WebSocket, which must not keep the others from asking.
+    return aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0))

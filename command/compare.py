@@ -8,20 +8,25 @@ from typing import Any
 
 from ..profiling.difference import MARGIN
 from ..workflows.errors import UserError
-from . import comparison, gates, options
+from . import comparison, destinations, gates, options
 from .reports import read_report
 
 
 def main(arguments: argparse.Namespace) -> int:
     old, new = read_report(arguments.old), read_report(arguments.new)
-    limits = gates.Limits(arguments.fail_slower, arguments.fail_memory, arguments.min_psnr, arguments.fail_noisy)
-    if limits.fail_noisy and limits.slower is limits.memory is None:
-        raise UserError("--fail-noisy needs a limit to judge by. Add --fail-slower or --fail-memory.")
-    found = comparison.compare(
-        old, new, *(MARGIN if limit is None else limit for limit in (limits.slower, limits.memory))
+    limits = gates.Limits(
+        arguments.fail_slower, arguments.fail_memory, arguments.min_psnr, arguments.fail_noisy is not False
     )
-    print(comparison.describe(found), flush=True)
-    return gates.exit_code(found, limits, finished=new.get("status", "success") == "success")
+    if arguments.fail_noisy and limits.slower is limits.memory is None:
+        raise UserError("--fail-noisy needs a limit to judge by. Add --fail-slower or --fail-memory.")
+    with destinations.json_result(arguments.json, arguments.old, arguments.new) as result:
+        found = comparison.compare(
+            old, new, *(MARGIN if limit is None else limit for limit in (limits.slower, limits.memory))
+        )
+        print(comparison.describe(found), flush=True)
+        result |= {"exit_code": gates.CANNOT_JUDGE} | comparison.as_data(found)
+        code = result["exit_code"] = gates.exit_code(found, limits, finished=new.get("status", "success") == "success")
+    return code
 
 
 def add_to(commands: Any) -> None:
@@ -40,5 +45,10 @@ def add_to(commands: Any) -> None:
     command.add_argument(
         "--min-psnr", type=options.decibels, metavar="DB", help="exit 1 if a picture or video is less alike"
     )
-    command.add_argument("--fail-noisy", action="store_true", help="exit 3, not 0, where it is too noisy to tell")
+    command.add_argument(
+        "--fail-noisy",
+        action=argparse.BooleanOptionalAction,
+        help="exit 3 where it is too noisy to tell, as by default, or 0",
+    )
+    options.add_json(command, "the comparison")
     command.set_defaults(command=main)

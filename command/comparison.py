@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..profiling.difference import ENOUGH_RUNS, MARGIN, Difference, judge, judge_steps
-from ..profiling.fairness import differences
+from ..profiling.fairness import Change, differences, has_inputs, workflow_changes
 from ..profiling.report import Report
 from ..workflows.errors import UserError
 from . import likeness
-from .groups import Group, pair_up, prompt_groups, sampler_groups
-from .text import duration, size, table
+from .groups import Group, figure_at, pair_up, prompt_groups, sampler_groups
+from .text import duration, printable, size, table
+
+MOST_NODES = 5
 
 
 class Row(NamedTuple):
@@ -30,6 +32,12 @@ class Likeness(NamedTuple):
         )
 
 
+class NodeTime(NamedTuple):
+    name: str
+    old_ms: float  # 0 where it did not run
+    new_ms: float
+
+
 @dataclass
 class Comparison:
     times: list[Row] = field(default_factory=list)
@@ -40,6 +48,9 @@ class Comparison:
     mixes_cold_and_warm: bool = False
     remarks: list[str] = field(default_factory=list)
     changes: list[tuple[str, str]] = field(default_factory=list)
+    knows_the_workflows: bool = False
+    unlike_repeats: list[str] = field(default_factory=list)  # how the runs of one report, under one label, differ
+    slower_nodes: list[NodeTime] = field(default_factory=list)  # the worst first
 
 
 def _named(*parts: str) -> str:
@@ -59,11 +70,7 @@ def _memory(name: str, old: Group, new: Group, scope: str, margin: float) -> lis
     return [row for source, row in rows.items() if source != "process"] or list(rows.values())
 
 
-def _outputs(group: Group) -> list[dict[str, Any]]:
-    return next((run["outputs"] for runs in reversed(group.repeats) for run in runs if run.get("outputs")), [])
-
-
-def _likeness(name: str, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[Likeness]:
+def likeness_of(name: str, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[Likeness]:
     if len(old) != len(new):
         return [Likeness(_named(name, f"{len(old)} outputs, now {len(new)}"), None)]
     return [
@@ -72,6 +79,34 @@ def _likeness(name: str, old: list[dict[str, Any]], new: list[dict[str, Any]]) -
         )
         for i, (a, b) in enumerate(zip(old, new, strict=True), 1)
     ]
+
+
+def _node_times(group: Group) -> dict[str, tuple[str, float]]:
+    """By id: its title, and its mean time over the prompts."""
+    found: dict[str, tuple[str, float]] = {}
+    for node in (node for nodes in group.nodes for node in nodes):
+        before = found.get(key := str(node.get("id")), ("", 0.0))[1]
+        found[key] = str(node.get("title")), before + (figure_at(node, "ms") or 0.0) / len(group.nodes)
+    return found
+
+
+def _compare_workflows(found: Comparison, pairs: list[tuple[str, Group, Group]]) -> list[Change]:
+    changes = []
+    found.knows_the_workflows = bool(pairs) and all(has_inputs(g.nodes[-1]) for pair in pairs for g in pair[1:])
+    for name, before, after in pairs:
+        name *= len(pairs) > 1
+        changes += (own := workflow_changes(before.nodes[-1], after.nodes[-1]))
+        found.changes += [(f"{name or 'Workflow'}:", change.text) for change in own]
+        for group in (before, after):
+            within = (change for nodes in group.nodes[:-1] for change in workflow_changes(nodes, group.nodes[-1]))
+            found.unlike_repeats += [change.text for change in within if not change.is_seed]
+        old = _node_times(before)
+        for key, (title, ms) in _node_times(after).items():
+            found.slower_nodes.append(NodeTime(_named(name, f"{title} #{key}"), old.get(key, ("", 0.0))[1], ms))
+    worst_first = sorted(found.slower_nodes, key=lambda node: node.old_ms - node.new_ms)[:MOST_NODES]
+    least = max(1.0, *((node.new_ms - node.old_ms) / 10 for node in worst_first), 0.0)
+    found.slower_nodes = [node for node in worst_first if node.new_ms - node.old_ms >= least]
+    return changes
 
 
 def compare(old: Report, new: Report, margin: float = MARGIN, memory_margin: float = MARGIN) -> Comparison:
@@ -86,10 +121,11 @@ def compare(old: Report, new: Report, margin: float = MARGIN, memory_margin: flo
         raise UserError("The two reports have no label in common. Run the same workflow with the same --set for both.")
     found = Comparison(alone=alone or prompts_alone)
     found.changes += [("Environment:", change) for change in differences(old["environment"], new["environment"])]
+    widgets = _compare_workflows(found, prompt_pairs)
     for name, before, after in sampler_pairs:
         found.times.append(Row(_named(name, "step"), judge_steps(before.timed, after.timed, margin)))
-        settings = (group.last.get("settings") or {} for group in (before, after))
-        found.changes += [(f"{name or 'run'}:", change) for change in differences(*settings)]
+        was, now = (group.last.get("settings") or {} for group in (before, after))
+        found.changes += [(f"{name or 'run'}:", change) for change in differences(was, now, widgets)]
     judged_whole = 0
     for name, before, after in prompt_pairs:
         name *= len(prompt_pairs) > 1
@@ -100,8 +136,8 @@ def compare(old: Report, new: Report, margin: float = MARGIN, memory_margin: flo
             found.times.append(Row(_named(name, "whole prompt"), judge(times[0], times[1], margin)))
             judged_whole += 1
         found.memory += _memory(name, before, after, "prompt_peak", memory_margin)
-        if _outputs(before) and _outputs(after):
-            found.outputs += _likeness(name, _outputs(before), _outputs(after))
+        if before.outputs and after.outputs:
+            found.outputs += likeness_of(name, before.outputs, after.outputs)
         else:
             found.without_outputs.append(name)
     if not found.memory:
@@ -111,6 +147,8 @@ def compare(old: Report, new: Report, margin: float = MARGIN, memory_margin: flo
     elif not prompt_pairs or judged_whole < len(prompt_pairs):
         why = "there are fewer than three runs" if prompt_pairs else "a report is from an older Dyno, or from Compare"
         found.remarks.append(f"Judged on the steps only, not on the whole prompt, where {why}. Use --runs 3 or more.")
+    if found.unlike_repeats:
+        found.remarks.append(printable(f"The runs of one report are not alike: {found.unlike_repeats[0]}."))
     if any(row.difference.by_steps for row in found.times):
         found.remarks.append("The steps of single runs do not show how much one run differs from the next.")
     return found
@@ -129,4 +167,26 @@ def describe(found: Comparison) -> str:
     lines += [line(row, duration) for row in found.times] + [line(row, size) for row in found.memory]
     notes = found.changes + [("In one report only:", name) for name in found.alone]
     parts = [table(lines), table([(f"{output.name}:", output) for output in found.outputs]), "\n".join(found.remarks)]
-    return "\n\n".join([*filter(None, parts), table(notes) or "The environment and the settings are the same."])
+    if found.knows_the_workflows:
+        parts.append(table(notes) or "The environment, the settings and the workflow are the same.")
+    else:
+        parts += [table(notes) or "No recorded setting differs.", "A report does not say what its workflow was."]
+    return "\n\n".join(filter(None, parts))
+
+
+def as_data(found: Comparison) -> dict[str, Any]:
+    def one(row: Row) -> dict[str, Any]:
+        seen = row.difference
+        interval = seen.interval and [100 * (end - 1) for end in seen.interval]
+        figures = {"old": seen.old, "new": seen.new, "change_percent": 100 * (seen.ratio - 1)}
+        return {"name": row.name, **figures, "interval_percent": interval, "verdict": seen.verdict}
+
+    return {
+        "times_ms": list(map(one, found.times)),
+        "memory_bytes": list(map(one, found.memory)),
+        "outputs": [{"name": o.name, "psnr": o.psnr, "identical": o.psnr == math.inf} for o in found.outputs],
+        "slower_nodes": [node._asdict() for node in found.slower_nodes],
+        "changes": [" ".join(change) for change in found.changes],
+        "in_one_report_only": found.alone,
+        "remarks": found.remarks,
+    }

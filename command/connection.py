@@ -23,6 +23,10 @@ class NotFound(ServerLost):
     pass
 
 
+class Refused(ServerLost):
+    """Waiting would not help."""
+
+
 class Connection:
     def __init__(self, address: Address, session: aiohttp.ClientSession) -> None:
         self.address, self.url, self._session = address, address.url, session
@@ -40,9 +44,9 @@ class Connection:
     def _odd(self, path: str, status: int) -> ServerLost:
         said = f"{self.url}{path} gave an answer that is not ComfyUI's (HTTP {status})."
         if status in (401, 403, 407):
-            return ServerLost(f'{said} It wants a login: give USER:PASSWORD@ in --server, or --header "NAME: VALUE".')
+            return Refused(f'{said} It wants a login: give USER:PASSWORD@ in --server, or --header "NAME: VALUE".')
         if 300 <= status < 400:
-            return ServerLost(f"{said} It redirects, which could give your secrets away. Name its final address.")
+            return Refused(f"{said} It redirects, which could give your secrets away. Name its final address.")
         if status in (408, 429) or status >= 500:
             return ServerLost(f"{said} Check the server and its proxy.", len(PAUSES) if self._has_answered else _FEW)
         return (NotFound if status in (404, 405) else ServerLost)(f"{said} Check --server.", _FEW * self._has_answered)

@@ -6,10 +6,13 @@ import errno
 import os
 import stat
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..profiling.report import try_writing_in, write_atomically
+from ..profiling.report import to_json, try_writing_in, write_atomically
 from ..workflows.errors import UserError
 
 
@@ -71,18 +74,33 @@ def _same_file(a: Path, b: Path) -> bool:
     return a.samefile(b) if a.exists() and b.exists() else os.path.realpath(a) == os.path.realpath(b)
 
 
-def check(names: dict[str, str | None], workflow: Path) -> dict[str, Destination]:
+def check(names: dict[str, str | None], *inputs: Path) -> dict[str, Destination]:
     """By the option's name, for those that were given."""
     chosen: dict[str, Destination] = {}
     for option, name in names.items():
         if name is None:
             continue
         new = _checked(name)
-        if new.path and not new.is_stream and _same_file(new.path, workflow):
-            raise UserError(f"--{option} {name} would overwrite the workflow. Name another file.")
+        if new.path and not new.is_stream and any(_same_file(new.path, path) for path in inputs):
+            raise UserError(
+                f"--{option} {name} would overwrite the workflow or report that is read. Name another file."
+            )
         for other, old in chosen.items():
             both_files = old.path and new.path and not new.is_stream and _same_file(old.path, new.path)
             if both_files or old.path is new.path is None:
                 raise UserError(f"--{other} and --{option} both go to {name}. Give each a file of its own.")
         chosen[option] = new
     return chosen
+
+
+@contextmanager
+def json_result(name: str | None, *inputs: Path) -> Iterator[dict[str, Any]]:
+    """For `--json`. Gives a dictionary to fill, which is written however the command then ends. Where it goes to the
+    standard output, what is printed meanwhile goes to the standard error."""
+    file, result = check({"json": name}, *inputs).get("json"), dict[str, Any]()
+    try:
+        with redirect_stdout(sys.stderr) if file and file.path is None else nullcontext():
+            yield result
+    finally:
+        if file and result:
+            file.write(to_json(result) + "\n")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ..workflows.errors import UserError
 from .comparison import Comparison, Row
-from .text import printable, warn
+from .text import duration, printable, warn
 
-PASSED, FAILED, TOO_NOISY = 0, 1, 3
+PASSED, FAILED, CANNOT_JUDGE, TOO_NOISY = 0, 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Limits:
     slower: float | None = None
     memory: float | None = None
     psnr: float | None = None
-    fail_noisy: bool = False
+    fail_noisy: bool = True
 
 
 def _over(rows: list[Row]) -> list[str]:
@@ -27,6 +27,8 @@ def _unjudged(found: Comparison, limits: Limits, finished: bool) -> str | None:
     too_short = not found.times or any(row.difference.error is None for row in found.times)
     if found.alone or not finished or (limits.slower is not None and too_short and not found.mixes_cold_and_warm):
         return "some runs are missing, unfinished or too short. Repeat them with --runs 3."
+    if found.unlike_repeats:
+        return "runs that are not alike share a label. Give each workflow a label, or a report, of its own."
     if limits.slower is not None and found.mixes_cold_and_warm:
         return "only one report was made with --cold. Make both in the same way."
     if limits.memory is not None and not found.memory:
@@ -49,14 +51,14 @@ def exit_code(found: Comparison, limits: Limits, finished: bool) -> int:
         (f"Less alike than {limits.psnr or 0:g} dB", unlike),
     ]
     if said := [printable(f"{what}: {'; '.join(names)}") for what, names in failures if names]:
+        nodes = [f"{name}, {duration(old)} to {duration(new)}" for name, old, new in found.slower_nodes]
+        said += [printable(f"The time went to: {'; '.join(nodes)}")] if nodes and _over(times) else []
         print("", *said, sep="\n")
         return FAILED
     if reason := _unjudged(found, limits, finished):
         raise UserError(f"The gate cannot pass: {reason}")
     noisy = [row for row in times + memory if row.difference.exceeds_margin() is None]
     for name, seen in noisy:
-        warn(
-            f"{name}: too noisy to tell whether {seen.ratio - 1:+.1%} is within {100 * seen.margin:g}%. "
-            f"--runs {seen.runs_to_settle(gate=True)} on both sides would settle it."
-        )
+        question = f"whether {seen.ratio - 1:+.1%} is within {100 * seen.margin:g}%"
+        warn(f"{name}: too noisy to tell {question}: {seen.advice(gate=True)}.")
     return TOO_NOISY if noisy and limits.fail_noisy else PASSED

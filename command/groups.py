@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..profiling.difference import timed_steps
@@ -31,6 +31,22 @@ class Group:
         """A node that samples several times in one prompt, tile by tile, still gives one run."""
         runs = [{"steps": [step for run in runs for step in run["steps"]]} for runs in self.repeats]
         return [run for run in runs if timed_steps(run)]
+
+    @property
+    def servers(self) -> list[str]:
+        return sorted({str(runs[-1].get("machine") or "") for runs in self.repeats})
+
+    def on(self, servers: Collection[str]) -> Group:
+        return replace(self, repeats=[runs for runs in self.repeats if str(runs[-1].get("machine") or "") in servers])
+
+    @property
+    def outputs(self) -> list[dict[str, Any]]:
+        return next((run["outputs"] for runs in reversed(self.repeats) for run in runs if run.get("outputs")), [])
+
+    @property
+    def nodes(self) -> list[list[dict[str, Any]]]:
+        """Those of each prompt, of which only the last runs list them."""
+        return [runs[-1].get("nodes") or [] for runs in self.repeats]
 
     def figures(self, *path: str) -> list[float]:
         """One for each prompt that has it."""

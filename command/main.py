@@ -1,7 +1,7 @@
-"""Profile, tune and quantise ComfyUI workflows from a script.
+"""Speed up, warm, profile, tune and quantise ComfyUI workflows from a script.
 
-Exit codes: 0 done, 1 a gate failed, 2 bad input or a failed run,
-3 no answer yet: too noisy to tell (with --fail-noisy), or a tuning's budget was too small."""
+Exit codes: 0 done, 1 a gate or a readiness check failed, 2 bad input or a failed run,
+3 no answer yet: a gate is too noisy to tell, or a tuning's budget was too small."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..profiling.version import VERSION
 from ..workflows.errors import UserError, unforeseen, without_secrets
-from . import compare, demo, doctor, quantize, run, signals, text, tune
+from . import compare, demo, doctor, quantize, run, signals, speedup, text, tune, warm
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,8 +28,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dyno", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"dyno {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for subcommand in (demo, run, compare, tune, quantize, doctor):
+    for subcommand in (demo, speedup, warm, run, compare, tune, quantize, doctor):
         subcommand.add_to(commands)
     return parser
 

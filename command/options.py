@@ -12,6 +12,7 @@ from ..tuning.levers import LEVERS
 from .address import Address, parse_address
 
 DEFAULT_SERVER = "http://127.0.0.1:8188"
+WORKFLOW_FORMS = "as the editor saves or exports it, or a PNG that ComfyUI wrote"
 
 
 def positive(value: str) -> float:
@@ -61,17 +62,29 @@ def add_header(command: argparse.ArgumentParser) -> None:
     )
 
 
+def add_json(command: argparse.ArgumentParser, what: str) -> None:
+    command.add_argument("--json", metavar="FILE", help=f"write {what}; - is the standard output")
+
+
+def add_set(command: argparse.ArgumentParser, help: str) -> None:
+    command.add_argument("--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help=help)
+
+
 def add_server(command: argparse.ArgumentParser) -> None:
     command.add_argument("--server", metavar="URL", default=DEFAULT_SERVER, help=f"default {DEFAULT_SERVER}")
     add_header(command)
 
 
-def add_workflow_and_servers(command: argparse.ArgumentParser, shared: str) -> None:
-    command.add_argument("workflow", type=Path, help="as the editor saves or exports it, or a PNG that ComfyUI wrote")
+def add_servers(command: argparse.ArgumentParser, purpose: str) -> None:
     command.add_argument(
-        "--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to share {shared}"
+        "--server", action="append", metavar="URL", help=f"default {DEFAULT_SERVER}; repeat it to {purpose}"
     )
     add_header(command)
+
+
+def add_workflow_and_servers(command: argparse.ArgumentParser, shared: str) -> None:
+    command.add_argument("workflow", type=Path, help=WORKFLOW_FORMS)
+    add_servers(command, f"share {shared}")
 
 
 def servers(arguments: argparse.Namespace) -> list[Address]:

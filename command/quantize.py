@@ -11,7 +11,7 @@ import statistics
 import sys
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -42,6 +42,7 @@ class Order:
     size_gib: float  # as on the node
     out: Path | None
     workflow: Saved | None
+    result: dict[str, Any] = field(default_factory=dict)  # filled as it goes
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -199,17 +200,21 @@ async def _make(client: Client, order: Order, source: Prompt, sampler: _Sampler 
     save = _node("DynoSaveModel", model=[_CHANGED, 0], filename_prefix=f"diffusion_models/{stem}-{order.format}")
     outputs = (await _run(client, made | {_END: save}, "Quantising"))["outputs"]
     (file,), result = outputs[_END]["dyno_saved"], outputs[_CHANGED]
+    order.result |= {"file": file, "weight_error": result["dyno_weight_error"][0], "layers": result["dyno_layers"]}
+    order.result |= {"out": None, "calibrated": bool(sampler), "psnr": None}
     print(_by_layer(result["dyno_layers"]), end="\n\n")
     print(text.printable(f"Saved {file['subfolder']}/{file['filename']} in the server's output folder."))
     print(f"Size: {text.size(file['bytes'])} ({file['bytes']:,} bytes).")
     print(f"The packed weights are {result['dyno_weight_error'][0]:.1%} from the source's.", flush=True)
     if order.out is not None:
         await client.save(file, order.out)
+        order.result["out"] = str(order.out)
         print(text.printable(f"Copied it to {order.out}."), flush=True)
     if not sampler:
         print("Uncalibrated. With --calibrate WORKFLOW the pictures are closer at this size, and are measured.")
         return
     psnr = result_of(await sampler.run(made, CALIBRATION_RUNS, "Sampling the result", is_reference=False))["psnr"]
+    order.result["psnr"] = psnr
     found = "the outputs are the source's" if psnr == IDENTICAL_DB else f"PSNR against the source is {psnr:.1f} dB"
     print(f"Calibrated. On a new seed, {found}.")
 
@@ -232,7 +237,10 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.model, address, arguments.format, arguments.size, arguments.out, path and read_workflow(path)
     )
     check_out(order, path)
-    asyncio.run(_quantize(order))
+    inputs = [Path(order.model), *filter(None, [path])]
+    destinations.check({"out": str(order.out) if order.out else None, "json": arguments.json}, *inputs)
+    with destinations.json_result(arguments.json) as order.result:
+        asyncio.run(_quantize(order))
     return 0
 
 
@@ -246,4 +254,5 @@ def add_to(commands: Any) -> None:
         "--size", type=options.gibibytes, default=0.0, metavar="GIB", help="at most; card fits the server's GPU"
     )
     command.add_argument("--calibrate", type=Path, metavar="WORKFLOW", help="one that you use this model in")
+    options.add_json(command, "the file's size and error")
     command.set_defaults(command=main)

@@ -13,8 +13,9 @@ from ..profiling.report import Report, Run, new_report, without_repeated_nodes
 from ..workflows.answers import failure
 from ..workflows.errors import ServerLost, UserError, unforeseen
 from ..workflows.files import Saved
-from ..workflows.graph import Prompt, title_of
+from ..workflows.graph import Graph, Prompt, title_of
 from ..workflows.profiled import marked, with_profilers
+from ..workflows.trial import Trial
 from . import likeness
 from .address import Address
 from .client import Client, new_session, report_files
@@ -36,7 +37,8 @@ class Sweep:
     repeats: int | None = None  # None: one run, and no warm-up
     kernels: bool = False
     cold: bool = False
-    sketch_outputs: bool = False
+    sketch_outputs: bool = False  # a sweep does so anyway
+    saves: bool = True
     runs: list[Run] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     machines: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -78,7 +80,7 @@ async def _sketches(client: Client, history: dict[str, Any]) -> list[dict[str, A
         try:
             sketch = await asyncio.to_thread(likeness.describe, file["filename"], await client.download(file))
         except Exception as fault:  # each decoder has faults of its own, and none may cost the timings
-            warn(f"{file['filename']} could not be read, so --min-psnr cannot judge this report: {fault}")
+            warn(f"{file['filename']} could not be read, so its likeness cannot be judged: {fault}")
             return []
         sketches.append({"node": node} | sketch)
     return sketches
@@ -115,7 +117,7 @@ async def _measure(sweep: Sweep, server: Server, variant: Variant, number: int) 
     sweep.runs += runs
     if problem:
         raise UserError(problem)
-    if sweep.sketch_outputs and runs and number == sweep.last:
+    if (sweep.sketch_outputs or len(sweep.variants) > 1) and runs and number == sweep.last:
         runs[-1]["outputs"] = await _sketches(client, history)
 
 
@@ -177,20 +179,28 @@ async def _connect(sweep: Sweep, client: Client) -> tuple[Server, Prompt] | None
         return None
 
 
+async def prepare(sweep: Sweep, clients: Sequence[Client]) -> tuple[list[Server], list[tuple[str, Prompt]]]:
+    """The servers that answer, and each variant with its name."""
+    if not (reached := list(filter(None, await asyncio.gather(*(_connect(sweep, client) for client in clients))))):
+        return [], []
+    first, workflow = reached[0]
+    settings = [parse_setting(text, workflow, first.node_types) for text in sweep.settings]
+    variants = list(variants_of(workflow, settings))
+    if not sweep.saves:
+        variants = [
+            (name, Trial(Graph(each, first.node_types), keeps_profilers=True).unsaved()) for name, each in variants
+        ]
+    sweep.variants = [name for name, _ in variants]
+    return [server for server, _ in reached], variants
+
+
 async def run(sweep: Sweep) -> None:
     async with new_session() as session:
-        clients = [Client(address, session) for address in sweep.servers]
-        reached = list(filter(None, await asyncio.gather(*(_connect(sweep, client) for client in clients))))
-        if not reached:
-            return
-        first, workflow = reached[0]
-        settings = [parse_setting(text, workflow, first.node_types) for text in sweep.settings]
-        variants = [Variant(*variant, deque(range(1, sweep.last + 1))) for variant in variants_of(workflow, settings)]
-        sweep.variants = [variant.name for variant in variants]
-        schedule = Schedule(variants, [server for server, _ in reached])
+        servers, variants = await prepare(sweep, clients := [Client(address, session) for address in sweep.servers])
+        schedule = Schedule([Variant(*variant, deque(range(1, sweep.last + 1))) for variant in variants], list(servers))
         try:
             # With return_exceptions, a stop waits until each server's prompt has been cancelled.
-            await asyncio.gather(*(_work(sweep, schedule, server) for server, _ in reached), return_exceptions=True)
+            await asyncio.gather(*(_work(sweep, schedule, server) for server in servers), return_exceptions=True)
         except asyncio.CancelledError:
             sweep.problems += [
                 f"{client.url} did not answer, so our prompt may still be running there."

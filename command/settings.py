@@ -13,9 +13,13 @@ from typing import Any, NamedTuple
 from ..workflows.errors import UserError
 from ..workflows.graph import Prompt, title_of
 from ..workflows.node_inputs import Input, declared_inputs
+from ..workflows.record import SECRET
 
 _SWITCH = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
-_SECRET = re.compile(r"api_?key|password|secret|(^|[_.])(key|token)$", re.IGNORECASE)
+
+
+class NoSuchNode(UserError):
+    pass
 
 
 class Setting(NamedTuple):
@@ -79,7 +83,7 @@ def parse_setting(text: str, workflow: Prompt, node_types: dict[str, Any]) -> Se
             except ValueError as wanted:
                 raise UserError(f"--set {target}: the value must be {wanted}.") from None
     nodes = ", ".join(f"{node_id} ({node['class_type']})" for node_id, node in workflow.items())
-    raise UserError(f"--set {target}: the workflow has no node {splits[0][0]}. It has {nodes}.")
+    raise NoSuchNode(f"--set {target}: the workflow has no node {splits[0][0]}. It has {nodes}.")
 
 
 def variants_of(workflow: Prompt, settings: Sequence[Setting]) -> Iterator[tuple[str, Prompt]]:
@@ -89,7 +93,7 @@ def variants_of(workflow: Prompt, settings: Sequence[Setting]) -> Iterator[tuple
         choices.setdefault(setting[:2], []).append(setting)
 
     def name(setting: Setting) -> str:
-        hidden = isinstance(setting.value, str) and _SECRET.search(setting.input)
+        hidden = isinstance(setting.value, str) and SECRET.search(setting.input)
         value = f"#{choices[setting[:2]].index(setting) + 1}" if hidden else setting.value
         return f"{setting.node}.{setting.input}={value}"
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import sys
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import fmean, harmonic_mean
 from typing import Any
 
 from ..profiling.report import Report, Run
+from ..profiling.summary_stats import step_statistics
+from .groups import gpu_of
 
 
 def printable(text: object) -> str:
@@ -54,19 +58,45 @@ def _streaming(facts: dict[str, Any], sampling_ms: float) -> list[tuple[str, str
     ]
 
 
-def _steps(run: Run) -> list[tuple[str, str]]:
+def _over_runs(times: list[float | None]) -> str:
+    if len(known := [ms for ms in times if ms is not None]) < 2:
+        return duration(times[-1])
+    return f"{duration(fmean(known))} (from {duration(min(known))} to {duration(max(known))})"
+
+
+def _rate(runs: list[Run], name: str) -> float | None:
+    """The harmonic mean, so that it agrees with the mean time."""
+    return harmonic_mean(rates) if (rates := [run["timing"][name] for run in runs if run["timing"][name]]) else None
+
+
+def _steps(runs: list[Run]) -> list[tuple[str, str]]:
     """The mean leads, since it adds up to the total. Where a cache skips most steps, the median is a skipped one."""
-    statistics, cached = run["statistics"], sum(step["cached"] for step in run["steps"])
-    rows = [("steps", f"{len(run['steps'])}, {cached} cached; the first took {duration(statistics['first_ms'])}")]
+    steps, cached = [step for run in runs for step in run["steps"]], sum(step["cached"] for step in runs[-1]["steps"])
+    statistics = step_statistics(steps) if len(runs) > 1 else runs[0]["statistics"]
+    first = _over_runs([run["statistics"]["first_ms"] for run in runs])
+    rows = [("steps", f"{len(runs[-1]['steps'])}, {cached} cached; the first took {first}")]
     if statistics["count"]:
-        mean, median, p10, p90, computed, skipped = (
-            duration(statistics[f"{name}_ms"])
-            for name in ("mean", "median", "p10", "p90", "computed_median", "cached_median")
+        median, p10, p90, computed, skipped = (
+            duration(statistics[f"{name}_ms"]) for name in ("median", "p10", "p90", "computed_median", "cached_median")
         )
         spread = f"{median} (p10 {p10}, p90 {p90}, {statistics['slow_steps']} over twice the median)"
-        rows.append(("mean step", f"{mean}; {_figure(run['timing']['steps_per_second'], '{:.2f} steps/s')}"))
+        mean = _over_runs([run["statistics"]["mean_ms"] for run in runs])
+        rows.append(("mean step", f"{mean}; {_figure(_rate(runs, 'steps_per_second'), '{:.2f} steps/s')}"))
         rows.append(("median step", f"computed {computed}, cached {skipped}" if cached else spread))
     return rows
+
+
+def _slowest_nodes(runs: list[Run]) -> str:
+    spent: dict[tuple[str, str], float] = defaultdict(float)
+    for node in (node for run in runs for node in run["nodes"] if node["ms"]):
+        spent[node["id"], node["title"]] += node["ms"] / len(runs)
+    slowest = sorted(spent, key=spent.__getitem__, reverse=True)[:4]
+    return ", ".join(f"{key[1]} {duration(spent[key])}" for key in slowest)
+
+
+def _speed_up(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    chosen = settings.get("speed_up")
+    return [("Speed Up", chosen["quality"]), *(("", line) for line in chosen["choices"])] if chosen else []
 
 
 def _findings(findings: Sequence[dict[str, Any]]) -> list[str]:
@@ -74,19 +104,32 @@ def _findings(findings: Sequence[dict[str, Any]]) -> list[str]:
     return [textwrap.fill(text, 110, initial_indent="  ! ", subsequent_indent="    ") for text in texts]
 
 
-def _run(run: Run, several_machines: bool) -> str:
+def _repeats(report: Report) -> list[list[Run]]:
+    """The runs that are repeats of one another. A node can sample several times in one prompt."""
+    found, turns = defaultdict(list), Counter[Any]()
+    for run in report["runs"]:
+        sampler = run["label"], (run.get("sampler_node") or {}).get("id"), run["status"], gpu_of(run, report)
+        turns[prompt := (run.get("prompt_id"), sampler)] += 1
+        found[sampler, turns[prompt]].append(run)
+    return list(found.values())
+
+
+def _run(runs: list[Run], several_machines: bool) -> str:
+    """Times are means over the runs. The rest is of the last."""
+    run = runs[-1]
     timing, settings, memory = run["timing"], run["settings"], run["memory"]
-    rows = _steps(run) if run["steps"] else []
-    rate = f"; {timing['images_per_second']:.3g} images/s" if timing["images_per_second"] else ""
-    rows.append(("end to end", duration(timing["end_to_end_ms"]) + ", cold" * bool(run.get("cold")) + rate))
+    rows = _steps(runs) if run["steps"] else []
+    rate = f"; {pictures:.3g} images/s" if (pictures := _rate(runs, "images_per_second")) else ""
+    whole = _over_runs([each["timing"]["end_to_end_ms"] for each in runs])
+    rows.append(("end to end", whole + ", cold" * bool(run.get("cold")) + rate))
     rows.append(("peak memory", _memory(memory.get("prompt_peak") or memory["peak"])))
     if streaming := memory.get("streaming"):
         rows += _streaming(streaming, (timing["sampling_ms"] or 0) - (timing.get("capture_slowdown_ms") or 0))
-    if slowest := sorted((node for node in run["nodes"] if node["ms"]), key=lambda node: -node["ms"])[:4]:
-        rows.append(("nodes", ", ".join(f"{node['title']} {duration(node['ms'])}" for node in slowest)))
+    if slowest := _slowest_nodes(runs):
+        rows.append(("nodes", slowest))
     if cached := sum(node["status"] == "cached" for node in run["nodes"]):
         rows.append(("not timed", f"{cached} of {len(run['nodes'])} nodes came from ComfyUI's cache; --cold runs all"))
-    if kernels := run["kernels"]:
+    if kernels := next((each["kernels"] for each in runs if each["kernels"]), None):
         spent = sorted(((ms, name) for name, ms in kernels.get("categories", {}).items() if ms), reverse=True)
         categories = ", ".join(f"{name} {duration(ms)}" for ms, name in spent)
         if beside := kernels.get("prefetch_ms"):
@@ -95,9 +138,11 @@ def _run(run: Run, several_machines: bool) -> str:
     what = f"{settings.get('model')}, {settings.get('sampler')}" if settings else "no sampler"
     if node := run.get("sampler_node"):
         what += f", in {node['title']} {node['id']}"
-    heading = f"{run['label'] or 'Run'}: {what}" + f", on {run.get('machine')}" * several_machines
+    heading = f"{run['label'] or 'Run'}: {what}" + f", {len(runs)} runs" * (len(runs) > 1)
+    heading += f", on {' and '.join(sorted({str(each.get('machine')) for each in runs}))}" * several_machines
     heading += f" ({run['status']})" * (run["status"] != "success")
-    return "\n".join([printable(heading), table(rows, "  "), *_findings(run["findings"])])
+    findings = {finding["id"]: finding for each in runs for finding in each["findings"]}
+    return "\n".join([printable(heading), table(rows + _speed_up(settings), "  "), *_findings(list(findings.values()))])
 
 
 def _result(result: dict[str, Any]) -> str:
@@ -129,9 +174,10 @@ def summary(report: Report, sweep_table: str | None = None) -> str:
         for url, e in machines.items()
     ]
     if sweep_table:
-        runs = [sweep_table, "\n".join(_sweep_findings(report["runs"]))]
+        chosen = dict.fromkeys(table(_speed_up(run["settings"])) for run in report["runs"])
+        runs = [sweep_table, *chosen, "\n".join(_sweep_findings(report["runs"]))]
     else:
-        runs = [_run(run, len(machines) > 1) for run in report["runs"]]
+        runs = [_run(repeats, len(machines) > 1) for repeats in _repeats(report)]
     return "\n\n".join(filter(None, ["\n".join(lines), *runs, *map(_result, report.get("results") or ())]))
 
 

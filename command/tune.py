@@ -145,7 +145,7 @@ def add_to(commands: Any) -> None:
     options.add_workflow_and_servers(command, "the runs")
     command.add_argument("--out", metavar="FILE", help="the tuned workflow; default NAME.tuned.json beside yours")
     command.add_argument("--html", metavar="FILE", help="the page; default beside the tuned workflow")
-    command.add_argument("--json", metavar="FILE", help="write the outcome; - is the standard output")
+    options.add_json(command, "the outcome")
     command.add_argument(
         "--min-psnr",
         type=options.decibels,

@@ -20,7 +20,8 @@ Verdict = Literal["slower", "faster", "same", "noisy"]
 MARGIN = 0.10
 SMALLEST = 0.01  # two copies of one model can differ by this much for good, through where their weights lie in memory
 ENOUGH_RUNS = 3  # with fewer, the steps have to stand in for runs
-MOST_RUNS = 1000
+MOST_RUNS = 100  # all that Dyno Compare takes
+TOO_BUSY = "the machine is too busy for more runs to settle it. Close other programs"
 # Student's t from this many degrees of freedom: for a two-sided 97% interval, and one-sided bounds of 95% and 99%.
 _T = (
     (1, 21.205, 6.314, 31.821),
@@ -97,13 +98,17 @@ class Difference:
         gap = margin - change if gate and change < margin else max(margin, abs(change) - self.error)
         # With today's t, which allows for the noise itself being known from few runs.
         runs = math.ceil(self.count * (sum(self._t[:2]) * self.error / gap) ** 2)
-        return min(max(runs, self.count + 1), MOST_RUNS)
+        return max(runs, self.count + 1)
+
+    def advice(self, gate: bool = False) -> str:
+        runs = self.runs_to_settle(gate)
+        return TOO_BUSY if runs > MOST_RUNS else f"{runs} runs of each would settle it"
 
     def __str__(self) -> str:
         if self.verdict == "same":
             return f"the same within {100 * max(self.margin, SMALLEST):g}%"
         if self.verdict == "noisy":
-            return f"too noisy to tell: {self.runs_to_settle()} runs of each would settle it"
+            return f"too noisy to tell: {self.advice()}"
         return self.verdict
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-VERSION = "0.2.0"  # as in pyproject.toml, which a wheel does not hold
+from .version import VERSION
 
 
 def version_of(*distributions: str) -> str | None:

@@ -65,7 +65,9 @@ def _show_apart(run: Run, called: list[set[str]]) -> None:
     run["networks"] = [{"name": name, "steps": len(own), **step_statistics(own)} for name, own in steps.items()]
 
 
-class _Session:
+class _Run:
+    """One loop of steps, with what the pipeline does before and after it."""
+
     def __init__(self, pipeline: Any, label: str, kernels: bool) -> None:
         self.pipeline = pipeline
         self.networks = _networks(pipeline)
@@ -79,6 +81,7 @@ class _Session:
         self.total: int | None = None
         self.done = self.batch = 0
         self.nodes: dict[str, dict[str, Any]] = {}
+        self.start = now_ms(self.device)
 
     @contextmanager
     def _labels(self) -> Iterator[None]:
@@ -92,13 +95,11 @@ class _Session:
                         )
             yield
 
-    def call(self, network: str, *_: Any) -> AbstractContextManager[None]:
+    def call(self, network: str) -> AbstractContextManager[None]:
         if self.total is None:
             scheduler = self.pipeline.scheduler
             self.total = len(scheduler.timesteps) - (getattr(scheduler, "begin_index", None) or 0)
             self.recorder.start_loop(self.total)
-        if self.done == self.total:
-            raise RuntimeError("One profile holds one call of the pipeline. Open another for the next.")
         self.called[-1].add(network)
         return self.recorder.model_call()
 
@@ -121,49 +122,95 @@ class _Session:
         )
         row["ms"] += now_ms(self.device) - start
 
+    def result(self, status: str, trace_file: Path | None) -> Run:
+        if self.total not in (None, self.done):
+            self.recorder.end_loop(finished=status == "success")
+        elapsed = now_ms(self.device) - self.start - self.recorder.capture_ms
+        settings = {"model": type(self.network).__name__, "steps": self.total, "compiled": self.compiled}
+        settings |= {"sampler": type(self.pipeline.scheduler).__name__, "batch": self.batch}
+        run = self.recorder.result(status, settings, dtype=self.network.dtype, trace_file=trace_file)
+        elapsed -= run["timing"]["capture_slowdown_ms"] or 0.0
+        run |= {"nodes": list(self.nodes.values()), "prompt_id": str(uuid.uuid4())}
+        if len(self.networks) > 1:
+            _show_apart(run, self.called)
+        # Nothing is loaded here: the time before the first step is text encoding, which has its own row.
+        rate = 1e3 * self.batch / elapsed or None
+        run["timing"] |= {"load_ms": None, "end_to_end_ms": elapsed, "images_per_second": rate}
+        return run | {"findings": diagnose(run, [])}
+
+
+class _Profile:
+    """A run is always open, so that a loop of the user's own over the pipeline's parts is timed too."""
+
+    def __init__(self, pipeline: Any, label: str, kernels: bool, path: Path | None) -> None:
+        self.pipeline, self.label, self.kernels, self.path = pipeline, label, kernels, path
+        self.runs: list[Run] = []
+        self._hooks = ExitStack()
+        self._open()
+
+    def _open(self) -> None:
+        """The hooks are set anew, since the user may have changed a part between two calls."""
+        self.run = run = _Run(pipeline := self.pipeline, self.label, self.kernels)
+        hooks: list[tuple[Any, str, Any]] = [
+            (network, "forward", functools.partial(self._network, name)) for name, network in run.networks.items()
+        ]
+        hooks.append((pipeline.scheduler, "step", run.step))
+        if hasattr(pipeline, "encode_prompt"):
+            hooks.append((pipeline, "encode_prompt", functools.partial(run.node, "encode_prompt", "text_encoding")))
+        if getattr(pipeline, "vae", None) is not None:
+            hooks.append((pipeline.vae, "decode", functools.partial(run.node, "vae", "vae_decode")))
+        for hook in hooks:
+            self._hooks.enter_context(_around(*hook))
+
+    def close(self, status: str, even_if_empty: bool = False) -> None:
+        self._hooks.close()
+        if even_if_empty or self.run.total is not None:
+            trace_file = self.path and self.path.with_suffix(f".trace{len(self.runs) or ''}.json")
+            self.runs.append(self.run.result(status, trace_file))
+
+    def _next(self, status: str) -> None:
+        self.close(status)
+        self._open()
+
+    def _network(self, name: str, *_: Any) -> AbstractContextManager[None]:
+        if self.run.done == self.run.total:  # a second loop
+            self._next("success")
+        return self.run.call(name)
+
+    @contextmanager
+    def each_call_a_run(self) -> Iterator[None]:
+        """Python looks `__call__` up on the class, which other pipelines share."""
+        own = type(self.pipeline)
+
+        @functools.wraps(own.__call__)
+        def call(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+            self._next("success")
+            status = "failed"
+            try:
+                result, status = own.__call__(pipeline, *args, **kwargs), "success"
+                return result
+            finally:
+                self._next(status)
+
+        self.pipeline.__class__ = type(own.__name__, (own,), {"__call__": call, "__module__": own.__module__})
+        try:
+            yield
+        finally:
+            self.pipeline.__class__ = own
+
 
 @contextmanager
 def profile(pipeline: Any, label: str = "", kernels: bool = False, path: str | Path | None = None) -> Iterator[Report]:
-    """Gives a dictionary that holds the report once the block has ended. `path` also saves it."""
-    session, status = _Session(pipeline, label, kernels), "failed"
+    """Gives a dictionary that holds the report once the block has ended, with a run for each call of the pipeline.
+    `path` also saves it."""
+    profiled, status = _Profile(pipeline, label, kernels, None if path is None else Path(path)), "failed"
     report: Report = {}
-    start = now_ms(session.device)
     try:
-        with ExitStack() as hooks:
-            for name, network in session.networks.items():
-                hooks.enter_context(_around(network, "forward", functools.partial(session.call, name)))
-            hooks.enter_context(_around(pipeline.scheduler, "step", session.step))
-            if hasattr(pipeline, "encode_prompt"):
-                hooks.enter_context(
-                    _around(
-                        pipeline, "encode_prompt", functools.partial(session.node, "encode_prompt", "text_encoding")
-                    )
-                )
-            if getattr(pipeline, "vae", None) is not None:
-                hooks.enter_context(
-                    _around(pipeline.vae, "decode", functools.partial(session.node, "vae", "vae_decode"))
-                )
+        with profiled.each_call_a_run():
             yield report
         status = "success"
     finally:
-        if session.total not in (None, session.done):
-            session.recorder.end_loop(finished=status == "success")
-        elapsed = now_ms(session.device) - start - session.recorder.capture_ms
-        settings = {"model": type(session.network).__name__, "steps": session.total, "compiled": session.compiled}
-        settings |= {"sampler": type(pipeline.scheduler).__name__, "batch": session.batch}
-        trace_file = None if path is None else Path(path).with_suffix(".trace.json")
-        run = session.recorder.result(status, settings, dtype=session.network.dtype, trace_file=trace_file)
-        elapsed -= run["timing"]["capture_slowdown_ms"] or 0.0
-        run |= {"nodes": list(session.nodes.values()), "prompt_id": str(uuid.uuid4())}
-        if len(session.networks) > 1:
-            _show_apart(run, session.called)
-        # Nothing is loaded here: the time before the first step is text encoding, which has its own row.
-        run["timing"] |= {
-            "load_ms": None,
-            "end_to_end_ms": elapsed,
-            "images_per_second": 1e3 * session.batch / elapsed or None,
-        }
-        run["findings"] = diagnose(run, [])
-        report |= new_report(environment.describe(session.device), [run], status)
+        profiled.close(status, even_if_empty=not profiled.runs)
+        report |= new_report(environment.describe(profiled.run.device), profiled.runs, status)
         if path is not None:
             write_atomically(Path(path), to_json(report))

@@ -30,6 +30,10 @@ class _Step:
     compile_ms: float = 0.0
     captured: bool = False
 
+    @property
+    def cached(self) -> bool:
+        return bool(self.cache) and all(decision["skipped"] for decision in self.cache)
+
 
 def timestamp() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
@@ -88,7 +92,8 @@ class Recorder:
             self.capture_ms += time.perf_counter() * 1e3 - start
 
     def start_loop(self, steps: int, captured_step: int | None = None) -> None:
-        """The last step is captured unless another is named, so that the profiler disturbs none that is timed."""
+        """The last step is captured unless another is named, so that the profiler disturbs none that is timed.
+        If a cache skips that one, the next is captured in its place."""
         self._captured_step = captured_step
         self._loaded = memory.read(self.device)
         self._loop_started = now_ms(self.device)
@@ -121,7 +126,8 @@ class Recorder:
             self._previews.append((ended, self._watch.mark()))
             self._resume()
         due = steps_left == 1 if self._captured_step is None else len(self._steps) == self._captured_step
-        if due and self.capture is not None and self.capture.problem:
+        was_skipped = steps_left > 0 and self._steps[-1].captured and self._steps[-1].cached
+        if self.capture is not None and (was_skipped or (due and self.capture.problem)):
             self._after_capture |= steps_left > 1
             self._switch_capture(True)
             self._resume()
@@ -152,7 +158,7 @@ class Recorder:
             "ms": sum(self._watch.between(*span) for span in step.spans),
             "model_calls": len(step.calls),
             "calls_ms": [self._watch.between(*span) for span in step.calls],
-            "cached": bool(step.cache) and all(decision["skipped"] for decision in step.cache),
+            "cached": step.cached,
             "first": index == 0,
             "captured": step.captured,
             "compile_ms": step.compile_ms,
@@ -166,7 +172,7 @@ class Recorder:
         if self.capture is not None:
             start = now_ms(self.device)
             kernels = self.capture.result(**capture_options)
-            kernels["step_ms"] = next((step["ms"] for step in steps if step["captured"]), None)
+            kernels["step_ms"] = next((step["ms"] for step in reversed(steps) if step["captured"]), None)
             _qualify(kernels, steps)
             self.capture_ms += now_ms(self.device) - start
         run = new_run(self.label, self._started_at, status, settings | {"after_capture": self._after_capture}, steps)
@@ -193,7 +199,7 @@ def cost_of_capture(run: Run) -> float:
 
 
 def _qualify(kernels: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-    step = next((step for step in steps if step["captured"]), None)
+    step = next((step for step in reversed(steps) if step["captured"]), None)
     if step is None or kernels["status"] != "complete":
         return
     doubts = {

@@ -9,7 +9,7 @@ import zipfile
 import host
 import pytest
 
-from comfyui_dyno.profiling.environment import VERSION
+from comfyui_dyno.profiling.version import VERSION
 from support.server import Server, demo_prompt
 
 SHIPPED = (

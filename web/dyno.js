@@ -5,7 +5,7 @@ import { ResultView } from "./charts/result_view.js";
 import { StatusView } from "./charts/status_view.js";
 import { addPanel, hasPanel, replaceOldFrames, viewsOf } from "./panel_widget.js";
 import { followPrompts, live, offer, outputUrl, showing } from "./prompts.js";
-import { STORAGE_KEY, adoptOlderRecords, drop, edit, read, recordOf } from "./run_store.js";
+import { KEPT_RUNS, STORAGE_KEY, adoptOlderRecords, drop, edit, read, recordOf } from "./run_store.js";
 import { tuneWorkflow } from "./tuning_dialog.js";
 import { speedUpWorkflow } from "./workflow_edits.js";
 
@@ -94,7 +94,7 @@ function addCharts(node, { View, size }) {
   };
   const onChange = (state) => editRecords((record) => (record.state = structuredClone(state)));
   const onClear = () => editRecords((record) => (drop(record, record.files), (record.state = {})));
-  addPanel(node, { makeView: () => new View({ fileUrl: outputUrl, onChange, onClear }), label: "results", height: 320, changed: refresh });
+  addPanel(node, { makeView: () => new View({ fileUrl: outputUrl, onChange, onClear, mostRuns: KEPT_RUNS / 2 }), label: "results", height: 320, changed: refresh });
   node.setSize(size);
 }
 

@@ -6,7 +6,7 @@
 
 export const STORAGE_KEY = "dyno.workflows";
 const BY_ID_ALONE = "dyno.runs"; // as earlier releases kept them
-const KEPT_RUNS = 10; // five a side settle most comparisons
+export const KEPT_RUNS = 10; // five a side settle most comparisons
 const KEPT_WORKFLOWS = 100;
 
 let unsaved = null;

@@ -8,6 +8,8 @@ from typing import Any
 from ..profiling.prompt_marker import MARKER
 from .graph import PROFILER, Graph, Prompt, Socket, title_of
 
+_AGAIN = "dyno_again"
+
 
 def with_profilers(prompt: Prompt, node_types: dict[str, Any], kernels: bool = False) -> Prompt:
     """Puts a Profiler before each sampler, or guider of a custom sampler, that has none."""
@@ -44,4 +46,17 @@ def marked(prompt: Prompt, node_types: dict[str, Any], cold: bool = False) -> Pr
     profilers = set(filter(graph.users, graph.of_kinds([PROFILER])))
     for node in prompt if cold else profilers or prompt.keys() - _loading(graph) or prompt:
         graph.set_input(Socket(node, MARKER), mark)
+    return graph.as_sent(prompt)
+
+
+def repeated(prompt: Prompt, node_types: dict[str, Any], with_encoders: bool = False) -> Prompt:
+    """As `marked`, but nothing is measured on the server. `with_encoders` also repeats what a text encoder or a VAE
+    does before the samplers."""
+    graph, mark = Graph(prompt, node_types), uuid.uuid4().hex
+    working = prompt.keys() - _loading(graph)
+    again = {socket.node for socket in graph.model_sockets(prompt)} or working or set(prompt)
+    for kind in ("CLIP", "VAE") if with_encoders else ():
+        again |= {socket.node for socket in graph.sockets(working, kind)}
+    for node in again:
+        graph.set_input(Socket(node, _AGAIN), mark)
     return graph.as_sent(prompt)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .edits import Insert, Swap, Wake
+from .edits import Insert, SetValue, Swap, Wake
 from .errors import UserError
-from .graph import Graph, Socket
+from .graph import Graph, Socket, is_link
 from .node_inputs import inputs_of
 from .workflow import Workflow
 
 SPEED_UP, FAST_VAE, SAVE_IMAGE = "DynoSpeedUp", "DynoFastVAE", "DynoSaveImage"
+
+
+class NothingToDo(UserError):
+    pass
 
 
 def without_lever(graph: Graph, sockets: Iterable[Socket], levers: Iterable[str], kind: str) -> list[Socket]:
@@ -117,6 +121,14 @@ def _quick_saves(graph: Graph) -> list[Swap]:
     return [Swap(node, SAVE_IMAGE) for node in stock if form(graph.declared(node)) == ours]
 
 
+def at_quality(workflow: Workflow, quality: str) -> Workflow:
+    """Of each Dyno Speed Up in it."""
+    graph, sockets = workflow.graph, [Socket(node, "quality") for node in workflow.graph.of_kinds([SPEED_UP])]
+    if linked := next((socket for socket in sockets if is_link(graph.value(socket))), None):
+        raise UserError(f"Node {graph.name(linked.node)} gets its quality from another node. Set it there.")
+    return workflow.edited([SetValue(socket, quality) for socket in sockets if graph.value(socket) != quality])
+
+
 def sped_up(workflow: Workflow) -> tuple[Workflow, list[str]]:
     """With what to tell the user. Only its links matter, so it may hold nodes that the server lacks."""
     require_samplers(workflow.graph)
@@ -125,5 +137,5 @@ def sped_up(workflow: Workflow) -> tuple[Workflow, list[str]]:
     result = result.edited([*_fast_vaes(result.graph), *_quick_saves(result.graph)])
     notes = samplers_out_of_reach(workflow.graph)[:1]
     if result is workflow:
-        raise UserError(" ".join(["Every sampler's model already passes through Dyno Speed Up.", *notes]))
+        raise NothingToDo(" ".join(["Every sampler's model already passes through Dyno Speed Up.", *notes]))
     return result, [*(["A Dyno Speed Up that was bypassed is on again."] if woken else []), *notes]

@@ -1,34 +1,33 @@
-"""The one trial, for tuning and calibrating: the user's prompt on any seed, with a node of ours in place of all that
-saves or costs."""
+"""The one trial, for tuning, calibrating and warming: the user's prompt on any seed, with a node of ours in place of
+all that saves or costs."""
 
 from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .answers import failure
 from .edits import Edit, edited
 from .errors import UserError
-from .graph import WATCHERS, Graph, Link, Prompt, Socket
+from .graph import PROFILER, WATCHERS, Graph, Link, Prompt, Socket
+from .record import SEEDS
 from .speed_up import SAVE_IMAGE, require_samplers
 
 TRIAL, TRIAL_ID = "DynoTuneTrial", "dyno_trial"
 MOST_OUTPUTS = 100
 IDENTICAL_DB = 999.0  # JSON has no infinity
 NO_REFERENCE = "The original's outputs are gone from the server's temporary folder."
-_SEEDS = ("seed", "noise_seed")
 _COMPARABLE = ("IMAGE", "VIDEO", "AUDIO", "LATENT", "MASK")
 _KEY = re.compile(r"api_?key|secret|(auth|access|api)_?token", re.IGNORECASE)
 
 
-def _skip_pass_throughs(graph: Graph) -> Graph:
+def _skip_pass_throughs(graph: Graph, kept: Collection[str]) -> Graph:
     """ComfyUI's saving nodes hand on what they saved. Another pack's might change it on the way."""
     for node in graph.prompt:
-        if graph.kind(node) in (*WATCHERS, SAVE_IMAGE) or (
-            graph.declared(node).get("output_node") and graph.is_stock(node)
-        ):
+        is_stock_output = graph.declared(node).get("output_node") and graph.is_stock(node)
+        if graph.kind(node) not in kept and (graph.kind(node) in (*WATCHERS, SAVE_IMAGE) or is_stock_output):
             for socket in graph.sockets([node], next(iter(graph.gives(node)), ""))[:1]:
                 for user in graph.users_of([node, 0]):
                     graph.set_input(user, graph.value(socket))
@@ -47,9 +46,10 @@ def result_of(history: dict[str, Any]) -> dict[str, Any]:
 class Trial:
     """`running` are the nodes that it runs, and `left_out` says what it does not."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, keeps_profilers: bool = False) -> None:
         require_samplers(graph)
-        self._given, self.graph = graph, (graph := _skip_pass_throughs(graph.copy()))
+        self._kept = [PROFILER] * keeps_profilers
+        self._given, self.graph = graph, (graph := _skip_pass_throughs(graph.copy(), self._kept))
         self._sampled = graph.downstream(socket.node for socket in graph.model_sockets(graph.prompt))
         self._unsafe = {node: why for node in graph.prompt if (why := self._side_effect(node))}
         self._ends = set(graph.outputs())
@@ -66,7 +66,7 @@ class Trial:
         self.samplers = {socket.node for socket in sampling}
         # Not every seed: a new one for a node that rewrites the text would run it, and the text encoder, each time.
         noisy = [node for node in self.running if node in self.samplers or "NOISE" in graph.gives(node)]
-        self.seeds = [Socket(node, name) for node in noisy for name in _SEEDS if name in graph.prompt[node]["inputs"]]
+        self.seeds = [Socket(node, name) for node in noisy for name in SEEDS if name in graph.prompt[node]["inputs"]]
 
     def _side_effect(self, node: str) -> str | None:
         graph = self.graph
@@ -116,7 +116,7 @@ class Trial:
 
     def prompt(self, edits: Iterable[Edit] = (), seed: int = 0, more: Prompt | None = None, **inputs: Any) -> Prompt:
         """Seed 0 is the workflow's own. `more` are nodes that the edits link to, and `inputs` are our node's."""
-        graph = _skip_pass_throughs(edited(self._given, edits))
+        graph = _skip_pass_throughs(edited(self._given, edits), self._kept)
         for name, node in (more or {}).items():
             graph.add(name, node)
         for socket in self.seeds if seed else ():
@@ -129,6 +129,10 @@ class Trial:
         outputs = {f"outputs.output{n}": link for n, link in enumerate(self.outputs)}
         needed = sorted(graph.upstream((link[0] for link in self.outputs), live=False))
         return graph.as_sent(needed) | {TRIAL_ID: {"class_type": TRIAL, "inputs": outputs | inputs}}
+
+    def unsaved(self) -> Prompt:
+        """Its outputs are made, and then dropped."""
+        return self.prompt(reference="", original=False, lpips=False, previews=False)
 
     def times(self, ms_by_node: dict[str, float]) -> tuple[float, float]:
         """Of all that a new seed runs again, and of the samplers alone. Whatever else ran was not in the cache."""

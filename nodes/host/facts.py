@@ -19,6 +19,7 @@ from ...profiling import environment
 from .allocator import driver_version
 
 STOCK_COMPILE = "torch.compile"
+SPEED_UP_OPTION = "dyno_speed_up"  # among a model's options: what Dyno Speed Up chose for it
 _FLAGS = ("highvram", "lowvram", "novram", "gpu_only", "cpu", "disable_smart_memory")
 
 
@@ -123,4 +124,4 @@ def describe_model(patcher: Any) -> dict[str, Any]:
         "memory_mode": "dynamic" if patcher.is_dynamic() else "partial" if patcher.model.model_lowvram else "resident",
         "weights": _weights(patcher, layers),
         "loras": _loras(patcher, layers),
-    }
+    } | ({"speed_up": chosen} if (chosen := patcher.model_options.get(SPEED_UP_OPTION)) else {})

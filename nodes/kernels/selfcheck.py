@@ -4,8 +4,8 @@ never run on safe to ship."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -59,6 +59,7 @@ class Verdict:
 
 
 verdicts: dict[Hashable, Verdict] = {}
+checks_made = 0  # of those whose verdict is kept
 _store: Store | None = None
 _rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
 
@@ -77,6 +78,17 @@ def forget_verdicts() -> None:
     verdicts.clear()
     if _store:
         _store.empty()
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Every check is made again, and the server's verdicts are left as they are."""
+    global verdicts, _store
+    kept, (verdicts, _store) = (verdicts, _store), ({}, None)
+    try:
+        yield
+    finally:
+        verdicts, _store = kept
 
 
 def _memory_problem(trial: Trial, device: torch.device) -> str | None:
@@ -131,6 +143,7 @@ def self_check(
 
     `device_only` leaves out Python's time to launch, which varies from run to run and vanishes under compile.
     `still_runs` is called in place of the trial where a pass is on disk, and raises if that no longer holds."""
+    global checks_made
     if (verdict := verdicts.get(key := (path, device, case))) is not None:
         return verdict
     store = _store if case is not None else None
@@ -139,6 +152,7 @@ def self_check(
         with suppress(Exception):  # the real check meets it again
             _ = stored or run_trial()
         return Verdict(**stored) if stored else Verdict(path)
+    checks_made += case is not None and not stored
     try:
         if stored and still_runs:
             still_runs()

@@ -119,7 +119,7 @@ def test_it_steps_aside_and_says_why(calls, monkeypatch, fault):
     stock = random_vae("flux")
     if fault == "was off by":
         real = reference.upsampled_conv
-        monkeypatch.setattr(reference, "upsampled_conv", lambda x, weight, bias: real(x, weight.flip(3), bias))
+        monkeypatch.setattr(reference, "upsampled_conv", lambda x, weight: real(x, weight.flip(3)))
     elif fault == "it took":
         monkeypatch.setattr(selfcheck.Verdict, "slower", True)
     elif fault == "raised ImportError":

@@ -63,6 +63,11 @@ export function whereTimeWent({ run, nodes, siblings }) {
   );
 }
 
+export function speedUp({ settings }) {
+  const { quality, choices } = settings?.speed_up ?? {};
+  return quality && section(`Dyno Speed Up: ${quality}`, el("details", {}, el("summary", {}, "What it chose, and why"), choices.map((line) => note(line))));
+}
+
 export function streaming({ memory: { streaming: facts }, timing }) {
   if (!facts) return null;
   const { blocks, streamed_blocks, resident_bytes, streamed_bytes, fetched_bytes, pinned, link_gib_s, wait_ms, activation_bytes, feed_forward_chunks } = facts;

@@ -2,7 +2,7 @@
 
 const MARGIN = 0.1;
 const SMALLEST = 0.01;
-const MOST_RUNS = 1000;
+const MOST_RUNS = 100;
 export const ENOUGH_RUNS = 3;
 // From this many samples a side: t for the two-sided 97% interval, and for the one-sided 95% bound.
 const STUDENT = [
@@ -26,7 +26,7 @@ function squaredError(values) {
 }
 
 // Each sample is one run's time. The result is { ratio, verdict, text, bySteps }, of `after` against `before`.
-export function judge(before, after, bySteps = false) {
+export function judge(before, after, bySteps = false, mostRuns = MOST_RUNS) {
   const logs = [before, after].map((side) => side.map((ms) => Math.log(Math.max(ms, 1e-9))));
   const [count, change] = [Math.min(before.length, after.length), mean(logs[1]) - mean(logs[0])];
   const error = count > 1 ? Math.sqrt(total(logs.map(squaredError))) : Infinity;
@@ -36,8 +36,9 @@ export function judge(before, after, bySteps = false) {
   if (apart > Math.max(interval * error, Math.log1p(SMALLEST))) return answer(change > 0 ? "slower" : "faster");
   if (apart + bound * error <= margin) return answer("same", `the same within ${100 * MARGIN}%`);
   const needed = Math.ceil(count * (((interval + bound) * error) / Math.max(margin, apart - error)) ** 2);
-  const runs = count < 2 || bySteps ? 5 : Math.min(Math.max(needed, count + 1), MOST_RUNS);
-  return answer("noisy", `too noisy to tell: ${runs} runs of each would settle it`);
+  const runs = count < 2 || bySteps ? 5 : Math.max(needed, count + 1);
+  const advice = runs > mostRuns ? "the machine is too busy for more runs to settle it. Close other programs" : `${runs} runs of each would settle it`;
+  return answer("noisy", `too noisy to tell: ${advice}`);
 }
 
 export const timedSteps = (run) => run.steps.filter((step) => !step.first && !step.captured);
@@ -51,7 +52,7 @@ function pooledSteps(runs) {
 }
 
 // Each run needs a timed step.
-export function judgeSteps(before, after) {
-  if (Math.min(before.length, after.length) < ENOUGH_RUNS) return judge(pooledSteps(before), pooledSteps(after), true);
-  return judge(...[before, after].map((runs) => runs.map((run) => mean(timedSteps(run).map((step) => step.ms)))));
+export function judgeSteps(before, after, mostRuns = MOST_RUNS) {
+  if (Math.min(before.length, after.length) < ENOUGH_RUNS) return judge(pooledSteps(before), pooledSteps(after), true, mostRuns);
+  return judge(...[before, after].map((runs) => runs.map((run) => mean(timedSteps(run).map((step) => step.ms)))), false, mostRuns);
 }

@@ -1,5 +1,5 @@
 import { attentionChart } from "./attention_chart.js";
-import { findingList, headline, networks, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
+import { findingList, headline, networks, speedUp, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
 import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { asPng, asReport } from "./downloads.js";
 import { kernelView } from "./kernel_view.js";
@@ -14,8 +14,8 @@ const partName = (run) => run.sampler_node && `${run.sampler_node.title} #${run.
 
 // The Profiler's charts. The node and the HTML report both show this view.
 export class ProfileView {
-  constructor({ onChange, onClear, fileUrl }) {
-    Object.assign(this, { onChange, onClear, fileUrl, root: panel() });
+  constructor({ onChange, onClear, fileUrl, mostRuns }) {
+    Object.assign(this, { onChange, onClear, fileUrl, mostRuns, root: panel() });
     this.show([], {});
   }
 
@@ -102,9 +102,10 @@ export class ProfileView {
       headline(selected, items.length > 1),
       drawn.length > 0 && section("Steps", stepsChart(drawn, (text) => (readout.textContent = text)), key, readout),
       networks(run),
-      runList(items, selected, this.state, change),
+      runList(items, selected, this.state, change, this.mostRuns),
       el("div", { class: "dyno-line" }, buttons),
       whereTimeWent(selected),
+      speedUp(run),
       streaming(run),
       attentionChart(run),
       findingList(run),

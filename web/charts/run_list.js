@@ -3,7 +3,7 @@ import { el, swatch } from "./dom.js";
 import { againstPinned } from "./pinned.js";
 
 // `change` is given a function that edits the view's state.
-export function runList(items, selected, state, change) {
+export function runList(items, selected, state, change, mostRuns) {
   const pinned = items.find((item) => item.key === state.pinned);
   const toggle = (text, pressed, edit) => el("button", { "aria-pressed": String(pressed), onclick: () => change(edit) }, text);
   return items.map((item) => {
@@ -29,7 +29,7 @@ export function runList(items, selected, state, change) {
           ],
         ),
       ),
-      pinned && againstPinned(pinned, item, items),
+      pinned && againstPinned(pinned, item, items, mostRuns),
     );
   });
 }

@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ....tuning.levers import QUALITIES
+from ...host.facts import SPEED_UP_OPTION
 from .choices import Choices
 
 
@@ -40,5 +41,6 @@ class DynoSpeedUp(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, vae: Any = None, clip: Any = None, quality: str = "same") -> io.NodeOutput:
         choices = Choices(quality)
-        results = choices.model(model), vae and choices.vae(vae), clip and choices.clip(clip)
+        results = choices.model(model).clone(), vae and choices.vae(vae), clip and choices.clip(clip)
+        results[0].model_options[SPEED_UP_OPTION] = {"quality": quality, "choices": choices.lines}
         return io.NodeOutput(*results, ui={"dyno_status": choices.lines})

@@ -8,6 +8,7 @@ import comfy.utils
 import torch
 from comfy_api.latest import io
 
+from ....profiling.fast_paths import FAST_PATHS, parse_names
 from ...host import facts
 from ...host.faults import is_passing, reason_of
 from ...kernels import selfcheck
@@ -28,12 +29,11 @@ def _machine(device: torch.device) -> dict[str, str]:
     }
 
 
-def examine(device: torch.device) -> list[str]:
-    selfcheck.forget_verdicts()
-    checks = Checks(device)
-    rows: list[table.Row] = []
-    bar = comfy.utils.ProgressBar(len(checks.in_order()))
-    for name, check in checks.in_order().items():
+def _rows(checks: Checks, only: list[str]) -> list[table.Row]:
+    needed = {check for name in only for check in FAST_PATHS[name].checks}
+    wanted = {name: check for name, check in checks.in_order().items() if name in needed or not only}
+    rows, bar = list[table.Row](), comfy.utils.ProgressBar(len(wanted))
+    for name, check in wanted.items():
         comfy.model_management.throw_exception_if_processing_interrupted()
         try:
             rows.extend(check())
@@ -42,12 +42,15 @@ def examine(device: torch.device) -> list[str]:
             verdict = selfcheck.Verdict(name, reason_of(fault), lasting=not is_passing(fault))
             rows.append(table.judged(name, verdict, "Please report this table, with ComfyUI's log."))
         bar.update(1)
+    return rows
+
+
+def _method(checks: Checks) -> str:
     precision = str(checks.dtype).removeprefix("torch.")
-    method = (
+    return (
         f"Layers are {checks.width} by {checks.width}, with random weights, on {checks.tokens} tokens in {precision}. "
         "Unpacking and repeated launches take 16 tokens. Each error is against that path's own reference."
     )
-    return table.lines(_machine(device), rows, method)
 
 
 class DynoDoctor(AlwaysMeasures):
@@ -58,12 +61,34 @@ class DynoDoctor(AlwaysMeasures):
             display_name="Dyno Doctor",
             category="Dyno",
             description="Checks and times each fast path on this machine, and gives a table for a bug report.",
-            inputs=[],
+            inputs=[
+                io.String.Input(
+                    "only",
+                    default="",
+                    optional=True,
+                    tooltip=f"Empty checks everything. Otherwise some of {', '.join(FAST_PATHS)}, with commas between.",
+                ),
+                io.Boolean.Input(
+                    "forget",
+                    default=False,
+                    optional=True,
+                    tooltip="Also drop what this server has learnt about each path, as after you have followed a "
+                    "remedy. The next prompt checks and traces again.",
+                ),
+            ],
             outputs=[io.String.Output("text", display_name="text", tooltip="Markdown, with no user name or path.")],
             is_output_node=True,
         )
 
     @classmethod
-    def execute(cls) -> io.NodeOutput:
-        lines = examine(comfy.model_management.get_torch_device())
-        return io.NodeOutput(text := "\n".join(lines), ui={"dyno_status": lines, "text": [text]})
+    def execute(cls, only: str = "", forget: bool = False) -> io.NodeOutput:
+        names, device = parse_names(only), comfy.model_management.get_torch_device()
+        if forget:
+            selfcheck.forget_verdicts()
+        with selfcheck.afresh():
+            rows = _rows(checks := Checks(device), names)
+        lines = table.lines(machine := _machine(device), rows, _method(checks))
+        found = {"machine": machine, "rows": [row.as_data() for row in rows]}
+        return io.NodeOutput(
+            text := "\n".join(lines), ui={"dyno_status": lines, "text": [text], "dyno_doctor": [found]}
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import getpass
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...kernels.selfcheck import Verdict
 
@@ -22,6 +22,12 @@ class Row(NamedTuple):
     error: str = ""
     reason: str = ""
     remedy: str = ""
+
+    def as_data(self) -> dict[str, Any]:
+        """With numbers for the figures, and None for what is empty."""
+        figures = {"ms": self.ms, "speedup": self.speedup.partition("x")[0], "error_percent": self.error.rstrip("%")}
+        texts = {name: getattr(self, name) or None for name in ("path", "verdict", "reason", "remedy")}
+        return texts | {name: float(figure) if figure else None for name, figure in figures.items()}
 
 
 def anonymous(text: str) -> str:

@@ -15,15 +15,20 @@ from typing import Any
 
 import comfy.model_management
 import nodes as host_nodes
+import server
 from comfy_api.latest import Caching
 from comfy_execution import progress
 
+from ....profiling.compile_watch import CompileWatch
 from ....profiling.memory import Peak
 from ....profiling.prompt_marker import MARKER
 from ....profiling.recorder import timestamp
 from ....profiling.timers import synchronise
-from ....workflows.graph import PROFILER, title_of
+from ....workflows.graph import PROFILER, Graph, title_of
+from ....workflows.record import recorded_inputs
 from ....workflows.trial import TRIAL
+from ...host.old_reports import remove_old_reports
+from ...kernels import selfcheck
 from .prompt_report import save_unsampled
 
 _MODELS = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET"}
@@ -42,6 +47,20 @@ def _kind(node: dict[str, Any]) -> str:
     return "sampling" if "LATENT" in gives and takes & {"model", "guider"} else "other"
 
 
+def _declared(kind: str) -> dict[str, Any]:
+    try:
+        return {"input": host_nodes.NODE_CLASS_MAPPINGS[kind].INPUT_TYPES()}
+    except Exception:  # another pack's code. Its choices are then recorded as text is
+        return {}
+
+
+def _outputs_of(prompt_id: str) -> set[str] | None:
+    """The nodes at which the host will end this prompt. None where a script runs it, without a queue."""
+    queue = getattr(getattr(server.PromptServer, "instance", None), "prompt_queue", None)
+    running = list(getattr(queue, "currently_running", {}).values())
+    return next((set(item[4]) for item in running if item[1] == prompt_id), None)
+
+
 class NodeClock(progress.ProgressHandler):
     current: NodeClock | None = None
 
@@ -58,6 +77,8 @@ class NodeClock(progress.ProgressHandler):
         self.while_running.enter_context(self.peak.watching())
         self.sampled = False
         self.total_ms: float | None = None  # once it has ended, so that writing one report is not in the next
+        self._outputs, self._queued = _outputs_of(prompt_id), graph.all_node_ids()
+        self._compiles, self._checks_before = CompileWatch(), selfcheck.checks_made
 
     def _lap(self) -> float:
         """Lazy and expanding nodes start twice, so a node's time is the sum of its stretches."""
@@ -77,6 +98,27 @@ class NodeClock(progress.ProgressHandler):
     def finish_handler(self, node_id: str, *_: Any, **__: Any) -> None:
         self._lap()
         self.finished.add(node_id)
+        # A client fetches the report on `execution_success`, which the host sends before it tells us of the end.
+        if self._outputs and self._outputs <= self.finished and not self._has_made_outputs_to_come():
+            self.end()
+
+    def _has_made_outputs_to_come(self) -> bool:
+        """A node can add others to the prompt while it runs."""
+        kinds = (self.graph.get_node(n)["class_type"] for n in self.graph.all_node_ids() - self._queued - self.finished)
+        return any(getattr(host_nodes.NODE_CLASS_MAPPINGS.get(kind), "OUTPUT_NODE", False) for kind in kinds)
+
+    def end(self) -> None:
+        self.while_running.close()
+        self.total_ms, waiting, self.on_end = self.elapsed_ms(), self.on_end, []
+        for finish in waiting:
+            try:
+                finish()
+            except Exception:
+                logging.exception("Dyno could not finish a report")
+
+    def preparation(self) -> dict[str, int]:
+        """What this prompt has done so far that a later one will not have to."""
+        return {"compiled": self._compiles.result()["graphs"], "checked": selfcheck.checks_made - self._checks_before}
 
     def leave_out(self, ms: float) -> None:
         """Time that a kernel capture took from the running node."""
@@ -102,29 +144,36 @@ class NodeClock(progress.ProgressHandler):
     def rows(self) -> list[dict[str, Any]]:
         """Nodes in the order in which they ran, then those whose results came from the cache."""
         wanted = [*self.times, *sorted(self.finished - self.times.keys())]
-        seen, rows = set(wanted), []
-        for node_id in wanted:
-            node = self.graph.get_node(node_id)
-            if node_id in self.finished:
-                links = [value[0] for value in node.get("inputs", {}).values() if isinstance(value, list) and value]
-                for source in (s for s in links if isinstance(s, str) and s not in seen and self.graph.has_node(s)):
-                    seen.add(source)
-                    wanted.append(source)
-            status = "cached" if node_id not in self.times else "ran" if node_id in self.finished else "unfinished"
-            rows.append(
-                {
-                    "id": node_id,
-                    "type": node["class_type"],
-                    "title": self.title(node_id),
-                    "kind": _kind(node),
-                    "status": status,
-                    "ms": self.times.get(node_id),
-                }
-            )
-        return rows
+        seen = set(wanted)
+        for node_id in filter(self.finished.__contains__, wanted):
+            inputs = self.graph.get_node(node_id).get("inputs", {})
+            links = [value[0] for value in inputs.values() if isinstance(value, list) and value]
+            for source in (s for s in links if isinstance(s, str) and s not in seen and self.graph.has_node(s)):
+                seen.add(source)
+                wanted.append(source)
+        prompt = {node_id: {"inputs": {}} | self.graph.get_node(node_id) for node_id in wanted}
+        graph = Graph(prompt, {kind: _declared(kind) for kind in {node["class_type"] for node in prompt.values()}})
+        return [
+            {
+                "id": node_id,
+                "type": node["class_type"],
+                "title": self.title(node_id),
+                "kind": _kind(node),
+                "status": "cached"
+                if node_id not in self.times
+                else "ran"
+                if node_id in self.finished
+                else "unfinished",
+                "ms": self.times.get(node_id),
+                "inputs": recorded_inputs(graph, node_id),
+            }
+            for node_id, node in prompt.items()
+        ]
 
 
 class PromptEvents(Caching.CacheProvider):
+    _since = 0.0  # when the last prompt began
+
     async def on_lookup(self, context: Any) -> None:
         return None
 
@@ -135,6 +184,7 @@ class PromptEvents(Caching.CacheProvider):
         return False
 
     def on_prompt_start(self, prompt_id: str) -> None:
+        self._since = time.time()
         asyncio.get_running_loop().call_soon(self._attach, prompt_id, time.perf_counter() * 1e3)
 
     def _attach(self, prompt_id: str, started: float) -> None:
@@ -149,13 +199,6 @@ class PromptEvents(Caching.CacheProvider):
 
     def on_prompt_end(self, prompt_id: str) -> None:
         clock, NodeClock.current = NodeClock.current, None
-        if clock is None:
-            return
-        clock.while_running.close()
-        clock.total_ms = clock.elapsed_ms()
-        for finish in clock.on_end:
-            try:
-                finish()
-            except Exception:
-                logging.exception("Dyno could not finish a report")
-        clock.on_end.clear()
+        if clock is not None:
+            clock.end()
+        remove_old_reports(before=self._since)

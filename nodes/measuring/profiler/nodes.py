@@ -30,9 +30,7 @@ class DynoProfiler(AlwaysMeasures):
                     "kernels",
                     default=False,
                     optional=True,
-                    tooltip=(
-                        "Also capture the last step kernel by kernel, to see why it is slow. That step is not timed."
-                    ),
+                    tooltip="Also capture a late step kernel by kernel, to see why it is slow. That step is not timed.",
                 ),
             ],
             outputs=[io.Model.Output(), Profile.Output("profile", display_name="profile", tooltip="For Dyno Report.")],

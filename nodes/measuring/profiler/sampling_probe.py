@@ -29,6 +29,13 @@ DISTURBED = 1.25
 _graph_breaks: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
+def _step_to_capture(cache: dict[str, Any] | None, steps: int) -> int | None:
+    """Under Dyno Cache, the last from which a computed step is sure to come. None is the last of all."""
+    if not cache or not cache["threshold"] or cache["end_percent"] < 1:
+        return None
+    return max(1, steps - 1 - (cache["max_skips"] or steps))
+
+
 class _Probe:
     def __init__(self, guider: Any, label: str, kernels: bool) -> None:
         self.patcher, self.key = guider.model_patcher, f"dyno.profiler.{uuid.uuid4().hex}"
@@ -83,7 +90,7 @@ class _Probe:
         }
         wrap_model_calls(extra_args, self.key, self._timed_call, outermost=True)
         wrap_model_calls(extra_args, f"{self.key}.labels", self._labelled_call)
-        captured_step = None
+        captured_step = _step_to_capture(self.journal.settings.get("cache"), len(sigmas) - 1)
         if (cache := stock_cache.of(guider)) is not None:
             self.settings["stock_cache"] = {"name": cache.name, "threshold": cache.reuse_threshold}
             stock_cache.watch(guider, self.key, self.recorder.note_cache)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
+from torch import Tensor
 
 from ....workflows.trial import IDENTICAL_DB, MOST_OUTPUTS, NO_REFERENCE, TRIAL
 from ...levers import obstacles
@@ -22,7 +23,7 @@ def _cost() -> dict[str, Any]:
     for node, spent in clock.times.items():
         ms[clock.graph.get_real_node_id(node)] += spent  # a loop's nodes count for the one that made them
     peak = clock.peak.highest
-    return {"ms": dict(ms), "peak_bytes": peak["device_bytes"] or peak["process_bytes"]}
+    return {"ms": dict(ms), "peak_bytes": peak["device_bytes"] or peak["process_bytes"], **clock.preparation()}
 
 
 def _to_examine(name: str, kind: Any) -> Any:
@@ -44,10 +45,10 @@ class DynoTuneTrial(io.ComfyNode):
             node_id=TRIAL,
             display_name="Dyno Tune Trial",
             category="Dyno",
-            description="For tuning and calibrating. It takes the place of a workflow's saving nodes, and compares.",
+            description="For tuning, calibrating and warming. It takes the place of a workflow's saving nodes.",
             inputs=[
                 io.Autogrow.Input("outputs", outputs, tooltip=output.tooltip),
-                io.String.Input("reference", tooltip="Names the tuning and the seed."),
+                io.String.Input("reference", tooltip="Names the tuning and the seed. Empty compares nothing."),
                 io.Boolean.Input("original", tooltip="Keeps the outputs as the reference, if there is none yet."),
                 io.Boolean.Input("lpips", tooltip="Measures LPIPS too."),
                 io.Boolean.Input("previews", tooltip="Sends samples of the outputs back."),
@@ -70,7 +71,12 @@ class DynoTuneTrial(io.ComfyNode):
         cls, outputs: dict[str, list[Any]], reference: list[str], original: list[bool], lpips: list[bool],
         previews: list[bool], models: dict[str, list[Any]] | None = None, vaes: dict[str, list[Any]] | None = None,
     ) -> io.NodeOutput:  # fmt: skip
-        cost, path = _cost(), references.path_of(reference[0])
+        cost = _cost()
+        if not reference[0]:
+            batches = (value for values in outputs.values() for value in values if isinstance(value, Tensor))
+            pictures_made = sum(len(batch) for batch in batches if batch.ndim == 4)
+            return io.NodeOutput(ui={"dyno_trial": [cost | {"pictures": pictures_made}]})
+        path = references.path_of(reference[0])
         signals = [signal for values in outputs.values() for value in values for signal in signals_of(value)]
         if not signals:
             raise ValueError("The workflow's outputs are empty.")
