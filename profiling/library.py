@@ -154,7 +154,7 @@ class _Profile:
         hooks: list[tuple[Any, str, Any]] = [
             (network, "forward", functools.partial(self._network, name)) for name, network in run.networks.items()
         ]
-        hooks.append((pipeline.scheduler, "step", run.step))
+        hooks.append((pipeline.scheduler, "step", lambda *args: self.run.step(*args)))
         if hasattr(pipeline, "encode_prompt"):
             hooks.append((pipeline, "encode_prompt", functools.partial(run.node, "encode_prompt", "text_encoding")))
         if getattr(pipeline, "vae", None) is not None:

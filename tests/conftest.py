@@ -46,6 +46,7 @@ LONGEST = [
     "server",
     "test_streaming_server",
     "wirings",
+    "deployment",
     "test_networks",
     "test_compile",
     "test_installing",

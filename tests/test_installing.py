@@ -1,8 +1,6 @@
 """The main job from a clone, a wheel and a git URL, each outside the checkout."""
 
 import os
-import shutil
-import subprocess
 import sys
 import zipfile
 
@@ -10,6 +8,7 @@ import host
 import pytest
 
 from comfyui_dyno.profiling.version import VERSION
+from support.installing import as_repository, run
 from support.server import Server, demo_prompt
 
 SHIPPED = (
@@ -25,27 +24,9 @@ SHIPPED = (
 )
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree as a fresh repository, so that what is not yet committed is tested too."""
-    folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=host.ROOT).split("\0"):
-        if (host.ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(host.ROOT / name, folder / name)
-    for command in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"],
-    ):
-        run("git", *command, cwd=folder)
-    return folder
+    return as_repository(tmp_path_factory.mktemp("repository"))
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ export async function speedUpWorkflow() {
     const answer = await askDyno("speed_up", { workflow });
     if (!isShowing()) return toast("warn", "The workflow changed meanwhile. Choose the command again.");
     await replaceWorkflow(answer.workflow);
-    toast("success", ["Each model now passes through Dyno Speed Up, which may be inside a subgraph. Undo takes it out.", ...answer.notes].join(" "));
+    toast("success", ["Each model now passes through Dyno Speed Up, which may be inside a subgraph, and Dyno Save Image stands for Save Image. Undo takes them out.", ...answer.notes].join(" "));
   } catch (fault) {
     toast("warn", fault.message);
   }

@@ -1,5 +1,7 @@
 """The menu's two commands, in the real frontend."""
 
+from datetime import date
+
 import pytest
 import tune_templates
 from playwright.sync_api import expect
@@ -31,6 +33,7 @@ def test_speed_up_goes_after_each_models_last_patch_and_one_undo_takes_it_out(ed
     speed_up(editor)
     after = editor.exported()
     assert kinds(after).count("DynoSpeedUp") == models and len(after) == len(before) + models
+    assert kinds(after).count("DynoSaveImage") == kinds(before).count("SaveImage") and "SaveImage" not in kinds(after)
     for node_id, node in before.items():
         for input, value in node["inputs"].items():
             now = after[node_id]["inputs"][input]
@@ -41,6 +44,16 @@ def test_speed_up_goes_after_each_models_last_patch_and_one_undo_takes_it_out(ed
     expect(editor.page.get_by_text("already passes through").last).to_be_visible()
     undo(editor)
     assert editor.exported() == before
+
+
+def test_the_quick_save_node_fills_in_its_prefix_and_shows_its_picture(editor):
+    editor.open(example("Demo"))
+    editor.set("KSampler", steps=2)
+    editor.set("SaveImage", filename_prefix="%date:yyyy%/steps %KSampler.steps%")
+    speed_up(editor)
+    (file,) = editor.run()["outputs"][str(editor.node("DynoSaveImage"))]["images"]
+    assert (file["subfolder"], file["filename"]) == (str(date.today().year), "steps 2_00001_.png")
+    editor.server.until(lambda: editor.settle() or editor.node("DynoSaveImage", "node.imgs?.[0]?.naturalWidth"))
 
 
 def test_tuning_shows_progress_is_cancelled_goes_on_and_is_applied(editor):

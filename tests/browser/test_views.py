@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from comfyui_dyno.command import html, sweep_table, text
 from comfyui_dyno.profiling.difference import judge, judge_steps
+from comfyui_dyno.profiling.fairness import workflow_changes
 from comfyui_dyno.profiling.report import new_report
 from comfyui_dyno.profiling.summary_stats import step_statistics
 from support.browser import assert_readable
@@ -154,6 +155,44 @@ def test_repeats_are_compared_as_whole_runs_and_as_whole_prompts(page):
         *(run_of("b", [100 * luck] * 4, outside_ms=900, settings=varying(2 * luck)) for luck in lucks),
     )
     assert verdicts_against_the_first(page)[-1] == ["Steps: the same within 10%", "Whole prompt: +100.0%, slower"]
+
+
+def node_row(id, type="KSampler", **inputs):
+    return {"id": id, "type": type, "title": type, "kind": "other", "status": "ran", "ms": 1, "inputs": inputs}
+
+
+def test_unlike_runs_are_not_pooled_and_each_change_is_named(page):
+    def run(seed, scheduler="simple"):
+        chosen = {"speed_up": {"quality": "close", "choices": [f"On: compile. <b>{seed}</b>"]}, "seed": seed}
+        return run_of("a", [100, 101, 99], nodes=[node_row("3", seed=seed, scheduler=scheduler)], settings=chosen)
+
+    panel = show(page, run(1), run(2), run(3), run(4, "karras"), run(5, "karras"), run(6, "karras"))
+    page.get_by_role("button", name="pin").first.click()
+    said = page.locator(".dyno-run").last.inner_text()
+    assert "By 3 runs against 3. KSampler #3, seed: 1 → 6; KSampler #3, scheduler: simple → karras" in said
+    assert said.count("seed") == 1 and "Dyno Speed Up: close" in panel.inner_text()
+    assert "On: compile. <b>6</b>" in panel.text_content()
+    assert_readable(panel, 300)
+
+
+def test_the_charts_name_the_changes_that_the_command_names(page):
+    dice, values = (
+        random.Random(0),
+        [None, 2, 0.5, True, False, "euler", "text #00aa", "text #00ab", ["1", 0], ["2", 1]],
+    )
+
+    def nodes():
+        kinds, labels = ["KSampler"] * 4 + ["Other", "DynoProfiler"], ["seed", "a", "b"]
+        inputs = ({label: dice.choice(values[label == "a" :: 2]) for label in dice.sample(labels, 2)} for _ in range(9))
+        return [node_row(id, dice.choice(kinds), **next(inputs)) for id in sorted(dice.sample("1234", 3))]
+
+    cases = [[nodes(), nodes()] for _ in range(200)]
+    source = (host.ROOT / "web" / "charts" / "changes.js").read_text(encoding="utf-8").replace("export ", "")
+    script = f"""text => {{ {source}
+      return JSON.parse(text).map((pair) => workflowChanges(...pair).map((c) => [c.text, Boolean(c.varies)])); }}"""
+    assert page.evaluate(script, json.dumps(cases)) == [
+        [[change.text.replace("->", "→"), change.is_seed] for change in workflow_changes(*pair)] for pair in cases
+    ]
 
 
 def test_two_samplers_are_named_and_compared_apart(page):

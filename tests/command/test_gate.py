@@ -51,7 +51,7 @@ def gate(tmp_path, capsys):
     [
         (report(120, seed=1), 1, "slower"),
         (report(101, noise=0.001, seed=1), 0, "the same within 5%"),
-        (report(120, noise=0.4, seed=5), 0, "too noisy to tell"),
+        (report(120, noise=0.4, seed=5), 3, "too noisy to tell"),
         (report(80, seed=1), 0, "faster"),
         (report(0) | {"schema": 1.0}, 0, "faster"),
     ],
@@ -60,13 +60,28 @@ def test_only_a_slow_down_over_the_limit_and_outside_the_noise_fails(gate, new, 
     assert verdict in gate(report(100), new, code=code).splitlines()[1]
 
 
-def test_too_noisy_warns_and_exits_3_only_when_asked(gate):
+def test_too_noisy_exits_3_unless_it_is_told_not_to(gate):
     old, new, strictly = report(100), report(120, noise=0.4, seed=5), ["--fail-slower", "5%", "--fail-noisy"]
-    assert "warning: a: step: too noisy" in gate(old, new, code=0)
-    assert "on both sides would settle it" in gate(old, new, *strictly, code=3)
+    assert "warning: a: step: too noisy" in gate(old, new, "--fail-slower", "5%", "--no-fail-noisy", code=0)
+    assert "runs of each would settle it" in gate(old, report(100, noise=0.04, seed=5), *strictly, code=3)
+    assert "the machine is too busy" in gate(old, new, code=3)
     assert "warning" not in gate(old, report(100, seed=1), *strictly, code=0)
     gate(old, report(200), *strictly, code=1)
     assert "needs a limit" in gate(old, new, "--fail-noisy", code=2)
+
+
+def test_unlike_runs_under_one_label_are_not_taken_for_repeats(gate):
+    def with_inputs(*each):
+        made = report(100)
+        for run, inputs in zip(made["runs"], each, strict=True):
+            run["nodes"] = [{"id": "3", "type": "KSampler", "title": "KSampler", "inputs": inputs}]
+        return made
+
+    alike = with_inputs(*({"seed": seed, "denoise": 1} for seed in range(3)))
+    gate(alike, alike, code=0)
+    said = gate(alike, with_inputs({"denoise": 0.5}, {"denoise": 1}, {"denoise": 1}), code=2)
+    assert "not alike: KSampler #3, denoise: 0.5 -> 1" in said
+    assert "A report does not say what its workflow was" in gate(report(100), alike, code=0)
 
 
 def test_without_a_gate_it_only_tells(tmp_path):

@@ -30,3 +30,19 @@ def test_any_figure_may_have_been_nan():
             holder = holder[key]
         holder[last] = None
         assert "None" not in text.summary(report) + sweep_table.as_text(report, [""])
+
+
+def test_a_variant_is_judged_only_by_runs_on_a_server_that_ran_the_first():
+    whole = json.loads((host.ROOT / "tests/released/files/report.json").read_bytes())
+
+    def runs(variant, machine, ms):
+        own = {"variant": variant, "label": variant, "machine": machine}
+        timing = {
+            "timing": whole["runs"][-1]["timing"] | {"end_to_end_ms": ms},
+            "sampler_node": {"id": "3", "title": ""},
+        }
+        return [whole["runs"][-1] | own | timing | {"prompt_id": f"{own}{i}"} for i in range(3)]
+
+    whole["runs"] = runs("a", "one", 100) + runs("b", "two", 50) + runs("c", "one", 200) + runs("c", "two", 10)
+    _, _, b, c = sweep_table.as_text(whole, "abc").splitlines()
+    assert b.endswith("on another server") and " two " in b and c.endswith("whole prompt +100.0%, slower")

@@ -214,3 +214,16 @@ def test_the_default_skips_half_of_the_demo_at_30_db():
     picture, run = profile(architecture, lever(DynoCache, model), steps=30, positive=positive)
     assert sum(skips(run)) >= 15
     assert psnr(space.decode(picture), space.decode(architecture.sample(model, steps=30, positive=positive))) >= 30
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_kernel_capture_is_of_a_computed_step(method):
+    def captured(steps, **inputs):
+        _, run = profile(TINY["wan"], cached(dense_model("wan"), method, **inputs), kernels=True, steps=steps)
+        *skipped, last = (step for step in run["steps"] if step["captured"])
+        assert all(step["cached"] for step in skipped) and not last["cached"]
+        assert (run["kernels"]["status"], run["kernels"]["step_ms"]) == ("complete", last["ms"])
+        return len(skipped), run["steps"].index(last)
+
+    assert any(tries for tries, _ in [captured(steps, max_skips=3) for steps in (7, 8, 9, 10)])
+    assert captured(8, end_percent=0.9) == captured(8, threshold=0.0) == (0, 7)

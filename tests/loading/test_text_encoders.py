@@ -104,7 +104,7 @@ def test_a_table_that_stays_packed_is_looked_up_patched_and_multiplied_as_a_dens
     assert torch.equal(rows.cpu(), dense["model.embed_tokens.weight"].half().float()[tokens.cpu()])
     logits = network_of(clip).logits(x.to(tokens.device)).cpu()
     assert relative_error(logits, x @ dense["model.embed_tokens.weight"].T) < 2e-3
-    planner = dispatch._Planner(engine_of(clip.patcher).layers, tokens.device, torch.float32)
+    planner = dispatch._Planner(engine_of(clip.patcher).layers, tokens.device, torch.float32, with_lora=False)
     assert planner._check(list(planner.layers), lambda sample, _: sample.load().shape, None) == (16384, 32)
     plain = encode(clip)
     assert relative_error(plain, encode(expected)) < 2e-3

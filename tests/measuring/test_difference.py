@@ -47,6 +47,14 @@ def test_noise_is_never_called_the_same():
     assert judge([200, 210, 450], [400, 420, 800], 0.2).exceeds_margin() is None
 
 
+def test_it_never_advises_more_runs_than_can_be_made():
+    said = {
+        str(judge(*(times(random.Random(seed + side), 100, 3, seed / 400) for side in (0, 999)))) for seed in range(160)
+    }
+    advised = [int(text.split()[4]) for text in said if "would settle it" in text]
+    assert 50 < max(advised) <= 100 and any("too busy" in text for text in said)
+
+
 def test_three_runs_at_twice_the_time_on_a_busy_machine_never_pass_a_gate_in_silence():
     chance = random.Random(0)
     answers = Counter(

@@ -11,6 +11,7 @@ import torch
 
 from comfyui_dyno.profiling import environment
 from comfyui_dyno.profiling.library import profile
+from comfyui_dyno.profiling.report import to_json
 from support.command import dyno
 from support.profiles import strict
 
@@ -41,11 +42,28 @@ def test_a_diffusers_pipeline_gives_the_same_report_and_the_same_picture(pipelin
 
 
 @pytest.mark.download
-def test_a_pipeline_that_fails_leaves_a_report(pipeline):
-    with pytest.raises(RuntimeError, match="One profile holds one call"), profile(pipeline) as report:
-        picture(pipeline)
-        picture(pipeline)
-    assert (report["status"], len(report["runs"][0]["steps"])) == ("failed", 5)
+def test_each_call_is_a_run_and_one_that_fails_leaves_the_others(pipeline):
+    kind = type(pipeline)
+    with pytest.raises(ZeroDivisionError), profile(pipeline) as report:
+        for steps in (3, 2):
+            time.sleep(1)  # the user's own code, which is in no run
+            pipeline(num_inference_steps=steps)
+        with pipeline.unet.register_forward_hook(lambda *_: 1 / 0):
+            picture(pipeline)
+    runs = strict(to_json(report))["runs"]
+    assert [(run["status"], len(run["steps"])) for run in runs] == [("success", 3), ("success", 2), ("failed", 0)]
+    assert all(run["timing"]["end_to_end_ms"] - run["timing"]["sampling_ms"] < 1000 for run in runs)
+    assert report["status"] == "failed" and type(pipeline) is kind and "forward" not in vars(pipeline.unet)
+
+
+@pytest.mark.download
+def test_loops_of_the_users_own_are_runs_too(pipeline):
+    with profile(pipeline) as report:
+        for _ in range(2):
+            pipeline.scheduler.set_timesteps(2)
+            for t in pipeline.scheduler.timesteps:
+                pipeline.scheduler.step(pipeline.unet(x := torch.zeros(1, 3, 32, 32), t).sample, t, x)
+    assert [[step["model_calls"] for step in run["steps"]] for run in report["runs"]] == [[1, 1], [1, 1]]
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["both", "only the second"])

@@ -1,12 +1,12 @@
 import mmap
 import time
-from types import SimpleNamespace
 
 import comfy.model_management
 import numpy as np
 import pytest
 import torch
 from architectures import TINY
+from comfy_execution.graph import DynamicPrompt
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
 from comfyui_dyno.nodes.measuring.compare.nodes import DynoCompare, DynoTune
@@ -153,7 +153,7 @@ def test_memory_that_is_freed_again_counts_in_the_peak():
 
 
 def test_the_prompts_time_leaves_out_a_capture_and_its_peak_covers_the_samplers(model, monkeypatch):
-    graph = SimpleNamespace(get_node=lambda _: {"class_type": "KSampler"})
+    graph = DynamicPrompt({"3": {"class_type": "KSampler", "inputs": {}}})
     monkeypatch.setattr(NodeClock, "current", clock := NodeClock("p", graph, start := time.perf_counter() * 1e3))
     clock.while_running.close()  # as on a GPU, where it reads memory only between nodes
     held = []

@@ -127,7 +127,7 @@ def test_compare_finds_a_large_change_through_noise_and_says_when_it_cannot_tell
     invented.ms = lambda label: next(turns[label])
     old, slow, wild = compare([invented.model] * 3, labels="old, slow, wild", fewer_steps=0)[1]["rows"]
     assert slow["verdict"] == "slower" and slow["speedup"] == pytest.approx(old["ms"] / slow["ms"])
-    assert wild["verdict"] == "too noisy" and wild["verdict_text"].endswith("runs of each would settle it")
+    assert wild["verdict"] == "too noisy" and "the machine is too busy" in wild["verdict_text"]
 
 
 def test_a_label_stays_with_its_socket_when_another_model_is_muted(invented):

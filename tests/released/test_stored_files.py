@@ -100,7 +100,7 @@ def test_two_reports_compare_as_they_did():
         ([REPORT, SLOWER, "--fail-slower", "5%"], 1),
         ([REPORT, SLOWER, "--fail-slower", "10000"], 0),
         ([SLOWER, REPORT, "--fail-slower", "5%"], 0),
-        ([REPORT, REPORT, "--fail-slower", "5%"], 0),
+        ([REPORT, REPORT, "--fail-slower", "5%", "--no-fail-noisy"], 0),  # with the changelog's step
         ([REPORT, SLOWER, "--fail-slower", "0.05"], 2),
         ([REPORT, FILES / "workflow.json"], 2),
     ],

@@ -44,8 +44,9 @@ def test_a_png_that_comfyui_wrote_runs_again(server, tmp_path):
     assert "from a picture" in printed and "matmul" in printed
 
 
-def test_the_demo(server):
-    printed = dyno("demo", "--server", server.url)
+def test_the_demo(server, tmp_path):
+    printed = dyno("demo", "--server", server.url, "--json", tmp_path / "r")
+    assert (report := strict((tmp_path / "r").read_text()))["runs"] and report["results"][0]["comparison"]
     assert "median step" in printed and "Demo.json" in printed and "!" not in printed
     assert 25 < float(re.search(r"Speed Up \(draft\) .*x +([\d.]+) dB", printed)[1]) < 99
 
@@ -123,9 +124,9 @@ def test_two_servers_share_a_sweep_and_finished_runs_outlive_one(server, second,
     assert {run["machine"] for run in report["runs"]} == report["machines"].keys() == {server.url, second.url}
 
 
-def test_the_doctor_prints_the_servers_table_with_no_path_and_keeps_its_verdicts(server):
+def test_the_doctor_prints_the_servers_table_with_no_path(server):
     printed = dyno("doctor", "--server", server.url)
     assert re.search(r"\| compile +\| works", printed) and re.search(
         rf"\| torch +\| {re.escape(torch.__version__)}", printed
     )
-    assert "/" not in printed and list((server.base / "user" / "__dyno" / "verdicts").glob("*.json"))
+    assert "/" not in printed

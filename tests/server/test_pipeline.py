@@ -48,7 +48,7 @@ def test_a_workflow_with_no_sampler_is_measured_each_time_and_gated(run, capsys,
     for each in strict((tmp_path / "new").read_text())["runs"]:
         (waited,) = (row["ms"] for row in each["nodes"] if row["id"] == "2")
         assert each["steps"] == [] and each["timing"]["end_to_end_ms"] > waited >= 900
-    assert printed.count("no sampler") == 3
+    assert printed.count("no sampler, 3 runs") == printed.count("end to end") == 1
     said, _ = in_process(capsys, "compare", tmp_path / "old", tmp_path / "new", "--fail-slower", "20%", code=1)
     assert "Slower by more than 20%: whole prompt" in said and "identical" in said
 

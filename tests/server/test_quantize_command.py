@@ -1,5 +1,6 @@
 """`dyno quantize`, against a real server."""
 
+import json
 import re
 import shutil
 import signal
@@ -54,7 +55,8 @@ def test_it_calibrates_quantises_to_a_size_and_gives_a_file_that_loads(server, s
 
 
 def test_without_a_workflow_it_says_that_it_is_uncalibrated(server, source, capsys):
-    printed, _ = in_process(capsys, "quantize", source, "--server", server.url, "--format", "nvfp4")
+    result, printed = in_process(capsys, "quantize", source, "--server", server.url, "--format", "nvfp4", "--json", "-")
+    assert (result := json.loads(result))["calibrated"] is False and f"{result['file']['bytes']:,} bytes" in printed
     assert (
         "Uncalibrated" in printed and (server.base / "output" / re.search(r"Saved (.+) in the", printed)[1]).is_file()
     )

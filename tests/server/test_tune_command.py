@@ -251,7 +251,10 @@ def test_a_subgraph_that_is_used_twice_is_wired_once(known):
     wired = tune_templates.wired(workflow, known)
     assert len(wired["definitions"]["subgraphs"][0]["nodes"]) == len(subgraph["nodes"]) + 1
     assert [each["class_type"] for each in to_prompt(wired, known).values()].count("DynoSpeedUp") == 2
-    assert wired["nodes"] == workflow["nodes"]
+    swapped = {each["id"] for each in workflow["nodes"] if each["type"] == "SaveImage"}
+    assert [n for n in wired["nodes"] if n["type"] != "DynoSaveImage"] == [
+        n for n in workflow["nodes"] if n["id"] not in swapped
+    ]
 
 
 def test_official_templates_are_wired_and_tuned_on_tiny_networks(server, known):

@@ -50,7 +50,20 @@ class SlowSteps(Wait):
         model.add_wrapper("diffusion_model", lambda call, *a, **k: (time.sleep(seconds), call(*a, **k))[1])
         return (model,)
 
-NODE_CLASS_MAPPINGS = {"Wait": Wait, "WaitOrStop": WaitOrStop, "Fail": Fail, "SlowSteps": SlowSteps}
+class SlowEnd(Wait):
+    def run(self, value, seconds):
+        import comfy.memory_management as host
+        real = host.set_ram_cache_release_state  # the host calls it between its last message and the prompt's end
+
+        def once(*arguments):
+            host.set_ram_cache_release_state = real
+            time.sleep(seconds)
+            real(*arguments)
+
+        host.set_ram_cache_release_state = once
+        return (value,)
+
+NODE_CLASS_MAPPINGS = {"SlowEnd": SlowEnd, "Wait": Wait, "WaitOrStop": WaitOrStop, "Fail": Fail, "SlowSteps": SlowSteps}
 
 from comfy_api.latest import io
 from server import PromptServer
@@ -97,7 +110,7 @@ def with_model(prompt, *chain):
     """Puts nodes between the demo model and the Profiler. One that names a file replaces the model."""
     source = ["1", 0]
     for i, link in enumerate(chain):
-        key = "value" if link["class_type"] in ("Wait", "Fail", "SlowSteps") else "model"
+        key = "value" if link["class_type"] in ("Wait", "Fail", "SlowSteps", "SlowEnd") else "model"
         prompt[f"m{i}"] = node(
             link["class_type"], **link["inputs"], **({} if "model_name" in link["inputs"] else {key: source})
         )

@@ -63,7 +63,7 @@ export function whereTimeWent({ run, nodes, siblings }) {
   );
 }
 
-export function speedUp({ settings }) {
+export function speedUpChoices({ settings }) {
   const { quality, choices } = settings?.speed_up ?? {};
   return quality && section(`Dyno Speed Up: ${quality}`, el("details", {}, el("summary", {}, "What it chose, and why"), choices.map((line) => note(line))));
 }

@@ -1,5 +1,5 @@
 import { attentionChart } from "./attention_chart.js";
-import { findingList, headline, networks, speedUp, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
+import { findingList, headline, networks, speedUpChoices, stepSpread, streaming, whereTimeWent } from "./breakdown.js";
 import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { asPng, asReport } from "./downloads.js";
 import { kernelView } from "./kernel_view.js";
@@ -105,7 +105,7 @@ export class ProfileView {
       runList(items, selected, this.state, change, this.mostRuns),
       el("div", { class: "dyno-line" }, buttons),
       whereTimeWent(selected),
-      speedUp(run),
+      speedUpChoices(run),
       streaming(run),
       attentionChart(run),
       findingList(run),
