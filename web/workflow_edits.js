@@ -40,6 +40,7 @@ export async function replaceWorkflow(workflow) {
   } finally {
     tracker.afterChange();
   }
+  app.canvas.draw(true, true); // nodes have no bounds until they are drawn
   await app.extensionManager.command.execute("Comfy.Canvas.FitView"); // the nearest free place may be out of sight
 }
 
