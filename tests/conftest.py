@@ -49,6 +49,8 @@ LONGEST = [
     "deployment",
     "test_networks",
     "test_compile",
+    "many_lengths",
+    "test_cuda_graphs",
     "test_installing",
     "test_stock_nodes",
     "test_search",

@@ -169,6 +169,7 @@ def test_a_new_length_is_neither_raced_nor_proven(monkeypatch, family):
     assert len(selfcheck.verdicts) == verdicts
 
 
+@pytest.mark.group("many_lengths")
 def test_what_many_lengths_leave_behind_is_bounded(monkeypatch):
     wan, held = TINY["wan"].changed(((1, 16, 1, 4, 4),), TINY["wan"].context, num_layers=2), []
     model = lever(DynoCompile, lever(DynoAttention, wan.patcher(dict(wan.weights()))))

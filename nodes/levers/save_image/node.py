@@ -17,6 +17,8 @@ from ...host import numbered_files
 from . import png
 
 THREADS = min(8, os.cpu_count() or 1)
+# Two pools, since a picture waits for its strips. Their threads start when they are first needed.
+_strips, _pictures = (ThreadPoolExecutor(THREADS, "dyno-save") for _ in range(2))
 
 
 def _text(prompt: Any, extra: dict[str, Any] | None) -> PngInfo | None:
@@ -28,7 +30,7 @@ def _text(prompt: Any, extra: dict[str, Any] | None) -> PngInfo | None:
     return text
 
 
-def _as_bytes(image: Tensor, threads: ThreadPoolExecutor) -> np.ndarray:
+def _as_bytes(image: Tensor) -> np.ndarray:
     """Rounded down, as the stock node does. A strip at a time stays in the CPU's cache."""
     values = image.cpu().numpy()
     pixels = np.empty(values.shape, np.uint8)
@@ -37,7 +39,7 @@ def _as_bytes(image: Tensor, threads: ThreadPoolExecutor) -> np.ndarray:
         scaled = 255.0 * values[start : start + png.STRIP_ROWS]
         pixels[start : start + png.STRIP_ROWS] = np.clip(scaled, 0, 255, out=scaled).astype(np.uint8)
 
-    list(threads.map(strip, range(0, len(values), png.STRIP_ROWS)))
+    list(_strips.map(strip, range(0, len(values), png.STRIP_ROWS)))
     return pixels
 
 
@@ -68,11 +70,8 @@ class DynoSaveImage(io.ComfyNode):
         output, text = folder_paths.get_output_directory(), _text(cls.hidden.prompt, cls.hidden.extra_pnginfo)
         folder, name, first, subfolder, _ = folder_paths.get_save_image_path(filename_prefix, output, width, height)
         saved = []
-        # Two pools, since a picture waits for its strips.
-        with ThreadPoolExecutor(THREADS) as strips, ThreadPoolExecutor(THREADS) as pictures:
-            files = pictures.map(lambda image: png.encode(_as_bytes(image, strips), text, strips), images)
-            for place, file in enumerate(files):
-                own = name.replace("%batch_num%", str(place))
-                path = numbered_files.write_bytes(Path(folder), own, first + place, ".png", file)
-                saved.append({"filename": path.name, "subfolder": subfolder, "type": "output"})
+        for place, file in enumerate(_pictures.map(lambda image: png.encode(_as_bytes(image), text, _strips), images)):
+            own = name.replace("%batch_num%", str(place))
+            path = numbered_files.write_bytes(Path(folder), own, first + place, ".png", file)
+            saved.append({"filename": path.name, "subfolder": subfolder, "type": "output"})
         return io.NodeOutput(images, ui={"images": saved})
