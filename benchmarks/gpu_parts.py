@@ -75,6 +75,8 @@ class Parts:
             self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
         if "prompt" in wanted:
             headline.start_servers(self.rig, self.headline)
+        elif "qualities" in wanted:
+            headline.start_with_empty_caches(self.rig, EVERY_SET_UP)
 
     def _start_tests(self, wanted: set[str]) -> None:
         room = torch.cuda.mem_get_info()[0] // _WORKER_BYTES if GPU else 1

@@ -196,29 +196,36 @@ def measure(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bo
     return _rows(rig, list(runners.values()))
 
 
+def _start_with_caches(rig: Rig, name: str) -> None:
+    """In a folder of that name."""
+    usual, rig.environment = rig.environment, rig.environment | caches_in(rig.folder / name)
+    rig.start(name, [])
+    rig.environment = usual
+
+
+def start_with_empty_caches(rig: Rig, set_ups: Sequence[SetUp]) -> list[str]:
+    names = [f"{set_up}, empty" for set_up in set_ups]
+    for name in (name for name in names if name not in rig.contenders):
+        _start_with_caches(rig, name)
+    return names
+
+
 def from_the_start(rig: Rig, set_ups: Sequence[SetUp], prompts: int, tiny: bool) -> dict[str, Any]:
-    """Each runs alone: one prompt with empty caches, and then several in a new server that has a copy of those."""
-    usual, shared = dict(rig.environment), Path(rig.environment["DYNO_CACHE_DIR"])
-
-    def start_all(cache: str) -> None:
-        for number, set_up in enumerate(set_ups):
-            rig.environment = usual | caches_in(rig.folder / f"{cache} {number}")
-            rig.start(str(set_up), [])
-        rig.environment = usual
-        rig.wait()
-
-    for name in list(rig.contenders):
+    """Each has the GPU to itself: one prompt with empty caches, and then several in a new server that has a copy of
+    those. That server starts during the next set-up's first prompt."""
+    empty, cold, rows = start_with_empty_caches(rig, set_ups), {}, dict[str, Any]()
+    for name in set(rig.contenders) - set(empty):
         rig.stop(name)
-    start_all("empty")
-    cold, rows = {}, dict[str, Any]()
-    for number, set_up in enumerate(set_ups):
-        cold[set_up] = _Runner(rig.contenders[str(set_up)], set_up, tiny).timed(0)
+    rig.wait()
+    for set_up, name in zip(set_ups, empty, strict=True):
+        cold[set_up] = _Runner(rig.contenders[name], set_up, tiny).timed(0)
         rig.say(str(set_up), empty_caches_ms=cold[set_up]["all"])
-        rig.stop(str(set_up))
-        for copy_to in (shared, rig.folder / f"copied {number}"):
-            shutil.copytree(rig.folder / f"empty {number}", copy_to, dirs_exist_ok=True)
-        shutil.rmtree(rig.folder / f"empty {number}")
-    start_all("copied")
+        rig.stop(name)
+        for copy_to in (Path(rig.environment["DYNO_CACHE_DIR"]), rig.folder / str(set_up)):
+            shutil.copytree(rig.folder / name, copy_to, dirs_exist_ok=True)
+        shutil.rmtree(rig.folder / name)
+        _start_with_caches(rig, str(set_up))
+    rig.wait()
     for set_up in set_ups:
         runner = _Runner(rig.contenders[str(set_up)], set_up, tiny)
         runner.run(WARM_UPS + prompts - 1)

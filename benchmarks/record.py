@@ -54,7 +54,7 @@ def problems(part: dict[str, Any]) -> Iterator[str]:
             for ratio, other in losses.items():
                 if row.get(ratio, 1) < 1 - MOST_LOSS:
                     yield f"{title}, {name}: {1 - row[ratio]:.0%} slower than {other}"
-            if not row.get("same_picture", True):
+            if not row.get("same_picture", True) and name != "stock":
                 yield f"{title}, {name}: the first prompt gave another picture than a later one"
             if row["complaints"] and name != "stock":
                 yield f"{title}, {name}: the server logged {row['complaints']} warnings or errors"

@@ -181,6 +181,14 @@ def test_what_many_lengths_leave_behind_is_bounded(monkeypatch):
     assert set(held[5:]) == {held[5]} and held[5][0] == 4 and not graphs.refusal
 
 
+def test_each_attention_back_end_has_graphs_of_its_own():
+    model = dense_model("wan")
+    for backend in ("auto", "efficient", "auto"):
+        run = profile(TINY["wan"], lever(DynoCompile, lever(DynoAttention, model, backend=backend)), steps=3)[1]
+        tried = {row["backend"] for race in run["settings"]["attention"]["races"] for row in race["tried"]}
+        assert run["compile"]["replayed_blocks"] and ("flash" in tried) == (backend == "auto")
+
+
 def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
     assert "was off by" in findings(replayed(dense_model()))["cuda_graphs_refused"]["evidence"]

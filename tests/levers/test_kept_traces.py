@@ -101,6 +101,7 @@ def test_a_trace_is_not_used_where_it_no_longer_holds(restart, fused_away, monke
     model = z_image()
     traced_and_picture(model)
     restart()
+    del model.model.dyno_graphs  # its CUDA graphs end with the process too
     monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
     architecture = change(monkeypatch, model) or Z_IMAGE
     traced, picture = traced_and_picture(model, architecture)

@@ -21,6 +21,20 @@ def shrink(monkeypatch):
     monkeypatch.setattr(llama, "Qwen3_4BConfig", lambda **given: qwen(**given | _DECODER))
 
 
+def qwen_vl_in_fp8(folder, monkeypatch):
+    """Qwen-Image's encoder as its template ships it, through the stock loader."""
+    config, tower = llama.Qwen25_7BVLI_Config, comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "num_layers": 2}
+    monkeypatch.setattr(llama, "Qwen25_7BVLI_Config", lambda **given: config(**given | _DECODER))
+    monkeypatch.setattr(comfy.text_encoders.qwen_vl, "Qwen2VLVisionTransformer", lambda **given: tower(**given | small))
+    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda tensors: comfy.sd.TEModel.QWEN25_7B)
+    empty = comfy.sd.load_text_encoder_state_dicts([{}], clip_type=comfy.sd.CLIPType.QWEN_IMAGE)
+    weights = {name: w.bfloat16() for name, w in random_like(empty.cond_stage_model.qwen25_7b.transformer).items()}
+    tensors, markers, _ = encoders.native(weights, "fp8", lambda name, shape: ".layers." in name and len(shape) == 2)
+    path = encoders.save(folder / "fp8.safetensors", encoders.with_markers(tensors, markers))
+    return comfy.sd.load_clip([str(path)], None, comfy.sd.CLIPType.QWEN_IMAGE)
+
+
 def write(folder, monkeypatch, family):
     """A Q8_0 GGUF, a safetensors file of the weights that it stands for, and their `type`."""
     detected, kind, architecture, label = {

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -135,6 +136,7 @@ def _refusal(fault: Exception) -> Verdict:
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     written: set[int]  # the inputs that its block changes in place
+    races: dict[Hashable, Any]  # that chose its attention, for the report
 
 
 class _Call(NamedTuple):
@@ -170,9 +172,8 @@ class _Shape:
     buffers: Buffers
     stack: str
     graphs: dict[Hashable, _Recording] = field(default_factory=dict)
-    races: dict[Hashable, Any] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
-    warm: set[Hashable] = field(default_factory=set)  # the layouts with which a block has been called
+    warm: set[Hashable] = field(default_factory=set)  # the layouts with which a block has been called in this run
 
 
 class Graphs(MovesItself, Module):
@@ -213,7 +214,7 @@ class Graphs(MovesItself, Module):
         self.in_this_run, self.lacks_room, self._replaying = set(), False, None
         self.refusal = self.refusal if self.refusal and self.refusal.lasting else None
         for shape in self.shapes.values():
-            shape.proven = False
+            shape.proven, shape.warm = False, set()
 
     def end_run(self, device: torch.device) -> None:
         """Dynamic VRAM can take back weights for the VAE or the text encoder, but not the graphs' pool."""
@@ -248,7 +249,10 @@ class Graphs(MovesItself, Module):
                 problem = _refusal(fault)
             finally:
                 collect()
-                graph.capture_end()
+                with warnings.catch_warnings():
+                    if problem:  # it is reported, and torch's guess at the cause would mislead
+                        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                    graph.capture_end()
         return problem or graph
 
     def _prove(
@@ -269,18 +273,13 @@ class Graphs(MovesItself, Module):
         verdict = self_check(NAME, trial, MAX_KERNEL_ERROR, device, device_only=False)
         give_back_memory(device)
         if verdict.ms is not None:
-            shape.proven, shape.races, self.saved_ms[shape.stack] = (
-                True,
-                dict(attention.sampling().races),
-                plain_ms - verdict.ms,
-            )
+            shape.proven, self.saved_ms[shape.stack] = True, plain_ms - verdict.ms
         return verdict
 
-    def _keep(self, shape: _Shape, key: Hashable, recording: _Recording) -> _Recording:
+    def _keep(self, shape: _Shape, key: Hashable, graph: torch.cuda.CUDAGraph, written: set[int]) -> None:
         if len(shape.graphs) >= MOST_GRAPHS:
             del shape.graphs[next(iter(shape.graphs))]
-        shape.graphs[key] = recording
-        return recording
+        shape.graphs[key] = _Recording(graph, written, dict(attention.sampling().races))
 
     def _call_and_record(self, shape: _Shape, call: _Call) -> None:
         """On the stream that records, so that cuBLAS makes its workspace for that stream outside a graph."""
@@ -297,7 +296,7 @@ class Graphs(MovesItself, Module):
             elif inputs is not None and (verdict := self._prove(shape, graph, run, inputs, results)).problem:
                 self.refusal = verdict
             else:
-                self._keep(shape, call.graph_key, _Recording(graph, written))
+                self._keep(shape, call.graph_key, graph, written)
                 if len(self.habits) >= MOST_HABITS:
                     self.habits.clear()
                 self.habits[call.habit_key] = _Habits(written, buffers.copied_each_time)
@@ -319,7 +318,6 @@ class Graphs(MovesItself, Module):
                 self._turn_to(False, device)
             _on_side_stream(device, lambda: buffers.compute(call.run))
             shape.warm.add(call.weights.layout)
-            shape.races = dict(attention.sampling().races)
         try:
             graph = _on_side_stream(device, lambda: self._record(shape, call.run))
         except Exception as fault:  # whatever a driver can raise
@@ -329,7 +327,7 @@ class Graphs(MovesItself, Module):
             if not is_first:
                 return False
         else:
-            self._keep(shape, call.graph_key, _Recording(graph, habits.written))
+            self._keep(shape, call.graph_key, graph, habits.written)
             if not is_first:
                 self._turn_to(True, device)
                 graph.replay()
@@ -397,7 +395,7 @@ class Graphs(MovesItself, Module):
             self._turn_to(True, device)
             recording.graph.replay()
             shape.buffers.write_back(tensors, recording.written)
-            attention.sampling().races.update(shape.races)
+            attention.sampling().races.update(recording.races)
         elif (
             self._has_recorded
             or not (habits := self.habits.get(call.habit_key))

@@ -60,9 +60,8 @@ def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
 
 def _constants(options: dict[str, Any]) -> Hashable:
     """The options that compiled code could have been specialised on."""
-    return tuple(
-        (key, value) for key, value in options.items() if isinstance(value, PLAIN) and type(value) is not slice
-    )
+    plain = ((key, value) for key, value in options.items() if isinstance(value, PLAIN) and type(value) is not slice)
+    return options.get(OVERRIDE), *plain
 
 
 class _Run:
