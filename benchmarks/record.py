@@ -74,7 +74,7 @@ def _speed_ups(title: str, rows: Rows, files: str = "") -> list[str]:
 def headline(record: dict[str, Any]) -> str:
     """The README's table."""
     lines = []
-    for part, card in (("qualities", ""), ("small-card", ", on 8 GiB")):
+    for part, card in (("qualities" if "qualities" in record else "prompt", ""), ("small-card", ", on 8 GiB")):
         for rows in record.get(part, {}).get("times", {}).values():
             for files, name in (("bf16", "stock loaders"), ("gguf", "GGUF")):
                 lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))

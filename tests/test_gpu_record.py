@@ -32,6 +32,16 @@ def test_a_loss_of_over_five_percent_a_warning_or_a_failed_test_is_a_problem(rec
     assert list(record.problems({"tests": {"RTX 30": {"failed": ["test_a"]}}})) == ["RTX 30: test_a failed"]
 
 
+def test_two_pictures_from_one_seed_are_a_problem_and_first_prompts_are_held_to_stocks(record):
+    rows = {
+        "stock": {"ms": 2, "restarted_ms": 5000, "empty_caches_ms": 8000, "same_picture": False, "complaints": 0},
+        "ours": {"ms": 1, "restarted_ms": 6000, "empty_caches_ms": 20000, "same_picture": False, "complaints": 0},
+    }
+    part = {"times": {"Z-Image": rows}}
+    assert list(record.problems(part)) == ["Z-Image, ours: the first prompt gave another picture than a later one"]
+    assert record.first_prompts({"qualities": part}).endswith("| ours | 6.0 | 1.20 | 20.0 | 2.50 |")
+
+
 def test_the_hash_follows_the_sources_and_not_their_line_ends(record, tmp_path):
     (tmp_path / "nodes").mkdir()
     hashes = []
@@ -47,6 +57,7 @@ def test_the_docs_give_the_records_figures_and_it_passed(record):
     assert (
         "×" in (table := record.headline(found)) and table in readme and table in page and record.prompts(found) in page
     )
+    assert record.first_prompts(found) in page
     assert {"tests", "rtx", "prompt"} <= found.keys() and not [
         p for part in found.values() for p in record.problems(part)
     ]

@@ -189,6 +189,19 @@ def test_each_attention_back_end_has_graphs_of_its_own():
         assert run["compile"]["replayed_blocks"] and ("flash" in tried) == (backend == "auto")
 
 
+def test_in_each_run_a_block_is_called_before_any_is_only_recorded(monkeypatch):
+    """That call compiles whatever has changed since the last run, which a recording cannot."""
+    model, recording, compute = lever(DynoCompile, dense_model("wan")), [], cuda_graphs.Buffers.compute
+    TINY["wan"].sample(model, steps=3)
+    for shape in model.model.dyno_graphs.shapes.values():
+        shape.graphs.clear()  # as when its weights have moved
+    monkeypatch.setattr(
+        cuda_graphs.Buffers, "compute", lambda *args: recording.append(compiled_kind.is_recording()) or compute(*args)
+    )
+    TINY["wan"].sample(model, steps=2)
+    assert recording[0] is False and recording[1:] == [True] * len(find_blocks(model.model.diffusion_model))
+
+
 def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
     assert "was off by" in findings(replayed(dense_model()))["cuda_graphs_refused"]["evidence"]

@@ -42,6 +42,8 @@ def encoded(clip, text):
 
 
 def stock_clip(tmp_path, monkeypatch, family, dtype):
+    if family == "qwen_vl":
+        return tiny_clip.qwen_vl_in_fp8(tmp_path, monkeypatch)
     if family != "clip":
         _, path, kind = tiny_clip.write(tmp_path, monkeypatch, family)
         weights = comfy.utils.load_torch_file(str(path))
@@ -60,6 +62,7 @@ def stock_clip(tmp_path, monkeypatch, family, dtype):
         ("t5", torch.float16, 0.01),
         ("clip", torch.float16, 0.004),
         ("qwen3", "gguf", 0.02),
+        ("qwen_vl", "fp8", 0.02),
     ],
 )
 def test_every_text_gives_the_stock_conditioning_and_the_same_one_each_time(
