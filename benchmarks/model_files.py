@@ -146,9 +146,8 @@ def _q4_k_m(path: Path, shapes: dict[str, Shape]) -> list[tuple[int, Tensor]]:
     labels |= {"head.modulation": "wan", "txt_norm.weight": "qwen_image"}
     label = next((label for name, label in labels.items() if name in shapes), "flux")
     writer, pieces, at = gguf.GGUFWriter(path, label), [], 0
-    if (
-        is_encoder := "token_embd.weight" in shapes
-    ):  # ComfyUI has its own copy of this vocabulary, but the header has to be read past it
+    is_encoder = "token_embd.weight" in shapes
+    if is_encoder:  # ComfyUI has its own copy of this vocabulary, but the header has to be read past it
         tokens = range(shapes["token_embd.weight"][0])
         writer.add_token_list([f"t{token}" for token in tokens])
         writer.add_token_types([gguf.TokenType.NORMAL for _ in tokens])

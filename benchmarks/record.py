@@ -98,7 +98,7 @@ def prompts(record: dict[str, Any]) -> str:
 
 def first_prompts(record: dict[str, Any]) -> str:
     rows, lines = record.get("qualities", {}).get("times", {}).get("Z-Image", {}), []
-    for name, row in rows.items() if "restarted_ms" in rows.get("stock", ()) else ():
+    for name, row in rows.items():
         times = ((row[key], rows["stock"][key]) for key in ("restarted_ms", "empty_caches_ms"))
         lines.append([name, *(cell for ms, stock in times for cell in (f"{ms / 1e3:.1f}", f"{ms / stock:.2f}"))])
     return (

@@ -84,9 +84,10 @@ def likeness_of(name: str, old: list[dict[str, Any]], new: list[dict[str, Any]])
 def _node_times(group: Group) -> dict[str, tuple[str, float]]:
     """By id: its title, and its mean time over the prompts."""
     found: dict[str, tuple[str, float]] = {}
-    for node in (node for nodes in group.nodes for node in nodes):
+    prompts = group.nodes
+    for node in (node for nodes in prompts for node in nodes):
         before = found.get(key := str(node.get("id")), ("", 0.0))[1]
-        found[key] = str(node.get("title")), before + (figure_at(node, "ms") or 0.0) / len(group.nodes)
+        found[key] = str(node.get("title")), before + (figure_at(node, "ms") or 0.0) / len(prompts)
     return found
 
 
@@ -104,7 +105,7 @@ def _compare_workflows(found: Comparison, pairs: list[tuple[str, Group, Group]])
         for key, (title, ms) in _node_times(after).items():
             found.slower_nodes.append(NodeTime(_named(name, f"{title} #{key}"), old.get(key, ("", 0.0))[1], ms))
     worst_first = sorted(found.slower_nodes, key=lambda node: node.old_ms - node.new_ms)[:MOST_NODES]
-    least = max(1.0, *((node.new_ms - node.old_ms) / 10 for node in worst_first), 0.0)
+    least = max([1.0, *((node.new_ms - node.old_ms) / 10 for node in worst_first)])
     found.slower_nodes = [node for node in worst_first if node.new_ms - node.old_ms >= least]
     return changes
 

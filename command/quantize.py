@@ -50,7 +50,7 @@ class Order:
         return kind | {"size_gib": self.size_gib}
 
 
-def check_out(order: Order, workflow: Path | None) -> None:
+def check_out(order: Order) -> None:
     """As far as it can be without the server."""
     if order.format in GGUF_TYPES and order.size_gib:
         raise UserError(f"--size chooses each layer's type, so it cannot go with {order.format}. Use --format gguf.")
@@ -61,7 +61,6 @@ def check_out(order: Order, workflow: Path | None) -> None:
     suffix = ".gguf" if order.settings["format"] == "gguf" else ".safetensors"
     if order.out.suffix.lower() != suffix:
         raise UserError(f"--out {order.out} does not end in {suffix}, so other loaders would not list it. Name it so.")
-    destinations.check({"out": str(order.out)}, workflow or Path(order.model))
 
 
 def _node(kind: str, **inputs: Any) -> dict[str, Any]:
@@ -236,7 +235,7 @@ def main(arguments: argparse.Namespace) -> int:
     order = Order(
         arguments.model, address, arguments.format, arguments.size, arguments.out, path and read_workflow(path)
     )
-    check_out(order, path)
+    check_out(order)
     inputs = [Path(order.model), *filter(None, [path])]
     destinations.check({"out": str(order.out) if order.out else None, "json": arguments.json}, *inputs)
     with destinations.json_result(arguments.json) as order.result:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -30,6 +30,13 @@ def ends_unstopped(work: Coroutine[Any, Any, None], stops: list[None]) -> bool:
         return not was_stopped
 
     return asyncio.run(watch())
+
+
+async def finish_all(jobs: Iterable[Awaitable[object]]) -> None:
+    """Raises the first fault only once every job has ended, so that a stop waits until each prompt is cancelled."""
+    for end in await asyncio.gather(*jobs, return_exceptions=True):
+        if isinstance(end, BaseException):
+            raise end
 
 
 @contextmanager

@@ -7,8 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..profiling.summary_stats import percentile
 from ..workflows.answers import failure
 from ..workflows.errors import UserError
 from ..workflows.graph import Prompt
@@ -18,6 +17,7 @@ from . import likeness
 from .client import Client, new_session
 from .runner import Sweep, prepare
 from .schedule import Server
+from .signals import finish_all
 from .text import duration, table
 
 MOST_QUEUED = 256
@@ -82,7 +82,7 @@ class _Load:
 
     def figures(self, urls: list[str]) -> dict[str, Any]:
         seconds = max(each.ended for each in self.done) - min(each.sent for each in self.done)
-        median, p95 = np.percentile([1e3 * (each.ended - each.sent) for each in self.done], [50, 95])
+        latencies = [1e3 * (each.ended - each.sent) for each in self.done]
         counts = {url: sum(each.server == url for each in self.done) for url in urls}
         return {
             "prompts": len(self.done),
@@ -90,32 +90,23 @@ class _Load:
             "seconds": seconds,
             "prompts_per_minute": 60 * len(self.done) / seconds,
             "pictures_per_minute": 60 * sum(each.pictures for each in self.done) / seconds,
-            "median_latency_ms": float(median),
-            "p95_latency_ms": float(p95),
+            "median_latency_ms": percentile(latencies, 0.5),
+            "p95_latency_ms": percentile(latencies, 0.95),
             "servers": [{"url": url, "prompts": n, "share": n / len(self.done)} for url, n in counts.items()],
         }
-
-
-async def _all(jobs: list[Any]) -> None:
-    """A stop waits until each prompt has been cancelled."""
-    for end in await asyncio.gather(*jobs, return_exceptions=True):
-        if isinstance(end, Exception):
-            raise end
 
 
 async def measure(sweep: Sweep, queue: int, rows: list[dict[str, Any]]) -> None:
     """Adds a row for each variant, also for one that is cut short."""
     async with new_session() as session:
         servers, variants = await prepare(sweep, [Client(address, session) for address in sweep.servers])
-        urls, prompts = (
-            [s.client.url for s in servers],
-            sweep.repeats or max(LEAST_PROMPTS, TURNS * queue * len(servers)),
-        )
+        urls = [server.client.url for server in servers]
+        prompts = sweep.repeats or max(LEAST_PROMPTS, TURNS * queue * len(servers))
         for name, prompt in variants:
             load = _Load(prompt, servers, sweep.problems, prompts)
             try:
-                await _all([load.send(server) for server in servers])  # the warm-up
-                await _all([load.fill_one_place(server) for _ in range(queue) for server in servers])
+                await finish_all(load.send(server) for server in servers)  # the warm-up
+                await finish_all(load.fill_one_place(server) for _ in range(queue) for server in servers)
             finally:
                 rows += [{"variant": name, "queue": queue} | load.figures(urls)] if load.done else []
 

@@ -89,9 +89,7 @@ async def _warm(
             done.append({"server": client.url, "workflow": path, "variant": variant} | found)
 
     async with new_session() as session:
-        ends = await asyncio.gather(*(one(Client(address, session)) for address in addresses), return_exceptions=True)
-    if fault := next(filter(None, ends), None):
-        raise fault
+        await signals.finish_all(one(Client(address, session)) for address in addresses)
 
 
 def main(arguments: argparse.Namespace) -> int:
