@@ -18,6 +18,11 @@ from torch.nn import Module
 from .allocator import graph_pool_bytes
 
 Span = tuple[int, int]  # an address and a size
+# What the host notes on a module to load and page it. None of it matters once the weights are in place.
+BOOKKEEPING = frozenset((
+    "_v", "_v_signature", "_v_weight", "_v_bias", "_pin_state", "_prefetch", "seed_key",
+    "weight_lowvram_function", "bias_lowvram_function", "prev_comfy_cast_weights", "comfy_patched_weights",
+))  # fmt: skip
 
 
 def paged_size(module: Module) -> int | None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # keys of its `__dict__`
+OWN_ATTRIBUTES = frozenset(vars(Module()))
 
 
 def class_name(module: Any) -> str:
@@ -45,9 +46,11 @@ def own_state(module: Module) -> dict[str, Tensor]:
     return saved
 
 
-def mark_as_parameter(tensor: Tensor) -> None:
-    """For a tensor subclass, which `Parameter` would copy."""
-    vars(tensor)["_is_param"] = True
+def as_parameter(tensor: Tensor) -> Tensor:
+    if type(tensor) in (Tensor, Parameter):
+        return Parameter(tensor, False)
+    vars(tensor)["_is_param"] = True  # `Parameter` would copy a quantised tensor's scales
+    return tensor
 
 
 def has_its_own_convolution(conv: Module) -> bool:

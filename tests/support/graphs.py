@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from comfyui_dyno.nodes.host.custom_ops import NAMESPACE
-from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs
+from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, sharing
 
 LOST = 0xFF  # as floats of any width, these bytes are NaN
 
@@ -114,6 +114,11 @@ class Graph:
         self._lose_the_pool()
 
 
+def pretend_gpu_is(monkeypatch, idle):
+    """Whenever it is asked whether it has finished a block."""
+    monkeypatch.setattr(sharing, "_mark", lambda device: SimpleNamespace(query=lambda: idle))
+
+
 def model_cuda_graphs(monkeypatch):
     """On a GPU the real ones run."""
     if torch.cuda.is_available():
@@ -124,4 +129,5 @@ def model_cuda_graphs(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "has_graphs", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "_on_side_stream", lambda device, work: work())
     monkeypatch.setattr(cuda_graphs, "launching_by_address", contextlib.nullcontext)
+    pretend_gpu_is(monkeypatch, idle=False)
     monkeypatch.setattr(cuda_graphs, "time_calls", lambda call, device, calls: 0.0)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ...host.dynamic_vram import unpaged
-from ...host.torch_modules import mark_as_parameter, own_parameters
+from ...host.torch_modules import as_parameter, own_parameters
 from ...host.transfers import Pinned
 from ..storage import is_packed
 
@@ -56,13 +56,6 @@ class Place(NamedTuple):
     parameters: list[Tensor]
 
 
-def _as_parameter(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, QuantizedTensor):  # `Parameter` would copy its scales out of the place
-        mark_as_parameter(tensor)
-        return tensor
-    return Parameter(tensor, False)
-
-
 class Bundle:
     def __init__(self, name: str, modules: dict[str, Module]) -> None:
         self.name, self.modules = name, list(modules.values())
@@ -92,7 +85,7 @@ class Bundle:
         return before != self.patches
 
     def place_in(self, buffer: Tensor) -> Place:
-        return Place(buffer[: self.size], list(map(_as_parameter, interpret_gathered_like(self.geometry, buffer))))
+        return Place(buffer[: self.size], list(map(as_parameter, interpret_gathered_like(self.geometry, buffer))))
 
     def load(self, place: Place, patcher: Any, stream: Any) -> None:
         """From the model's own tensors, cast and merged."""

@@ -66,7 +66,7 @@ class CompiledKind:
         self.shapes: list[torch.Size] = []  # of the last call that ended
         self.known_shapes: set[tuple[torch.Size, ...]] = set()
         self.is_compiling = False
-        self.total_ms = 0.0
+        self.total_ms, self.traces_made = 0.0, 0
         self.speedup: Speedup | None = None
         self.no_room_to_time = self.said_slower = False
         self.failure: str | None = None
@@ -95,6 +95,7 @@ class CompiledKind:
         if is_recording():
             raise RuntimeError("Nothing can be compiled while a CUDA graph is recorded.")
         self._stage("checking kernels for")
+        self.traces_made += 1
         sources = (str(node.target) for node in graph.graph.find_nodes(op="placeholder"))
         self.reads_options |= any(OPTIONS in source for source in sources)
         self.has_breaks |= getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)

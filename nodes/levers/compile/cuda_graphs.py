@@ -16,31 +16,32 @@ from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
-from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from ....profiling.timers import time_calls
 from ...blocks.arguments import Arguments, copied, described, mapped
 from ...blocks.discovery import Block
 from ...blocks.streams import Streams
-from ...engine.layer import PackedLinear
 from ...engine.streaming import Run as Placing
 from ...host.allocator import give_back_memory, has_graphs
 from ...host.dynamic_vram import keeping_every_page
 from ...host.faults import is_passing, reason_of
 from ...host.torch_internals import is_profiling
-from ...host.torch_modules import FORWARD_HOOKS, MovesItself, own_buffers, own_parameters
+from ...host.torch_modules import MovesItself
 from ...host.triton_capture import launching_by_address
 from ...kernels.fused import ending_in
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, self_check
 from ..attention import override as attention
+from .block_state import Weights, on_copies, weights_of, working_tensors
 from .buffers import Buffers, Run
+from .sharing import SharedGraph, Sharing
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
 SMALL_BYTES = 4 << 20  # of inputs, as a text's
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
+SPARE_BYTES = 1 << 30  # beside the copy of a block that a shared graph reads
 MOST_SHAPES = 32  # SDXL has eleven at once
 MOST_IDLE_BYTES = 256 << 20  # in the buffers of shapes that this run has not met
 MOST_GRAPHS = 256  # for one shape
@@ -61,53 +62,12 @@ def _collecting_only_its_own_garbage() -> Iterator[Callable[[], int]]:
             gc.enable()
 
 
-def _working_tensors(module: Module) -> list[Tensor]:
-    if isinstance(module, PackedLinear):
-        return module.working_tensors()
-    found = []
-    for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
-        if isinstance(tensor, QuantizedTensor):
-            found += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        elif tensor is not None:
-            found.append(tensor)
-    return found
-
-
-class _Weights(NamedTuple):
-    """All that a graph of a block has built in."""
-
-    layout: Hashable  # blocks that share it launch the same kernels
-    addresses: Hashable
-
-
-def _weights(modules: list[Module], device: torch.device) -> _Weights | None:
-    """None if these modules do more than launch kernels."""
-    found: list[Hashable] = []
-    addresses: list[int] = []
-    for module in modules:
-        own = module.__dict__
-        if any(map(own.get, ("weight_function", "bias_function", "forward", *FORWARD_HOOKS))):
-            return None
-        if isinstance(module, PackedLinear):
-            if module.merges_each_step:
-                return None
-            found.append(module.path.name)
-        elif own.get("comfy_force_cast_weights"):  # a stock quantised layer then multiplies in 16 bits
-            found.append("cast")
-        for tensor in _working_tensors(module):
-            if type(tensor) not in (Tensor, Parameter) or tensor.device != device:
-                return None
-            found += (tensor.shape, tensor.dtype)
-            addresses.append(tensor.data_ptr())
-    return _Weights(tuple(found), tuple(addresses))
-
-
 def suits_a_graph(block: Block, arguments: Arguments) -> bool:
     """As far as can be told before the block has ever run."""
     tensors: list[Tensor] = []
     if described(arguments, tensors) is None or not has_graphs(device := tensors[0].device):
         return False
-    return sum(t.nbytes for t in tensors) <= MOST_INPUT_BYTES and _weights(block.parts, device) is not None
+    return sum(t.nbytes for t in tensors) <= MOST_INPUT_BYTES and weights_of(block.parts, device) is not None
 
 
 @functools.cache
@@ -139,14 +99,22 @@ class _Recording(NamedTuple):
     races: dict[Hashable, Any]  # that chose its attention, for the report
 
 
+class Nameless(NamedTuple):
+    """A block's call, as it would be if the block did not know its place in the list."""
+
+    options: Hashable
+    run: Run
+
+
 class _Call(NamedTuple):
     block: Block
     kind: str
     options: Hashable
-    weights: _Weights
+    weights: Weights
     run: Run
     tensors: list[Tensor]
     arguments: Arguments
+    nameless: Nameless | None
 
     @property
     def graph_key(self) -> Hashable:
@@ -174,6 +142,7 @@ class _Shape:
     graphs: dict[Hashable, _Recording] = field(default_factory=dict)
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
     warm: set[Hashable] = field(default_factory=set)  # the layouts with which a block has been called in this run
+    sharing: Sharing | None = None  # during a run in which its blocks are recorded
 
 
 class Graphs(MovesItself, Module):
@@ -218,6 +187,8 @@ class Graphs(MovesItself, Module):
 
     def end_run(self, device: torch.device) -> None:
         """Dynamic VRAM can take back weights for the VAE or the text encoder, but not the graphs' pool."""
+        for shape in self.shapes.values():
+            shape.sharing = None
         if self.shapes and _is_short(device):
             give_back_memory(device)
 
@@ -288,7 +259,7 @@ class Graphs(MovesItself, Module):
         inputs = None if shape.proven else [copied(t) if t.data_ptr() in own else t for t in tensors]
         written = buffers.compute_and_watch(run, tensors)
         # Only now, since a layer's first call can make tensors that later ones read, such as its row scales.
-        call = call._replace(weights=_weights(call.block.parts, buffers.device) or call.weights)
+        call = call._replace(weights=weights_of(call.block.parts, buffers.device) or call.weights)
         results = [(buffer, copied(buffer)) for buffer in buffers.holding_work(written)]
         try:
             if isinstance(graph := self._record(shape, run), Verdict):
@@ -307,10 +278,39 @@ class Graphs(MovesItself, Module):
             buffer.copy_(result)
         buffers.write_back(tensors, written)
 
+    def _recorded_aside(self, shape: _Shape, run: Run) -> torch.cuda.CUDAGraph | None:
+        try:
+            graph = _on_side_stream(shape.buffers.device, lambda: self._record(shape, run))
+        except Exception:  # whatever a driver can raise
+            return None
+        return None if isinstance(graph, Verdict) else graph
+
+    def _shared_graph(self, shape: _Shape, parts: list[Module], run: Run) -> SharedGraph | None:
+        """None if it cannot be recorded, or its copy of the weights could push other weights off the card."""
+        needed = SPARE_BYTES + sum(tensor.nbytes for tensor in working_tensors(parts))
+        is_full = self._placing is not None and self._placing.is_streaming
+        if is_full or comfy.model_management.get_free_memory(shape.buffers.device) < needed:
+            return None
+        with on_copies(parts):
+            graph = self._recorded_aside(shape, run)
+            return SharedGraph(graph, working_tensors(parts)) if graph else None
+
+    def _shares(self, shape: _Shape, sharing: Sharing, call: _Call) -> bool:
+        """Whether the block has run, through a graph that is not its own."""
+        if call.nameless is None or not sharing.is_due(call.block.name):
+            return False
+        if (key := (call.weights.layout, call.nameless.options)) not in sharing.graphs:
+            sharing.graphs[key] = self._shared_graph(shape, call.block.parts, call.nameless.run)
+        if (shared := sharing.graphs[key]) is not None:
+            self._turn_to(True, shape.buffers.device)
+            shared.replay_with(working_tensors(call.block.parts))
+        return shared is not None
+
     def _at_a_new_size(self, shape: _Shape, call: _Call, habits: _Habits) -> bool:
         """Nothing has to be watched or proven, so Python never waits for the GPU. One block is called, which compiles
         and plans whatever the size needs. The others are only recorded, and replayed at once."""
         buffers, device = shape.buffers, shape.buffers.device
+        sharing = shape.sharing = shape.sharing or Sharing(device)
         buffers.copied_each_time |= habits.copied_each_time
         buffers.fill(call.tensors, checking=False)
         if is_first := call.weights.layout not in shape.warm:
@@ -318,19 +318,17 @@ class Graphs(MovesItself, Module):
                 self._turn_to(False, device)
             _on_side_stream(device, lambda: buffers.compute(call.run))
             shape.warm.add(call.weights.layout)
-        try:
-            graph = _on_side_stream(device, lambda: self._record(shape, call.run))
-        except Exception as fault:  # whatever a driver can raise
-            graph = _refusal(fault)
-        if isinstance(graph, Verdict):
-            del self.habits[call.habit_key]  # it takes the long way, which says why if that fails too
-            if not is_first:
-                return False
-        else:
-            self._keep(shape, call.graph_key, graph, habits.written)
-            if not is_first:
-                self._turn_to(True, device)
-                graph.replay()
+        if is_first or not self._shares(shape, sharing, call):
+            if (graph := self._recorded_aside(shape, call.run)) is None:
+                del self.habits[call.habit_key]  # it takes the long way, which says why if that fails too
+                if not is_first:
+                    return False
+            else:
+                self._keep(shape, call.graph_key, graph, habits.written)
+                sharing.block_recorded()
+                if not is_first:
+                    self._turn_to(True, device)
+                    graph.replay()
         buffers.write_back(call.tensors, habits.written)
         return True
 
@@ -371,10 +369,11 @@ class Graphs(MovesItself, Module):
             self._step_aside()
 
     def replay(
-        self, block: Block, streams: Streams, kind: str, options: Hashable, run: Run, arguments: Arguments
-    ) -> list[Tensor] | None:
+        self, block: Block, streams: Streams, kind: str, options: Hashable, run: Run, arguments: Arguments,
+        nameless: Nameless | None = None,
+    ) -> list[Tensor] | None:  # fmt: skip
         """The block's results, in buffers that the next block overwrites. None if it has to be called.
-        `options` stands for whatever else the call depends on."""
+        `options` stands for whatever else the call depends on. Without `nameless` it shares no graph."""
         if self._placing and not self._placing.suits_graphs:
             self._step_aside()
         # A kernel capture has to see which layer launched what.
@@ -383,11 +382,11 @@ class Graphs(MovesItself, Module):
         tensors: list[Tensor] = []
         if (form := described(arguments, tensors)) is None or not has_graphs(device := tensors[0].device):
             return None
-        if (weights := _weights(block.parts, device)) is None:
+        if (weights := weights_of(block.parts, device)) is None:
             return None
         if (shape := self._shape((block.stack, kind, form), block, streams, arguments, tensors)) is None:
             return None
-        call = _Call(block, kind, options, weights, run, tensors, arguments)
+        call = _Call(block, kind, options, weights, run, tensors, arguments, nameless)
         if recording := shape.graphs.get(call.graph_key):
             if self._has_recorded:  # each turn between the pools waits for the GPU
                 return None
@@ -405,6 +404,8 @@ class Graphs(MovesItself, Module):
             shape.buffers.fill(tensors, checking=True)
             self._turn_to(False, device)
             _on_side_stream(device, lambda: self._call_and_record(shape, call))
+        if shape.sharing:
+            shape.sharing.block_queued()
         return shape.buffers.streams
 
     def handed_over(self, stack: str, result: Any) -> Any:

@@ -35,8 +35,9 @@ from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wr
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable
+from .block_state import behaviour_of
 from .compiled_kind import CompiledKind, CompileSettings
-from .cuda_graphs import Graphs, suits_a_graph
+from .cuda_graphs import Graphs, Nameless, suits_a_graph
 from .kept.conditions import portable
 from .speedup import size_of
 from .token_axes import Lengths
@@ -44,6 +45,7 @@ from .token_axes import Lengths
 KEY = "dyno.compile"
 STOCK_KEY = "torch.compile"
 RECOMPILE_LIMIT = 32
+_NO_PLACE = {"block_index": -1}  # code that has read this option would have to compile again, and so is not shared
 
 _kinds: dict[str, CompiledKind] = {}
 
@@ -77,6 +79,7 @@ class _Run:
             if kind and kind.kept:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
+        self.behaviours: dict[Block, str] = {}  # as each was in its first call, with its weights in place
         self.calls: Counter[CompiledKind] = Counter()
         self.replays: Counter[str] = Counter()
         self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
@@ -129,7 +132,14 @@ class _Run:
             return None
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
-        if (results := self.graphs.replay(block, streams, kind.title, _constants(options), run, bare)) is None:
+        if (behaviour := self.behaviours.get(block)) is None:
+            behaviour = self.behaviours[block] = behaviour_of(block.parts)
+        depends_on, nameless = (behaviour, _constants(options)), None
+        if kind.traces_made < RECOMPILE_LIMIT:  # past it, Dynamo runs what it has no code for uncompiled
+            anywhere = options | _NO_PLACE if _NO_PLACE.keys() <= options.keys() else options
+            nameless = Nameless((behaviour, _constants(anywhere)), partial(run, anywhere))
+        results = self.graphs.replay(block, streams, kind.title, depends_on, partial(run, options), bare, nameless)
+        if results is None:
             return None
         self.replays[block.stack] += 1
         return streams.returned(results)
@@ -161,16 +171,16 @@ class _Run:
 
         is_slower = partial(self._is_slower, block, options, bare)
 
-        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run(its_options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             time_it = alone and kind.speedup is None and is_data((args, kwargs))
-            call = with_options(module, (args, kwargs), traced)
+            call = with_options(module, (args, kwargs), its_options)
             with attention.deferring_to(given):
                 return kind(module, *call, self.recompiles, time_it, self.lengths, is_slower)
 
         if is_slower():
             return proceed(*args, **kwargs)
         replayed = self._replayed(block, options, run, bare) if alone else None
-        result = run(*bare) if replayed is None else replayed
+        result = run(traced, *bare) if replayed is None else replayed
         if traced is not given:  # a block may leave something in the options for those after it
             given.update({key: value for key, value in traced.items() if key != OVERRIDE})
         return result
