@@ -164,6 +164,16 @@ def test_compare_names_each_change_and_no_report_holds_a_secret_or_a_text(comman
     assert "the settings and the workflow are the same" in in_process(capsys, "compare", old, old)[0]
 
 
+def test_the_host_hashes_no_cache_keys_for_dynos_sake_and_every_prompt_is_still_timed(server):
+    prompt = demo_prompt(1)
+    prompt["5"]["inputs"]["images"] = ["check", 0]
+    for seconds in (0, 1):  # which only has it run again
+        prompt["check"] = node("NeedsNoProvider", value=["4", 0], seconds=seconds)
+        server.history(server.queue(with_model(demo_prompt(1), node("Fail", seconds=0))))
+        rows = server.report(server.run(prompt))["runs"][0]["nodes"]
+        assert [row["status"] for row in rows if row["id"] == "check"] == ["ran"]
+
+
 def test_the_report_is_whole_when_the_server_says_that_the_prompt_succeeded(server):
     async def at_success():
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=ours") as socket:

@@ -63,7 +63,13 @@ class SlowEnd(Wait):
         host.set_ram_cache_release_state = once
         return (value,)
 
-NODE_CLASS_MAPPINGS = {"SlowEnd": SlowEnd, "Wait": Wait, "WaitOrStop": WaitOrStop, "Fail": Fail, "SlowSteps": SlowSteps}
+class NeedsNoProvider(Wait):
+    def run(self, value, seconds):
+        from comfy_execution.cache_provider import _has_cache_providers
+        assert not _has_cache_providers()
+        return (value,)
+
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (Wait, *Wait.__subclasses__())}
 
 from comfy_api.latest import io
 from server import PromptServer

@@ -17,7 +17,7 @@ import comfy.model_management
 import nodes as host_nodes
 import server
 from comfy_api.latest import Caching
-from comfy_execution import progress
+from comfy_execution import cache_provider, progress
 
 from ....profiling.compile_watch import CompileWatch
 from ....profiling.memory import Peak
@@ -153,17 +153,14 @@ class NodeClock(progress.ProgressHandler):
                 wanted.append(source)
         prompt = {node_id: {"inputs": {}} | self.graph.get_node(node_id) for node_id in wanted}
         graph = Graph(prompt, {kind: _declared(kind) for kind in {node["class_type"] for node in prompt.values()}})
+        statuses = {node_id: "ran" if node_id in self.finished else "unfinished" for node_id in self.times}
         return [
             {
                 "id": node_id,
                 "type": node["class_type"],
                 "title": self.title(node_id),
                 "kind": _kind(node),
-                "status": "cached"
-                if node_id not in self.times
-                else "ran"
-                if node_id in self.finished
-                else "unfinished",
+                "status": statuses.get(node_id, "cached"),
                 "ms": self.times.get(node_id),
                 "inputs": recorded_inputs(graph, node_id),
             }
@@ -186,6 +183,15 @@ class PromptEvents(Caching.CacheProvider):
     def on_prompt_start(self, prompt_id: str) -> None:
         self._since = time.time()
         asyncio.get_running_loop().call_soon(self._attach, prompt_id, time.perf_counter() * 1e3)
+        # While there is a provider, the host hashes each node's whole ancestry twice, which in a large workflow takes
+        # seconds. So this one leaves until the prompt's own task has ended.
+        if (task := asyncio.current_task()) and getattr(task.get_coro(), "__name__", "") == "execute_async":
+            cache_provider.unregister_cache_provider(self)
+            task.add_done_callback(lambda _: self._return_after(prompt_id))
+
+    def _return_after(self, prompt_id: str) -> None:
+        cache_provider.register_cache_provider(self)
+        self.on_prompt_end(prompt_id)
 
     def _attach(self, prompt_id: str, started: float) -> None:
         graph = progress.get_progress_state().dynprompt
