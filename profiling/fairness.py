@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 # Results of a run that sit among its settings, and differ from one run to the next.
 _NOT_SETTINGS = ("self_check", "races", "measured", "types", "bytes", "choices")
 _WATCHERS = ("DynoProfiler", "DynoReport")
-_SEEDS = ("seed", "noise_seed")
+SEEDS = ("seed", "noise_seed")
 
 Nodes = Sequence[dict[str, Any]]  # as a run lists them
 
@@ -17,7 +17,15 @@ Nodes = Sequence[dict[str, Any]]  # as a run lists them
 class Change(NamedTuple):
     text: str
     values: tuple[Any, Any] | None = None
-    is_seed: bool = False
+    label: str = ""  # the widget's
+
+    @property
+    def is_seed(self) -> bool:
+        return self.label in SEEDS
+
+    def stands_for(self, setting: str, values: tuple[Any, Any]) -> bool:
+        """A setting's name is its widget's, or part of that, as `sampler` is of `sampler_name`."""
+        return values == self.values and setting.rpartition(".")[2] in self.label.replace(" ", "_")
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -30,9 +38,13 @@ def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def differences(old: dict[str, Any], new: dict[str, Any], known: Sequence[Change] = ()) -> list[str]:
     """Without those that only repeat a widget's change that is `known`."""
-    before, after, said = dict(_flat(old)), dict(_flat(new)), [change.values for change in known]
+    before, after = dict(_flat(old)), dict(_flat(new))
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    return [f"{key}: {was} -> {now}" for key, (was, now) in pairs.items() if was != now and (was, now) not in said]
+    return [
+        f"{key}: {was} -> {now}"
+        for key, (was, now) in pairs.items()
+        if was != now and not any(change.stands_for(key, (was, now)) for change in known)
+    ]
 
 
 def has_inputs(nodes: Nodes) -> bool:
@@ -56,7 +68,7 @@ def _input_changes(old: dict[str, Any], new: dict[str, Any], in_one_only: Sequen
         is_text = any(str(value).startswith("text #") for value in values)
         shown = ("none" if value is None else str(value).lower() if type(value) is bool else value for value in values)
         what = "another link" if sources else "changed" if is_text else "{} -> {}".format(*shown)
-        yield Change(f"{_name(new)}, {label}: {what}", values, label in _SEEDS)
+        yield Change(f"{_name(new)}, {label}: {what}", values, label)
 
 
 def workflow_changes(old: Nodes, new: Nodes) -> list[Change]:

@@ -7,11 +7,11 @@ import json
 import re
 from typing import Any
 
+from ..profiling.fairness import SEEDS
 from .graph import PROFILER, Graph, Link, is_link
 from .node_inputs import DYNAMIC_COMBO, declared_inputs
 
 SECRET = re.compile(r"api_?key|password|secret|(auth|access|api)_?token|(^|[_.])(key|token)$", re.IGNORECASE)
-SEEDS = ("seed", "noise_seed")
 _MARKS = "dyno_"  # inputs that make a node run again
 
 

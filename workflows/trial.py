@@ -8,11 +8,11 @@ import uuid
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ..profiling.fairness import SEEDS
 from .answers import failure
 from .edits import Edit, edited
 from .errors import UserError
 from .graph import PROFILER, WATCHERS, Graph, Link, Prompt, Socket
-from .record import SEEDS
 from .speed_up import SAVE_IMAGE, require_samplers
 
 TRIAL, TRIAL_ID = "DynoTuneTrial", "dyno_trial"

@@ -12,12 +12,12 @@ import torch
 from ..blocks.discovery import find_blocks
 from ..engine import four_bit
 from ..engine.storage import packed
+from ..engine.streaming.text_encoder import encoders_in
 from ..host import cards
 from ..host.remedies import missing_for_triton
 from ..kernels.backends import runs_triton
 from .attention.backends import BACKENDS
 from .cache import first_block
-from .text_encoder.fast_encoder import encoders_in
 from .vae.fast_vae import is_supported
 
 

@@ -175,6 +175,17 @@ def test_unlike_runs_are_not_pooled_and_each_change_is_named(page):
     assert_readable(panel, 300)
 
 
+def test_a_setting_is_named_though_another_widget_made_the_same_change(page):
+    def run(on):
+        settings = {"compile": {"dynamic": on}, "loader": {"keep_unpacked": on}}
+        return run_of("a", [100, 101, 99], nodes=[node_row("3", "DynoCompile", dynamic=on)], settings=settings)
+
+    show(page, run(False), run(True))
+    page.get_by_role("button", name="pin").first.click()
+    said = page.locator(".dyno-run").last.inner_text()
+    assert "loader.keep_unpacked: false → true" in said and said.count("dynamic") == 1
+
+
 def test_the_charts_name_the_changes_that_the_command_names(page):
     dice, values = (
         random.Random(0),

@@ -6,6 +6,7 @@ import pytest
 
 from comfyui_dyno.command.comparison import compare
 from comfyui_dyno.command.main import main
+from comfyui_dyno.profiling.fairness import differences, workflow_changes
 from support.command import dyno, in_process, saved
 
 GIB = 2**30
@@ -170,3 +171,13 @@ def test_a_damaged_report_is_never_taken_for_a_failed_gate(tmp_path, capsys):
             files = saved(tmp_path / "old", whole), saved(tmp_path / "new", damaged)
             code = main(["compare", *map(str, files), "--fail-slower", "5%"])
             assert code == 0 or (code == 2 and "new is not a Dyno report" in capsys.readouterr().err), (key, odd)
+
+
+def test_a_setting_is_left_out_only_for_its_own_widget():
+    def side(on, sampler):
+        nodes = [{"id": "3", "title": "Node", "kind": "sampling", "inputs": {"dynamic": on, "sampler_name": sampler}}]
+        settings = {"compile": {"dynamic": on}, "loader": {"keep_unpacked": on}, "sampler": sampler}
+        return nodes, settings
+
+    (old_nodes, old), (new_nodes, new) = side(False, "euler"), side(True, "heun")
+    assert differences(old, new, workflow_changes(old_nodes, new_nodes)) == ["loader.keep_unpacked: False -> True"]

@@ -25,7 +25,7 @@ function inputChanges(old, now, inOneOnly) {
     if (JSON.stringify(values[0]) === JSON.stringify(values[1]) || sources.some((source) => inOneOnly.includes(source))) return [];
     const isText = values.some((value) => String(value).startsWith("text #"));
     const what = sources.length ? "another link" : isText ? "changed" : values.map((value) => value ?? "none").join(" → ");
-    return { text: `${nodeName(now)}, ${label}: ${what}`, values: JSON.stringify(values), varies: SEEDS.includes(label) };
+    return { text: `${nodeName(now)}, ${label}: ${what}`, label, values: JSON.stringify(values), varies: SEEDS.includes(label) };
   });
 }
 
@@ -50,7 +50,8 @@ export function changes(baseline, item) {
     const values = [before.get(key) ?? null, after.get(key) ?? null];
     const [was, now] = values.map((value) => (value === null ? "none" : JSON.stringify(value)));
     const text = `${key}: ${was} → ${now}`;
-    return was === now || widgets.some((change) => change.values === JSON.stringify(values)) ? [] : { text, varies: VARYING.test(text) };
+    const standsFor = (change) => change.values === JSON.stringify(values) && change.label.replaceAll(" ", "_").includes(key.split(".").at(-1));
+    return was === now || widgets.some(standsFor) ? [] : { text, varies: VARYING.test(text) };
   });
   return [...widgets, ...settings];
 }

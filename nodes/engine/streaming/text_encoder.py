@@ -58,14 +58,19 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
         streamer.release()
 
 
+def encoders_in(module: Any) -> list[Any]:
+    if isinstance(module, SDClipModel):
+        return [module]
+    return [encoder for child in module.children() for encoder in encoders_in(child)]
+
+
 def _on_load(patcher: Any, *_: Any) -> None:
     vars(patcher.model).pop("dyno_hooks", ExitStack()).close()
     if pager_of(patcher) is None:
         return
     hooks = vars(patcher.model)["dyno_hooks"] = _Hooks(patcher)
-    for encoder in patcher.model.modules():
-        if isinstance(encoder, SDClipModel):
-            hooks.enter_context(around_network(encoder, Depth.STREAMING, partial(_encode, hooks.loader)))
+    for encoder in encoders_in(patcher.model):
+        hooks.enter_context(around_network(encoder, Depth.STREAMING, partial(_encode, hooks.loader)))
 
 
 def _on_detach(patcher: Any, unpatch_all: bool) -> None:

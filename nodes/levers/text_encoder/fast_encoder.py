@@ -11,13 +11,13 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy.sd1_clip import SDClipModel
 
 from ...blocks.arguments import tensors_in
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...engine.binding import ENCODER_DTYPE_OPTION
 from ...engine.streaming import add_encoder_streaming
+from ...engine.streaming.text_encoder import encoders_in
 from ...host import cards, other_packs
 from ...host.allocator import has_graphs
 from ...host.module_hooks import hooked
@@ -88,12 +88,6 @@ def _hooked_call(clip: Any, method: Callable[..., Any], *args: Any, **kwargs: An
         clip.is_encoding = True
         hooks.callback(setattr, clip, "is_encoding", False)
         return method(clip, *args, **kwargs)
-
-
-def encoders_in(module: torch.nn.Module) -> list[Any]:
-    if isinstance(module, SDClipModel):
-        return [module]
-    return [encoder for child in module.children() for encoder in encoders_in(child)]
 
 
 @functools.cache

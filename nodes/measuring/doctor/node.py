@@ -73,7 +73,7 @@ class DynoDoctor(AlwaysMeasures):
                     default=False,
                     optional=True,
                     tooltip="Also drop what this server has learnt about each path, as after you have followed a "
-                    "remedy. The next prompt checks and traces again.",
+                    "remedy. The next prompt checks again. Blocks that are compiled already stay so until a restart.",
                 ),
             ],
             outputs=[io.String.Output("text", display_name="text", tooltip="Markdown, with no user name or path.")],
