@@ -110,7 +110,7 @@ def on_copies(modules: list[Module]) -> Iterator[None]:
                     swap(table, name, wrap(table[name].clone()))
             if isinstance(module, PackedLinear):
                 if module.scale is not None:
-                    swap(vars(module), "scale", module.scale.clone())
+                    swap(module.__dict__, "scale", module.scale.clone())
                 if module.adapter and (factors := module.adapter.held_factors):
-                    swap(module.adapter.__dict__, "held_factors", tuple(factor.clone() for factor in factors))
+                    swap(vars(module.adapter), "held_factors", tuple(factor.clone() for factor in factors))
         yield
