@@ -38,10 +38,6 @@ class SetUp(NamedTuple):
     quality: str | None = None  # None leaves Dyno Speed Up out
     release: Path | None = None  # another checkout, to run in place of this one
 
-    @property
-    def server(self) -> str:
-        return "release" if self.release else self.files if self.quality else "stock"
-
     def __str__(self) -> str:
         return f"{self.files}, {self.quality}{', last release' * bool(self.release)}" if self.quality else "stock"
 
@@ -99,13 +95,10 @@ class _Runner:
         self.runs: list[dict[str, Any]] = []
         self.new_over_seen: list[float] = []
 
-    def _numbered(self, number: int, again: bool = False) -> dict[str, Any]:
+    def _numbered(self, number: int, first_word: str = "red") -> dict[str, Any]:
         prompt = copy.deepcopy(self.prompt)
         inputs = {kind: prompt[key]["inputs"] for kind, key in self.ids.items()}
-        inputs["CLIPTextEncode"]["text"], inputs["KSampler"]["seed"] = (
-            new_text(number, "blue" if again else "red"),
-            number,
-        )
+        inputs["CLIPTextEncode"]["text"], inputs["KSampler"]["seed"] = new_text(number, first_word), number
         if self.set_up.quality:
             inputs["DynoSpeedUp"]["quality"] = self.set_up.quality
         if self.tiny:  # the host builds an encoder at true size only
@@ -116,9 +109,9 @@ class _Runner:
             inputs.get("DynoSpeedUp", {}).pop("clip", None)
         return prompt
 
-    def timed(self, number: int, again: bool = False) -> dict[str, Any]:
+    def timed(self, number: int, first_word: str = "red") -> dict[str, Any]:
         """Milliseconds, of the whole and by node."""
-        history, reports = self.contender.run(self._numbered(number, again))
+        history, reports = self.contender.run(self._numbered(number, first_word))
         stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
         (run,) = reports[0]["runs"]
         compiling = {key: (run["compile"] or {}).get(key) or 0 for key in ("graphs", "replayed_blocks")}
@@ -130,12 +123,14 @@ class _Runner:
         return {node["id"]: node["ms"] for node in run["nodes"]} | whole | compiling | step
 
     def run(self, prompts: int, then_again: bool = False) -> bool:
-        """`then_again` follows each with other words of the same length."""
+        """`then_again` follows each with other words of the same length. Twice, since the first such prompt may still
+        record a few blocks."""
         for _ in range(prompts):
             self.runs.append(new := self.timed(number := len(self.runs)))
-            if then_again and self.set_up.quality:
+            if then_again and self.set_up.quality and not self.set_up.release:
                 sampler = self.ids["KSampler"]
-                self.new_over_seen.append(new[sampler] / self.timed(number, again=True)[sampler])
+                seen = [self.timed(number, word)[sampler] for word in ("blue", "green")]
+                self.new_over_seen.append(new[sampler] / min(seen))
         return True
 
     def figures(self) -> dict[str, Any]:
@@ -151,9 +146,10 @@ class _Runner:
 
 
 def start_servers(rig: Rig, set_ups: Sequence[SetUp]) -> None:
+    """One for each, since a server that has run another set-up has met its lengths."""
     for set_up in set_ups:
-        if set_up.server not in rig.contenders:
-            rig.start(set_up.server, [], set_up.release)
+        if str(set_up) not in rig.contenders:
+            rig.start(str(set_up), [], set_up.release)
 
 
 def _rows(rig: Rig, runners: Sequence[_Runner]) -> dict[str, Any]:
@@ -165,28 +161,27 @@ def _rows(rig: Rig, runners: Sequence[_Runner]) -> dict[str, Any]:
 
 def _alone(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
     rows, card = {}, Card()
-    for server in dict.fromkeys(set_up.server for set_up in set_ups):
+    for set_up in set_ups:
         card.be(gib, 0)
-        for set_up in (set_up for set_up in set_ups if set_up.server == server):
-            runner = _Runner(rig.contenders[server], set_up, tiny)
-            runner.run(WARM_UPS + prompts - 1)
-            runner.run(1, then_again=True)
-            rows |= _rows(rig, [runner])
-        rig.stop(server)
+        runner = _Runner(rig.contenders[str(set_up)], set_up, tiny)
+        runner.run(WARM_UPS + prompts - 1)
+        runner.run(1, then_again=True)
+        rows |= _rows(rig, [runner])
+        rig.stop(str(set_up))
     card.be(0, 0)
     return rows
 
 
 def measure(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
-    """`gib` is the size of the card, or 0 for all of it. Where that has room for every set-up, and each has a server of
-    its own, they warm up side by side and then take turns."""
-    for name in [name for name in rig.contenders if gib or name not in {set_up.server for set_up in set_ups}]:
+    """`gib` is the size of the card, or 0 for all of it. Where that has room for every set-up, they warm up side by
+    side and then take turns."""
+    for name in [name for name in rig.contenders if gib or name not in map(str, set_ups)]:
         rig.stop(name)  # a small card is made for servers that hold nothing yet
     start_servers(rig, set_ups)
     rig.wait()
     if gib or (GPU and torch.cuda.mem_get_info()[1] < ROOM_FOR_ALL):
         return _alone(rig, set_ups, prompts, gib, tiny)
-    runners = {each.server: _Runner(rig.contenders[each.server], each, tiny) for each in set_ups}
+    runners = {str(each): _Runner(rig.contenders[str(each)], each, tiny) for each in set_ups}
     warm = rig.together(list(runners), lambda contender: runners[contender.name].run(WARM_UPS))
     if failed := runners.keys() - warm.keys():
         raise UserError(f"A prompt failed in: {', '.join(sorted(failed))}.")

@@ -81,6 +81,18 @@ def test_warm_waits_for_the_server_runs_each_variant_and_leaves_nothing(command,
     assert files_of(server) == before and len(server.get("/history").keys() - history) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.group("warm")
+def test_a_warmed_server_compiles_nothing_for_a_new_seed(server, capsys, tmp_path):
+    prompt = with_model(demo_prompt(4), node("DynoSpeedUp", quality="same"))
+    arguments = "warm", saved(tmp_path / "w.json", prompt), "--server", server.url, "--json", "-"
+    result = json.loads(in_process(capsys, *arguments)[0])
+    assert result["ready"]
+    prompt["3"]["inputs"]["seed"] += 1
+    (run,) = server.report(server.run(prompt))["runs"]
+    assert run["settings"]["compile"] and not run["compile"]["graphs"]
+
+
 def test_warm_exits_0_only_if_the_server_is_ready(command, proxy, capsys, tmp_path, monkeypatch):
     path = saved(tmp_path / "w.json", demo_prompt(1))
     failing = saved(tmp_path / "failing.json", with_model(demo_prompt(1), node("Fail", seconds=0)))

@@ -183,7 +183,7 @@ class Graphs(MovesItself, Module):
         self.in_this_run, self.lacks_room, self._replaying = set(), False, None
         self.refusal = self.refusal if self.refusal and self.refusal.lasting else None
         for shape in self.shapes.values():
-            shape.proven, shape.warm = False, set()
+            shape.proven, shape.warm, shape.sharing = False, set(), None
 
     def end_run(self, device: torch.device) -> None:
         """Dynamic VRAM can take back weights for the VAE or the text encoder, but not the graphs' pool."""

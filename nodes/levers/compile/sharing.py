@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-QUEUED_BLOCKS = 4  # that hide one recording
+QUEUED_BLOCKS = 12  # that hide one recording, and then the Python with which the next step begins
 MOST_TURNS = 8  # of one block in one run. Where Python never gets ahead, the copying must not go on for ever
 _TIMES_IDLE = 2  # in a row. Once could be another program's doing
 
