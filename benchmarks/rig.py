@@ -165,7 +165,9 @@ class Contender:
         history, reports = asyncio.run(self._send(prompt))
         self.last_prompt = time.monotonic()
         if problem := failure(history):
-            raise UserError(f"{problem}\n{self.server.log.read_text(errors='replace')[-3000:]}")
+            lines = self.server.log.read_text(errors="replace").splitlines()
+            without_tables = [line for line in lines if not line.startswith("|")]  # of memory, which bury the traceback
+            raise UserError("\n".join([problem, *without_tables[-40:]]))
         said = (line for output in history["outputs"].values() for line in output.get("dyno_status", ()))
         self.left_off = [line for line in said if line.startswith("Off: ") and "that is for" not in line]
         for report in reports:

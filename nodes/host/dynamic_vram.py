@@ -134,10 +134,19 @@ class Pager:
         return self.room() - sum(vbar.loaded_size() for vbar in self._idle() if vbar in wanted)
 
     def clear(self, size: int) -> None:
-        """Takes pages from idle models until that much is free. For memory that the pager does not see coming."""
-        for vbar in self._idle():
-            if (short := size + _reserved() - comfy.model_management.get_free_memory(self.device)) > 0:
-                vbar.free_memory(short)
+        """As `clear_room`, beside what the user reserves."""
+        _take_pages(self._idle(), self.device, size + _reserved())
+
+
+def _take_pages(vbars: list[Any], device: torch.device, size: int) -> None:
+    for vbar in vbars:
+        if (short := size - comfy.model_management.get_free_memory(device)) > 0:
+            vbar.free_memory(short)
+
+
+def clear_room(device: torch.device, size: int) -> None:
+    """Takes pages from idle models until that much is free. For memory that the pager does not see coming."""
+    _take_pages([vbar for vbar, in_use in _ranges(device).items() if not in_use], device, size)
 
 
 def _reserved() -> int:

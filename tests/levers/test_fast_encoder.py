@@ -1,6 +1,9 @@
 """Each conditioning is held to that of the same encoder as the host runs it, in float32. Without a GPU, CUDA graphs are
 modelled."""
 
+from unittest.mock import Mock
+
+import comfy.model_management
 import comfy.sd
 import comfy.utils
 import nodes
@@ -8,8 +11,9 @@ import pytest
 import torch
 
 from comfyui_dyno.nodes.engine.streaming import text_encoder
-from comfyui_dyno.nodes.host import cards
+from comfyui_dyno.nodes.host import cards, dynamic_vram
 from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.levers.compile import cuda_graphs
 from comfyui_dyno.nodes.levers.text_encoder import fast_encoder, half_products, padding
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.profiling.quality import relative_error
@@ -115,6 +119,35 @@ def test_a_product_that_is_wrong_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(half_products, "_rounded", lambda half, proceed, x: 1.1 * proceed(x))
     assert relative_error(encoded(fast_encoder.fast_encoder(stock), TEXTS[0]), encoded(stock, TEXTS[0])) < 1e-5
     assert "was off by" in said[0]
+
+
+def test_a_replay_that_finds_no_memory_costs_only_time(tmp_path, monkeypatch):
+    fast, replay = fast_encoder.fast_encoder(stock_clip(tmp_path, monkeypatch, "qwen3", torch.bfloat16)), []
+    expected = [encoded(fast, TEXTS[0]) for _ in range(3)][-1]
+
+    def the_second_fails(graph, real=torch.cuda.CUDAGraph.replay):
+        replay.append(graph)
+        if len(replay) == 2:
+            raise torch.OutOfMemoryError("CUDA error: out of memory")
+        real(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", the_second_fails)
+    assert torch.equal(encoded(fast, TEXTS[0]), expected) and len(replay) == 2
+    assert torch.equal(encoded(fast, TEXTS[0]), expected) and len(replay) > 2
+
+
+@pytest.mark.skipif(GPU, reason="the card is modelled for the CPU")
+def test_idle_models_make_room_for_the_graphs_pool_once_the_encoder_has_filled_the_card(tmp_path, monkeypatch):
+    fast, taken = fast_encoder.fast_encoder(stock_clip(tmp_path, monkeypatch, "qwen3", torch.bfloat16)), []
+    monkeypatch.setattr(cuda_graphs, "graph_pool_bytes", lambda device: 900 << 20)
+    for _ in range(3):
+        encoded(fast, TEXTS[0])
+    idle, in_use = Mock(free_memory=taken.append), Mock(free_memory=None)
+    with monkeypatch.context() as card:
+        card.setattr(dynamic_vram, "_ranges", lambda device: {in_use: True, idle: False})
+        card.setattr(comfy.model_management, "get_free_memory", lambda *_, **__: 600 << 20)
+        encoded(fast, TEXTS[0])
+    assert taken == [(300 << 20) + cuda_graphs.POOL_MARGIN_BYTES]
 
 
 def test_another_packs_hook_sees_every_call_in_float32(tmp_path, monkeypatch):

@@ -24,8 +24,8 @@ from ...blocks.arguments import Arguments, copied, described, mapped
 from ...blocks.discovery import Block
 from ...blocks.streams import Streams
 from ...engine.streaming import Run as Placing
-from ...host.allocator import give_back_memory, has_graphs
-from ...host.dynamic_vram import keeping_every_page
+from ...host.allocator import give_back_memory, graph_pool_bytes, has_graphs
+from ...host.dynamic_vram import clear_room, keeping_every_page
 from ...host.faults import is_passing, reason_of
 from ...host.torch_internals import is_profiling
 from ...host.torch_modules import MovesItself
@@ -42,6 +42,7 @@ MOST_INPUT_BYTES = 64 << 20
 SMALL_BYTES = 4 << 20  # of inputs, as a text's
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
 SPARE_BYTES = 1 << 30  # beside the copy of a block that a shared graph reads
+POOL_MARGIN_BYTES = 128 << 20  # for a longer text than the one at which an encoder's pool was measured
 MOST_SHAPES = 32  # SDXL has eleven at once
 MOST_IDLE_BYTES = 256 << 20  # in the buffers of shapes that this run has not met
 MOST_GRAPHS = 256  # for one shape
@@ -157,6 +158,7 @@ class Graphs(MovesItself, Module):
         self.lacks_room = False  # in this run
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
         self._pool: Any = None
+        self._pool_bytes = 0  # the most that a proof has needed
         self._placing: Placing | None = None  # during a model call
         self._replaying: bool | None = None  # None until a run's first block
         self._has_recorded = False  # in this model call
@@ -178,6 +180,8 @@ class Graphs(MovesItself, Module):
             give_back_memory(device)
             if replaying and self._placing:
                 self._placing.clear_room_for_graphs()
+            elif replaying:
+                clear_room(device, self._pool_bytes + POOL_MARGIN_BYTES)
 
     def start_run(self) -> None:
         self.in_this_run, self.lacks_room, self._replaying = set(), False, None
@@ -242,6 +246,7 @@ class Graphs(MovesItself, Module):
         # Apart from the trial, so that the two pools are not in use at once.
         plain_ms = time_calls(lambda: shape.buffers.compute(run), device, calls=4)
         verdict = self_check(NAME, trial, MAX_KERNEL_ERROR, device, device_only=False)
+        self._pool_bytes = max(self._pool_bytes, graph_pool_bytes(device))
         give_back_memory(device)
         if verdict.ms is not None:
             shape.proven, self.saved_ms[shape.stack] = True, plain_ms - verdict.ms

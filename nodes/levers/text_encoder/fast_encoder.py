@@ -69,10 +69,11 @@ def _encode(encoder: Any, replays: Replays, device: torch.device, proceed: Calla
         hooks.enter_context(around_blocks(blocks, Depth.COMPILE, encoding.block))
         if network is not None and class_name(network) == PADDED and has_graphs(device):
             hooks.enter_context(around_network(network, Depth.COMPILE, partial(padded_call, network)))
-        result = proceed(*args)
+        encode = partial(replays.retried_without_graphs, partial(proceed, *args))
+        result = encode()
         if encoding.in_half and not all(tensor.isfinite().all() for tensor in tensors_in(result)):
             encoding.in_half = False  # float16 has overflowed
-            result = proceed(*args)
+            result = encode()
     return result
 
 

@@ -13,6 +13,7 @@ from ...blocks.arguments import Arguments, by_name
 from ...blocks.discovery import Block
 from ...blocks.streams import Streams
 from ...host import other_packs
+from ...host.faults import is_out_of_memory
 from ...host.torch_internals import tree_flatten
 from ...host.torch_modules import class_name
 from ..compile.cuda_graphs import Graphs
@@ -25,7 +26,7 @@ REPLAYED = (
     "comfy.text_encoders.t5.T5Block",
     "comfy.clip_model.CLIPLayer",
 )
-LEAST_FREE_BYTES = 512 << 20  # for the graphs' pool, which the pager does not see coming
+LEAST_FREE_BYTES = 512 << 20  # before the encoder is loaded. On a fuller card the graphs' pool is not worth its room
 _STREAM = Streams((("x", None),), tree_flatten(0)[1], is_regular=True, in_place=(False,))
 
 # What a block returns after its stream, each by the name of the argument that it hands on. None for no tuple at all.
@@ -46,6 +47,17 @@ class Replays(Graphs):
     def start_encoding(self, device: torch.device) -> None:
         self.start_run()
         self.has_room = comfy.model_management.get_free_memory(device) >= LEAST_FREE_BYTES
+
+    def retried_without_graphs(self, encode: Callable[[], Any]) -> Any:
+        """The pager makes room for a block that is called, but a graph's launch fails where there is none."""
+        try:
+            return encode()
+        except Exception as fault:
+            if not (self.shapes and is_out_of_memory(fault)):
+                raise
+        self.has_room = False
+        self.release()
+        return encode()
 
     def _learn(self, block: Block, named: dict[str, Any], result: Any) -> None:
         """One that makes a second tensor, as T5's first block makes the positions' bias, is never replayed."""
