@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import Parameter
 
 from ...profiling.stages import kind_of_layer, stage
+from ..host.allocator import is_recording
 from ..host.casting import RMSNorm, uncast_dense_weights, uncast_weights
 from ..host.custom_ops import NAMESPACE, library, opaque_operator
 from ..host.quantised_tensors import codes_of
@@ -228,7 +229,7 @@ class PackedLinear(SavesItself, MovesItself, Linear):
             with stage("reshape"):
                 return out.view(*x.shape[:-1], out.shape[-1])
 
-        if not path.is_repeatable:
+        if not path.is_repeatable or is_recording():  # the operands may hold a bias that was cast for this call
             return multiply()
         form = form_of(params.plan), path.precision, lora and lora[0].shape, dtype, x.device
         # The bias is first, for `_repeat`.

@@ -9,10 +9,13 @@ import comfy.utils
 import nodes
 import pytest
 import torch
+from comfy.text_encoders import llama
 
+from comfyui_dyno.nodes.engine import dispatch
 from comfyui_dyno.nodes.engine.streaming import text_encoder
 from comfyui_dyno.nodes.host import cards, dynamic_vram
 from comfyui_dyno.nodes.kernels import selfcheck
+from comfyui_dyno.nodes.kernels.backends import REFERENCE
 from comfyui_dyno.nodes.levers.compile import cuda_graphs
 from comfyui_dyno.nodes.levers.text_encoder import fast_encoder, half_products, padding
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
@@ -119,6 +122,18 @@ def test_a_product_that_is_wrong_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(half_products, "_rounded", lambda half, proceed, x: 1.1 * proceed(x))
     assert relative_error(encoded(fast_encoder.fast_encoder(stock), TEXTS[0]), encoded(stock, TEXTS[0])) < 1e-5
     assert "was off by" in said[0]
+
+
+def test_a_packed_layer_keeps_no_bias_that_it_cast_while_it_was_recorded(tmp_path, monkeypatch, replays):
+    """Qwen2.5's layers have biases. The model of CUDA graphs fails where the real allocator aborts."""
+    monkeypatch.setattr(llama.Qwen3_4BConfig, "qkv_bias", True)
+    if not GPU:  # only a layer with Triton's kernels keeps its operands
+        monkeypatch.setattr(dispatch, "runs_triton", lambda device: True)
+        monkeypatch.setattr(dispatch, "triton_backend", lambda: REFERENCE._replace(name="Triton"))
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "qwen3")
+    fast = fast_encoder.fast_encoder(load_text_encoder((path,), kind))
+    found = [encoded(fast, TEXTS[0]) for _ in range(3)]
+    assert torch.equal(found[0], found[-1]) and replays
 
 
 def test_a_replay_that_finds_no_memory_costs_only_time(tmp_path, monkeypatch):

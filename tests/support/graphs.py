@@ -2,7 +2,7 @@
 
 As with the real ones: a recording changes no memory and cannot read a value. A replay runs no Python of the block's,
 and repeats each operation on the addresses that it had, whatever lies there now. What a graph allocates is lost
-once it has ended.
+once it has ended, and nothing may keep it.
 """
 
 import contextlib
@@ -10,10 +10,12 @@ import ctypes
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from comfyui_dyno.nodes.engine import layer
 from comfyui_dyno.nodes.host.custom_ops import NAMESPACE
 from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, sharing
 
@@ -91,10 +93,12 @@ class Graph:
     def capture_end(self):
         self.stance.close()
         self.recorder.__exit__(None, None, None)
-        for tensor, before in reversed(self.recorder.undo):
-            tensor.copy_(before)
+        while self.recorder.undo:
+            torch.Tensor.copy_(*self.recorder.undo.pop())
         del self.recorder
         Graph.recording = False
+        if any(torch._C._storage_Use_Count(storage._cdata) > 1 for storage in self.pool):
+            pytest.fail("A tensor has outlived the recording that made it. Under cudaMallocAsync, freeing it aborts.")
         self._lose_the_pool()
 
     def _lose_the_pool(self):
@@ -125,7 +129,8 @@ def model_cuda_graphs(monkeypatch):
         return
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", SimpleNamespace)
-    monkeypatch.setattr(compiled_kind, "is_recording", lambda: Graph.recording)
+    for module in (compiled_kind, layer):
+        monkeypatch.setattr(module, "is_recording", lambda: Graph.recording)
     monkeypatch.setattr(cuda_graphs, "has_graphs", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "_on_side_stream", lambda device, work: work())
     monkeypatch.setattr(cuda_graphs, "launching_by_address", contextlib.nullcontext)
