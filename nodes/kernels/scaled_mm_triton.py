@@ -120,5 +120,9 @@ def scaled_mm(
     tile, integer = tiling(x.device), x.dtype == torch.int8
     brief = uncompiled and 2 * rows * cols * depth < BRIEF_OPERATIONS
     if tile is HOPPER and not integer and low_rank is None and dtype == torch.bfloat16 and not brief:
-        return reference.torch_scaled_mm(x, x_scale, w, w_scale, bias, None, dtype)
+        try:
+            return reference.torch_scaled_mm(x, x_scale, w, w_scale, bias, None, dtype)
+        except RuntimeError as fault:  # cuBLAS has no kernel for some products, and says so before it launches any
+            if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(fault):
+                raise
     return _product(tile, dtype, x, x_scale, w, w_scale, bias, *low_rank or (None, None))

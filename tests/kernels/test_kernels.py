@@ -3,6 +3,7 @@ Without a GPU the kernels run in Triton's interpreter."""
 
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import comfy_kitchen
 import gguf
@@ -11,6 +12,7 @@ import torch
 from comfy_kitchen.tensor import int8_utils
 
 from comfyui_dyno.nodes.engine import matmul
+from comfyui_dyno.nodes.engine.selfcheck import MAX_FAST_ERROR
 from comfyui_dyno.nodes.kernels import dequantise, quantise
 from comfyui_dyno.nodes.kernels.backends import REFERENCE, triton_backend
 from comfyui_dyno.nodes.kernels.ggml import BLOCK_TYPES
@@ -169,6 +171,29 @@ def test_scaled_product_against_float64(rows, cols, depth, rank, dtype):
     for kernels, uncompiled in ((REFERENCE, False), (triton_backend(), False), (triton_backend(), True)):
         out = kernels.scaled_mm(x, x_scale, w, w_scale, bias, (hidden, up) if rank else None, HALF, uncompiled)
         assert relative_error(out, expected) < 3e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.fp8
+@pytest.mark.parametrize(("cols", "depth"), [(3072, 3072), (12288, 3072), (3072, 12288)])
+def test_a_text_of_any_length_has_an_fp8_product_at_qwen_images_widths(cols, depth):
+    w, w_scale = quantise.quantise_rows(torch.randn(cols, depth, device=DEVICE), quantise.FP8)
+    dense, bias = (w.double() * w_scale[:, None]).T, torch.randn(cols, device=DEVICE).to(HALF)
+    for rows in range(matmul.FEWEST_FAST_ROWS, 70):
+        x, x_scale = quantise.quantise_rows(torch.randn(rows, depth, device=DEVICE), quantise.FP8)
+        out = triton_backend().scaled_mm(x, x_scale, w, w_scale, bias, None, HALF)
+        assert relative_error(out, (x.double() * x_scale[:, None]) @ dense + bias) < MAX_FAST_ERROR, rows
+
+
+def test_a_product_that_cublas_refuses_goes_to_dynos_kernel(monkeypatch):
+    monkeypatch.setattr(scaled_mm_triton, "tiling", lambda device: scaled_mm_triton.HOPPER)
+    monkeypatch.setattr(scaled_mm_triton, "_product", lambda *_: "ours")
+    operands = *quantise.quantise_rows(torch.ones(16, 32), quantise.FP8) * 2, None, None, torch.bfloat16
+    monkeypatch.setattr(torch, "_scaled_mm", Mock(side_effect=RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")))
+    assert triton_backend().scaled_mm(*operands) == "ours"
+    monkeypatch.setattr(torch, "_scaled_mm", Mock(side_effect=torch.OutOfMemoryError()))
+    with pytest.raises(torch.OutOfMemoryError):
+        triton_backend().scaled_mm(*operands)
 
 
 @pytest.mark.parametrize(("rows", "depth", "rank"), [(9, 80, 16), (130, 384, 64), (600, 272, 144)])
