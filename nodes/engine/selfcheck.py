@@ -26,10 +26,8 @@ COMPARED_ROWS = 256  # plenty to judge an error by, and need little memory
 
 def _trial(sample: Sample, candidate: Matmul, baseline: Matmul, tokens: int) -> Trial:
     """It is timed beside the baseline, and held to it unless it multiplies in four bits."""
-    weight, dtype = (
-        replace(sample.load(), input_scale=None),
-        sample.dtype,
-    )  # a calibrated scale would not suit this input
+    weight = replace(sample.load(), input_scale=None)  # a calibrated scale would not suit this input
+    dtype = sample.dtype
     random, (rows, cols) = random_source(weight.device, dtype), weight.shape
     x, down, up = random(tokens, cols), random(16, cols), random(rows, 16)
     scale = matmul.weight_scale(weight, candidate, dtype)

@@ -1,6 +1,7 @@
 """A GPU that is always idle has blocks share a graph at a new size. Each picture is held to the one from the same
 compiled blocks, called as usual."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import comfy.sd
@@ -9,7 +10,11 @@ import torch
 from architectures import TINY
 
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
+from comfyui_dyno.nodes.engine.layer import Linear
+from comfyui_dyno.nodes.engine.storage import store
+from comfyui_dyno.nodes.kernels.packed_weight import PackedWeight, Segment
 from comfyui_dyno.nodes.levers.compile import compiled_kind, cuda_graphs, regional, sharing
+from comfyui_dyno.nodes.levers.compile.block_state import behaviour_of
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from support import encoders
 from support.graphs import model_cuda_graphs, pretend_gpu_is
@@ -65,6 +70,16 @@ def test_the_stock_loaders_quantised_blocks_share_too(tmp_path, shared):
     model = comfy.sd.load_diffusion_model(str(path))
     check_a_new_length(model)
     assert len(shared) == 4 and len(set(shared)) == 1
+
+
+def test_blocks_with_calibrated_input_scales_of_their_own_are_not_alike():
+    def block(input_scale):
+        weight = PackedWeight("nvfp4", (Segment("int8", torch.zeros(16, 16, dtype=torch.uint8), 16),))
+        layer = Linear(16, 16, bias=False)
+        layer.load_state_dict({"weight": store(replace(weight, input_scale=input_scale))})
+        return behaviour_of([layer])
+
+    assert block(0.5) == block(0.5) != block(0.25)
 
 
 def test_a_block_with_a_setting_of_its_own_does_not_take_anothers_graph(shared):

@@ -77,7 +77,9 @@ def _value(value: Any, depth: int = 4) -> Any:
 def _format(weight: Any) -> Any:
     if not isinstance(weight, QuantizedTensor):
         return weight is None
-    return form_of(weight.params.plan) if is_packed(weight) else repr(weight.__tensor_flatten__()[1])
+    if is_packed(weight):
+        return form_of(plan := weight.params.plan), plan.input_scale  # which plans are not compared by
+    return repr(weight.__tensor_flatten__()[1])
 
 
 def behaviour_of(modules: list[Module]) -> str:
