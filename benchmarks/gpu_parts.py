@@ -32,7 +32,6 @@ from comfyui_dyno.workflows.errors import UserError
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
 EVERY_SET_UP = [STOCK, *(SetUp(files, quality) for files in ("bf16", "gguf") for quality in families.QUALITIES[1:])]
-QWEN_SET_UPS = [SetUp("fp8"), SetUp("fp8", "same"), SetUp("gguf", "close")]
 TUNING_SECONDS = 170
 _WORKER_BYTES = 3 * GIB  # of the card
 _DYNO = "import sys, host; host.import_pack(); from comfyui_dyno.command.main import main; sys.exit(main())"
@@ -66,8 +65,7 @@ class Parts:
         self.arguments, self.tiny, wanted = arguments, arguments.tiny, set(arguments.parts)
         self.folder, self.runs = Path(tempfile.mkdtemp(prefix="dyno-check-")), dict[str, TestRun]()
         self.network = architectures.TINY["flux"] if self.tiny else architectures.Z_IMAGE
-        self.begins_with_qwen = wanted - {"tests", "rtx"} == {"qwen-image"}
-        self.rig = self._qwen_rig() if self.begins_with_qwen else Rig(self.network, None, arguments.scratch, ())
+        self.rig = Rig(self.network, None, arguments.scratch, ())
         self.headline = [STOCK, SetUp("bf16", "same"), SetUp("gguf", "close")]
         self.files: Future[None] | None = None
         if "prompt" in wanted:
@@ -75,10 +73,7 @@ class Parts:
         self._start_tests(wanted)
         if wanted & {"prompt", "qualities", "small-card", "tune"}:
             self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
-        if self.begins_with_qwen:
-            self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny, QWEN_SET_UPS[0])
-            headline.start_servers(self.rig, QWEN_SET_UPS)
-        elif "prompt" in wanted:
+        if "prompt" in wanted:
             headline.start_servers(self.rig, self.headline)
         elif "qualities" in wanted:
             headline.start_with_empty_caches(self.rig, EVERY_SET_UP)
@@ -148,16 +143,12 @@ class Parts:
         self._alone()
         self.rig.close()
 
-    def _qwen_rig(self) -> Rig:
-        return Rig(self.network if self.tiny else architectures.QWEN_IMAGE, None, self.arguments.scratch, ())
-
     def qwen_image(self) -> dict[str, Any]:
-        self._alone()
-        if not self.begins_with_qwen:
-            self._without_z_images_files()
-            self.rig = self._qwen_rig()
-            headline.write_files(self.rig, self.tiny, QWEN_SET_UPS[0])
-        return {"times": {"Qwen-Image": with_ratios(headline.measure(self.rig, QWEN_SET_UPS, 3, 12, self.tiny))}}
+        self._without_z_images_files()
+        self.rig = Rig(self.network if self.tiny else architectures.QWEN_IMAGE, None, self.arguments.scratch, ())
+        set_ups = [SetUp("fp8"), SetUp("fp8", "same"), SetUp("gguf", "close")]
+        headline.write_files(self.rig, self.tiny, set_ups[0])
+        return {"times": {"Qwen-Image": with_ratios(headline.measure(self.rig, set_ups, 3, 12, self.tiny))}}
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()

@@ -175,9 +175,8 @@ def _alone(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: boo
 def measure(rig: Rig, set_ups: Sequence[SetUp], prompts: int, gib: int, tiny: bool) -> dict[str, Any]:
     """`gib` is the size of the card, or 0 for all of it. Where that has room for every set-up, they warm up side by
     side and then take turns."""
-    for name, contender in list(rig.contenders.items()):
-        if name not in map(str, set_ups) or (gib and contender.last_prompt):
-            rig.stop(name)  # a small card is made for servers that hold nothing yet
+    for name in [name for name in rig.contenders if gib or name not in map(str, set_ups)]:
+        rig.stop(name)  # a small card is made for servers that hold nothing yet
     start_servers(rig, set_ups)
     rig.wait()
     if gib or (GPU and torch.cuda.mem_get_info()[1] < ROOM_FOR_ALL):
