@@ -45,11 +45,11 @@ function alsoBeside(widget, panel, makeView, changed) {
   };
 }
 
-export function addPanel(node, { makeView, label, height, fixed, changed }) {
+export function addPanel(node, { makeView, label, height, changed }) {
   const view = makeView();
   // Under Nodes 2.0 the wheel is the canvas's until something in here has the focus.
   const frame = frameOf(view, height, { tabindex: "-1", "data-capture-wheel": "true", onwheel: (event) => passWheelOn(event, view.root) });
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height, getMaxHeight: fixed ? () => height : undefined };
+  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
   const widget = Object.assign(node.addDOMWidget("dyno_view", "dyno_view", frame, options), { serialize: false, label });
   panels.set(node, { view, frame });
   alsoBeside(widget, panels.get(node), makeView, changed);

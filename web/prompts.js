@@ -3,6 +3,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { noteQueued } from "./gains.js";
 import { addFile, copy, drop, edit, editOwners, forget, pendingPrompts, read, recordOf, rename } from "./run_store.js";
 
 export const showing = () => ({ id: app.rootGraph?.id, path: app.extensionManager?.workflow?.activeWorkflow?.path });
@@ -20,9 +21,9 @@ async function ask(route) {
 
 const claimed = new Set(pendingPrompts());
 
-function claim(identity, id) {
+function claim(identity, id, stamps) {
   claimed.add(id);
-  edit(identity, (workflow) => workflow.pending.some((prompt) => prompt.id === id) || workflow.pending.push({ id }));
+  edit(identity, (workflow) => workflow.pending.some((prompt) => prompt.id === id) || workflow.pending.push({ id, stamps }));
 }
 
 function begin(workflow, prompt) {
@@ -32,7 +33,7 @@ function begin(workflow, prompt) {
 
 function deliver(workflow, prompt, node, output) {
   if (!output?.dyno_report && !output?.dyno_status) return;
-  const record = Object.assign(recordOf(workflow, node), { prompt: prompt.id, lines: output.dyno_status });
+  const record = Object.assign(recordOf(workflow, node), { prompt: prompt.id, lines: output.dyno_status, stamp: prompt.stamps?.[node] });
   for (const { filename } of output.dyno_report ?? []) addFile(record, filename);
 }
 
@@ -100,7 +101,8 @@ function followTabs(changed) {
   }, true);
 }
 
-export function followPrompts(hasPanels, changed) {
+// `stampsNow` gives the stamps of the nodes that have one, or nothing if the workflow has no panel.
+export function followPrompts(stampsNow, changed) {
   let turn = Promise.resolve();
   const inTurn = (work) => (turn = turn.then(work).catch((fault) => console.warn("Dyno:", fault)).then(changed));
   let due = false;
@@ -112,13 +114,14 @@ export function followPrompts(hasPanels, changed) {
   // No event says which prompt a workflow has become.
   const { queuePrompt } = api;
   api.queuePrompt = async function (...given) {
-    const identity = hasPanels() && showing();
+    const [identity, stamps] = [showing(), stampsNow()];
     try {
       const reply = await queuePrompt.apply(this, given);
-      if (identity && reply?.prompt_id) claim(identity, reply.prompt_id);
+      if (reply?.prompt_id) noteQueued(identity, reply.prompt_id, given[1]?.output);
+      if (stamps && reply?.prompt_id) claim(identity, reply.prompt_id, stamps);
       return reply;
     } catch (fault) {
-      if (identity) edit(identity, (workflow) => workflow.pending.length || (workflow.latest = { id: "none", state: "refused" }));
+      if (stamps) edit(identity, (workflow) => workflow.pending.length || (workflow.latest = { id: "none", state: "refused" }));
       throw fault;
     } finally {
       check();

@@ -78,9 +78,26 @@ export function drop(record, files) {
   }
 }
 
+// What was cleared can be brought back, until the next Clear or until new runs have taken all its room.
+export function clear(record) {
+  record.cleared = structuredClone({ files: record.files, state: record.state });
+  drop(record, record.files);
+  record.state = {};
+}
+
+// Runs that came meanwhile stay, as the newest.
+export function unclear(record) {
+  if (!record.cleared) return;
+  const [{ files, state }, since] = [record.cleared, record.files];
+  const marks = ["names", "hidden"].map((key) => [key, { ...state[key], ...record.state[key] }]);
+  Object.assign(record, { files, state: { ...state, ...Object.fromEntries(marks) }, dropped: record.dropped.filter((file) => !files.includes(file)), cleared: null });
+  for (const file of since) addFile(record, file);
+}
+
 export function addFile(record, file) {
   if (!record.files.includes(file)) record.state.selected = null;
   record.files = [...record.files.filter((other) => other !== file), file];
   const unpinned = record.files.filter((other) => !record.state.pinned?.startsWith(other));
   drop(record, unpinned.slice(0, Math.max(0, record.files.length - KEPT_RUNS)));
+  if (record.files.length >= KEPT_RUNS) record.cleared = null;
 }

@@ -7,9 +7,10 @@ import { Refusal, askDyno, exportPrompt, replaceWorkflow, snapshot } from "./wor
 
 const JOB_KEY = "Dyno.tuning";
 const POLL_MS = 1000;
+const USUAL_RUNS = 100;
 const LIMITS = [
-  { name: "min_psnr", label: "Lowest PSNR, dB", value: 35, hint: "35 is hard to tell from the original, and at 25 details differ" },
-  { name: "max_lpips", label: "Highest LPIPS", hint: "needs the lpips package" },
+  { name: "min_psnr", label: "Lowest PSNR, dB", value: 35, hint: "how alike the pictures must stay. 35 is hard to tell from the original; at 25 details differ" },
+  { name: "max_lpips", label: "Highest LPIPS", hint: "another measure of likeness, where 0 is the same. It needs the lpips package" },
   { name: "max_memory_gib", label: "Peak memory, GiB" },
   { name: "budget_s", label: "Time budget, seconds" },
 ];
@@ -40,7 +41,6 @@ function draw(buttons, ...content) {
 }
 
 async function start(form) {
-  if (!form.reportValidity()) return;
   const given = [...new FormData(form)].filter(([, value]) => value !== "");
   limits = Object.fromEntries(given.map(([name, value]) => [name, Number(value)]));
   draw([close()], note("Starting"));
@@ -59,9 +59,10 @@ function askForLimits(message) {
   sessionStorage.removeItem(JOB_KEY);
   const field = ({ name, label, value, hint }) =>
     el("label", {}, label, el("input", { name, type: "number", min: 0, step: "any", value: limits[name] ?? value, placeholder: "no limit", required: value && "" }), el("span", { class: "dyno-note" }, hint));
-  const form = el("form", { onsubmit: (event) => event.preventDefault() }, LIMITS.map(field));
-  const about = "Dyno runs this workflow with different levers, and finds the quickest whose outputs stay close to yours. A whole search takes about 100 runs. With a budget of ten or more it ends with the best that it has checked. It saves no pictures, and changes nothing until you apply the result.";
-  draw([button("Start", () => start(form)), close()], notice(message), el("p", {}, about), form);
+  const form = el("form", { id: "dyno-limits", onsubmit: (event) => (event.preventDefault(), start(form)) }, LIMITS.map(field));
+  const about = `Dyno runs this workflow with different speed settings, and finds the quickest whose pictures stay close to yours. A whole search takes about ${USUAL_RUNS} runs. For less, give a time budget of ten runs or more. It saves no pictures, and changes nothing until you apply the result.`;
+  draw([el("button", { type: "submit", form: form.id }, "Start"), close()], notice(message), el("p", {}, about), form);
+  form.elements[0].focus();
 }
 
 async function apply(workflow) {
@@ -73,8 +74,17 @@ async function apply(workflow) {
 
 function showEnd({ state, problem, outcome, workflow }) {
   if (state !== "done") return askForLimits(problem ?? "Cancelled. Start goes on from the runs that were finished.");
-  const elsewhere = workflow && !tuned?.isShowing() && note("The workflow that was tuned is not the one that is showing, so Apply opens a new tab.");
-  draw([workflow && button("Apply", () => apply(workflow)), button("Tune again", () => askForLimits()), close()], elsewhere, tuningResults(outcome));
+  const why = tuned ? "This result is old: the workflow has been edited since, or another is open." : "This result is from before the page was loaded.";
+  const old = !tuned?.isShowing() && notice(workflow ? `${why} Apply opens the one that was tuned in a new tab.` : why);
+  draw([workflow && button("Apply", () => apply(workflow)), button("Tune again", () => askForLimits()), close()], old, tuningResults(outcome));
+}
+
+// A search ends with its runs or with its time, so the bar shows whichever is further on.
+function progressOf({ doing, runs, seconds, budget_s }) {
+  const time = `${Math.round(seconds)} s`;
+  const text = budget_s ? `${time} of at most ${budget_s} s, and ${runs} runs` : `${runs} of about ${USUAL_RUNS} runs, in ${time}`;
+  const value = Math.min(0.99, Math.max(runs / USUAL_RUNS, budget_s ? seconds / budget_s : 0));
+  return [el("p", { role: "status" }, `${doing}. ${text}.`), el("progress", { value })];
 }
 
 let following = 0;
@@ -85,8 +95,7 @@ async function follow(id) {
     try {
       const job = await askDyno(`tuning/${id}`);
       if (job.state !== "running") return showEnd(job);
-      const doing = el("p", { role: "status" }, `${job.doing}. ${job.runs} runs in ${Math.round(job.seconds)} s.`);
-      draw([button("Cancel", cancel), close()], doing, el("progress"), note("Closing this leaves it running."), tuningResults(job));
+      draw([button("Cancel", cancel), close()], ...progressOf(job), note("Closing this leaves it running."), tuningResults(job));
     } catch (fault) {
       if (fault instanceof Refusal) return askForLimits(fault.message);
       draw([close()], notice(fault.message));

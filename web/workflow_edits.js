@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { activeNodes, frames, revealNew } from "./reveal.js";
 
 export class Refusal extends Error {}
 
@@ -27,21 +28,21 @@ export function snapshot() {
 }
 
 // As a redo, which keeps the tab and makes one step to undo. Loading it as a file would clear the history.
+// The result tells whether the new nodes are shown inside a subgraph.
 export async function replaceWorkflow(workflow) {
-  const tracker = activeWorkflow().changeTracker;
+  const [tracker, before] = [activeWorkflow().changeTracker, activeNodes()];
   tracker.captureCanvasState();
   tracker.redoQueue.splice(0, Infinity, workflow);
   tracker.beforeChange();
   try {
     await tracker.redo();
     // New nodes get their sizes, and a frame later switches get their types, which would count as a second step.
-    await new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)));
+    await frames(2);
     if (activeWorkflow().changeTracker === tracker) tracker.activeState = serialised();
   } finally {
     tracker.afterChange();
   }
-  app.canvas.draw(true, true); // nodes have no bounds until they are drawn
-  await app.extensionManager.command.execute("Comfy.Canvas.FitView"); // the nearest free place may be out of sight
+  return activeWorkflow().changeTracker === tracker && revealNew(before);
 }
 
 export async function speedUpWorkflow() {
@@ -51,8 +52,9 @@ export async function speedUpWorkflow() {
     const { workflow, isShowing } = snapshot();
     const answer = await askDyno("speed_up", { workflow });
     if (!isShowing()) return toast("warn", "The workflow changed meanwhile. Choose the command again.");
-    await replaceWorkflow(answer.workflow);
-    toast("success", ["Each model now passes through Dyno Speed Up, which may be inside a subgraph, and Dyno Save Image stands for Save Image. Undo takes them out.", ...answer.notes].join(" "));
+    const inside = (await replaceWorkflow(answer.workflow)) && "You are now in the subgraph that holds it; Esc goes back.";
+    const done = "Dyno Speed Up is in, and Dyno Save Image stands for any Save Image. Run the workflow as usual. Undo takes them out.";
+    toast("success", [done, inside, ...answer.notes].filter(Boolean).join(" "));
   } catch (fault) {
     toast("warn", fault.message);
   }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -10,39 +9,13 @@ from typing import Any
 
 from . import editor_widgets as widgets
 from .editor_graph import INPUTS, Document, Graph, Link, Node, read_link, subgraphs_of
+from .editor_layout import Layout, size_of
 from .editor_wires import Plug, Wires, link_of
 from .edits import Edit, Insert, SetValue, Swap, Wake, output_for
 from .files import Saved
 from .node_inputs import inputs_of
 
-_SIZE, _GAP = (340, 240), 50  # room for a lever with its status lines, and for its title bar
 _ORIGIN = ("cnr_id", "ver")
-_REACH = 20  # steps from the place beside a node, in each direction
-_STEPS = sorted(itertools.product(range(-_REACH, _REACH + 1), repeat=2), key=lambda step: step[0] ** 2 + step[1] ** 2)
-
-
-def _pair(value: Any) -> tuple[float, float]:
-    """An older editor saved [x, y] as {"0": x, "1": y}."""
-    x, y = [*value.values()][:2] if isinstance(value, dict) else (value or (0, 0))[:2]
-    return x, y
-
-
-def _free_place(boxes: list[tuple[float, ...]], near: Saved) -> list[float]:
-    (x, y), (width, height) = _pair(near.get("pos")), _SIZE
-    x -= width + _GAP
-
-    def in_the_way(among: Iterable[tuple[float, ...]], left: float, top: float, margin: float) -> Iterable[Any]:
-        left, top, right, bottom = left - margin, top - margin, left + width + margin, top + height + margin
-        return ((a, b, w, h) for a, b, w, h in among if a < right and left < a + w and b < bottom and top < b + h)
-
-    around = list(in_the_way(boxes, x, y, (2 * _REACH + 1) * _GAP))
-    places = ([x + 2 * _GAP * across, y + 2 * _GAP * down] for across, down in _STEPS)
-    free = (place for place in places if not any(in_the_way(around, place[0], place[1], _GAP)))
-    return next(free, None) or [x, min(box[1] for box in boxes) - height - _GAP]
-
-
-def _box(node: Saved) -> tuple[float, ...]:
-    return *_pair(node.get("pos")), *_pair(node.get("size"))
 
 
 def _highest(values: Iterable[Any]) -> int:
@@ -57,7 +30,7 @@ class _Editor:
         self.document = Document(self.root, node_types)
         self.wires = Wires(self.document)
         self.graphs = [self.root, *subgraphs_of(self.root)]
-        self.boxes = {id(graph): list(map(_box, graph["nodes"])) for graph in self.graphs}
+        self.layouts = {id(graph): Layout(graph) for graph in self.graphs}
         self.added: dict[str, Saved] = {}
         self.removed: set[tuple[int, Any]] = set()  # links, each with its saved graph
         self.done: set[tuple[int, str, str]] = set()  # a subgraph that is used twice is edited once
@@ -152,10 +125,10 @@ class _Editor:
     def _add_node(self, edit: Insert, near: Node) -> Saved:
         node_type, graph = self.node_types[edit.kind], near.graph.saved
         self.last_node += 1
-        names, boxes = node_type.get("output_name") or node_type["output"], self.boxes[id(graph)]
-        new: Saved = {"id": self.last_node, "type": edit.kind, "pos": _free_place(boxes, near.saved)}
+        names, size = node_type.get("output_name") or node_type["output"], size_of(edit.kind)
+        new: Saved = {"id": self.last_node, "type": edit.kind, "pos": self.layouts[id(graph)].take(size, near.saved)}
         new |= {
-            "size": [_SIZE[0], 80],
+            "size": list(size),
             "flags": {},
             "order": 0,
             "mode": 0,
@@ -169,7 +142,6 @@ class _Editor:
         new["outputs"] = [{"name": n, "type": t, "links": []} for n, t in zip(names, node_type["output"], strict=True)]
         new[widgets.LISTED] = widgets.Widgets(node_type, dict(edit.values)).listed
         graph["nodes"].append(new)
-        boxes.append((*new["pos"], *_SIZE))
         self.added[str(new["id"])] = new
         return new
 

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from ...profiling.stages import is_watched
+from ..host.allocator import is_recording
 from ..host.torch_internals import (
     COPY,
     SCALED_MM,
     TorchDispatchMode,
     current_device,
     current_stream,
-    is_capturing,
     is_in_place,
     quick_cuda_allocator,
 )
@@ -264,7 +264,7 @@ def _stream(device: int) -> int | None:
     """None where a routine cannot run. A CUDA graph has to own its scratch."""
     if device < 0 or device != current_device() or torch.is_autocast_enabled():
         return None
-    return None if is_capturing() else current_stream(device)
+    return None if is_recording() else current_stream(device)
 
 
 class Operands:

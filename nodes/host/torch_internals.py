@@ -26,17 +26,13 @@ def scaled_mm(*args: Any, **kwargs: Any) -> Tensor:
     return torch._scaled_mm(*args, **kwargs)
 
 
-# These three are called for every layer, and skip the Python of their namesakes in torch.cuda.
+# These two are called for every layer, and skip the Python of their namesakes in torch.cuda.
 def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
 def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
-
-
-def is_capturing() -> bool:
-    return torch._C._cuda_isCurrentStreamCapturing()
 
 
 def quick_cuda_allocator() -> Callable[..., Tensor] | None:

@@ -6,4 +6,4 @@ from comfy_api.latest import io
 
 
 def model_input() -> Any:
-    return io.Model.Input("model", tooltip="Any model. Levers and LoRAs can come in any order.")
+    return io.Model.Input("model", tooltip="Any model. It can come before or after LoRAs and Dyno's other nodes.")

@@ -27,7 +27,7 @@ def packed_layers(patcher: Any) -> dict[str, Any]:
 
 def why_no_triton(device: torch.device) -> str | None:
     if not runs_triton(device):
-        return f"it takes an NVIDIA or AMD GPU, and this runs on {device.type}"
+        return f"that needs an NVIDIA or AMD GPU, and ComfyUI is on the {device.type.upper()}"
     remedy = missing_for_triton()
     return remedy and f"Triton cannot run. {remedy}"
 
@@ -38,7 +38,7 @@ def why_uncompiled(model: Any) -> str | None:
 
 
 def why_no_eight_bits(device: torch.device) -> str | None:
-    return None if cards.eight_bit_products(device) else "this device has none that is quicker"
+    return None if cards.eight_bit_products(device) else "they need an RTX 30 or later"
 
 
 def why_no_fast_vae(vae: Any) -> str | None:
@@ -49,7 +49,8 @@ def why_no_fast_encoder(clip: Any) -> str | None:
     if not (isinstance(clip, comfy.sd.CLIP) and encoders_in(clip.cond_stage_model)):
         return "Dyno does not know this one"
     device = clip.patcher.load_device
-    return None if cards.sixteen_bit_products(device) else f"it takes an RTX card, and this one runs on {device.type}"
+    has_cores = cards.sixteen_bit_products(device)
+    return None if has_cores else f"that needs an RTX card, and it is on the {device.type.upper()}"
 
 
 def of_model(model: Any) -> dict[str, str]:

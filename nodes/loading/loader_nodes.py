@@ -19,14 +19,13 @@ def compute_inputs() -> list[Any]:
     return [
         io.Combo.Input(
             "compute", options=list(COMPUTE_MODES), default="auto", optional=True,
-            tooltip="exact: the file's own weights times unquantised activations. fast: 8-bit products, "
-            "in FP8 only where the file's own error hides that, and otherwise in int8. "
-            "auto: fast for formats made for it, exact for GGUF.",
+            tooltip="exact gives the file's own picture. fast does the matmuls, which are most of a step's arithmetic, "
+            "in 8 bits: it is quicker, and fine detail can change. Leave it at auto if Dyno Speed Up follows.",
         ),
         io.Combo.Input(
             "product", options=list(PRODUCTS), default="auto", optional=True, advanced=True,
-            tooltip="Forces a product, even where it is slower. It must still pass the accuracy check. "
-            "4bit, for SVDQuant and NVFP4 files, is about 10% off in each layer, so auto never takes it.",
+            tooltip="The number format of fast's matmuls. Leave it at auto. int8 keeps the picture closer than fp8. "
+            "4bit, for SVDQuant and NVFP4 files, changes it visibly.",
         ),
     ]  # fmt: skip
 
@@ -51,7 +50,7 @@ class DynoLoadModel(io.ComfyNode):
             display_name="Dyno Load Model",
             category="Dyno",
             has_intermediate_output=True,
-            description="Opens a GGUF, NVFP4, NF4, SVDQuant, int8, FP8 or dense diffusion model, and runs it fast.",
+            description="Opens a GGUF, NVFP4, NF4, SVDQuant, int8, FP8 or unquantised diffusion model.",
             inputs=[
                 io.Combo.Input(
                     "model_name", options=files, tooltip="A file in models/diffusion_models or models/unet."
@@ -62,8 +61,8 @@ class DynoLoadModel(io.ComfyNode):
                     default=False,
                     optional=True,
                     advanced=True,
-                    tooltip="Unpacks the weights to FP8 once, as they load. It takes a byte a weight, which is twice "
-                    "a 4-bit file's memory, and saves a few percent of each step. Not for compute = exact.",
+                    tooltip="Saves a few percent of each step, for twice a 4-bit file's memory. "
+                    "Leave it off unless your card has memory to spare. Not for compute = exact.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="Works with the stock LoRA nodes and samplers.")],
@@ -125,7 +124,7 @@ class DynoLoadTextEncoder(io.ComfyNode):
             display_name="Dyno Load Text Encoder",
             category="Dyno",
             has_intermediate_output=True,
-            description="Opens GGUF and safetensors text encoders. GGUF weights stay packed.",
+            description="Opens GGUF and safetensors text encoders. A GGUF stays as small in memory as its file.",
             inputs=[
                 io.Combo.Input("clip_name", options=files, tooltip="A file in models/text_encoders or models/clip."),
                 io.Combo.Input(
@@ -145,15 +144,15 @@ class DynoLoadTextEncoder(io.ComfyNode):
                     default="default",
                     optional=True,
                     advanced=True,
-                    tooltip="cpu leaves all of the GPU's memory to the diffusion model.",
+                    tooltip="cpu leaves all of the card's memory to the model, but reads text much more slowly.",
                 ),
                 io.Combo.Input(
                     "compute",
                     options=["exact", "fast"],
                     default="exact",
                     optional=True,
-                    tooltip="For GGUF and NF4 files. exact: the file's own weights times float32 activations. "
-                    "fast: the GPU's 8-bit product, where that is quicker. It changes the conditioning.",
+                    tooltip="For GGUF and NF4 files. Keep exact. fast reads text sooner, in 8 bits, "
+                    "and can change the picture's detail.",
                 ),
             ],
             outputs=[io.Clip.Output()],

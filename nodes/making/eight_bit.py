@@ -90,7 +90,7 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None
     layer.adopt(store(weight))
     path = make_plan({"": layer}, device, dtype, "fast", product, with_lora=False).paths[""]
     if path.precision == "exact":
-        raise DoesNotPay("none is quicker on this GPU")
+        raise DoesNotPay("they are no quicker on your card")
 
     def trial() -> Trial:
         x, placed = random_source(device, dtype)(TOKENS, cols), weight.to(device)

@@ -10,7 +10,7 @@ from comfy_api.latest import io
 
 from ...profiling.same_file import digest_of, stamp_of
 from ..engine.binding import Options
-from ..host import numbered_files, outputs
+from ..host import model_folders, numbered_files, outputs
 from ..loading.loader_nodes import compute_inputs, status_ui
 from . import calibration as calibrations
 from . import plan, saving
@@ -20,27 +20,28 @@ from .source import Source
 
 NONE = "none"
 THIS_CARD = -1.0
+_LOADERS = {"diffusion_models": "Dyno Load Model", "text_encoders": "Dyno Load Text Encoder"}
 _runs = itertools.count()
 
 
 def _format_input() -> Any:
     return io.Combo.Input(
         "format", options=["auto", *plan.FORMATS],
-        tooltip="auto quantises only if that is quicker on this GPU, or if the model does not fit. "
-        "With a size, it is gguf.",
+        tooltip="gguf makes the smallest files, and int8 keeps the picture closest. auto quantises only if that "
+        "is quicker on your card or the model does not fit, and with a size it is gguf.",
     )  # fmt: skip
 
 
 def _size_inputs() -> list[Any]:
     return [
         io.Float.Input(
-            "size_gib", default=0.0, min=THIS_CARD, max=1024.0, step=0.1, round=False, optional=True,
-            tooltip="The file's size at most. Bits go to the layers where they buy most. -1 fits this card, "
-            "and 0 packs the large layers of the blocks, whatever size that gives.",
+            "size_gib", default=0.0, min=THIS_CARD, max=1024.0, step=0.1, optional=True,
+            tooltip="The file's size at most. A larger file keeps the picture closer. -1 fits your card, "
+            "and 0 takes the format's usual size.",
         ),
         io.Combo.Input(
             "gguf_type", options=list(plan.GGUF_TYPES), default="Q4_K", optional=True, advanced=True,
-            tooltip="For gguf without a size.",
+            tooltip="For gguf without a size. Higher numbers are larger and closer. Q4_K_M is a good start.",
         ),
     ]  # fmt: skip
 
@@ -109,8 +110,7 @@ class DynoQuantize(io.ComfyNode):
             if found.model not in (None, source.fingerprint()):
                 chose.append("The calibration was made with other weights. That suits another format of this model.")
         made = quantise(model, request, Options(compute, product), found)
-        ui: dict[str, Any] = status_ui(made.model, *chose)
-        ui["dyno_status"] += _summary(made, request, calibration)
+        ui: dict[str, Any] = status_ui(made.model, *chose, *_summary(made, request, calibration))
         return io.NodeOutput(made.model, ui=ui | {"dyno_layers": made.layers, "dyno_weight_error": [made.error]})
 
 
@@ -149,7 +149,11 @@ class DynoSaveModel(io.ComfyNode):
             category="Dyno",
             description="Writes a model, or a text encoder, with its LoRAs, as a file that other loaders open too.",
             inputs=[
-                io.String.Input("filename_prefix", default="diffusion_models/Dyno", tooltip="In the output folder."),
+                io.String.Input(
+                    "filename_prefix",
+                    default="diffusion_models/Dyno",
+                    tooltip="A name, or a folder and a name, in ComfyUI's output folder.",
+                ),
                 io.Model.Input("model", optional=True, tooltip="It is written in the format that it has."),
                 io.Clip.Input("clip", optional=True, tooltip="Each of its encoders is written, unquantised."),
             ],
@@ -164,15 +168,18 @@ class DynoSaveModel(io.ComfyNode):
     def execute(cls, filename_prefix: str, model: Any = None, clip: Any = None) -> io.NodeOutput:
         if model is None and clip is None:
             raise ValueError("Dyno Save Model has nothing to save. Connect a model or a text encoder.")
-        root = Path(folder_paths.get_output_directory())
-        paths = [] if model is None else [saving.save_model(model, filename_prefix)]
-        paths += [] if clip is None else saving.save_text_encoders(clip, filename_prefix)
-        sizes = {path.relative_to(root): path.stat().st_size for path in paths}
-        files = [
-            {"filename": p.name, "subfolder": p.parent.as_posix(), "type": "output", "bytes": n}
-            for p, n in sizes.items()
-        ]
-        lines = [f"Saved {path.as_posix()}, {size / 2**30:.3g} GiB." for path, size in sizes.items()]
+        root, files, lines = Path(folder_paths.get_output_directory()), [], []
+        paths = {} if model is None else {saving.save_model(model, filename_prefix): "diffusion_models"}
+        paths |= (
+            {} if clip is None else dict.fromkeys(saving.save_text_encoders(clip, filename_prefix), "text_encoders")
+        )
+        for path, folder in paths.items():
+            place, size, name = path.relative_to(root), path.stat().st_size, model_folders.make_known(folder, path)
+            files.append({"filename": path.name, "subfolder": place.parent.as_posix(), "type": "output", "bytes": size})
+            lines.append(
+                f"Saved {place.as_posix()} in ComfyUI's output folder, {size / 2**30:.3g} GiB. "
+                f'To use it, choose "{name}" in {_LOADERS[folder]}.'
+            )
         if model is not None and (names := saving.left_out(model)):
             lines.append(f"A file cannot hold {', '.join(names)}. Use the nodes that set them after its loader too.")
         return io.NodeOutput(ui={"dyno_saved": files, "dyno_status": lines})

@@ -1,6 +1,7 @@
 // The table, the chart and the pictures of Dyno Compare and Dyno Tune.
 
 import { COLOURS, column, duration, el, gibibytes, known, note, number, section, sortableTable, svg, swatch } from "./dom.js";
+import { sheetButton } from "./downloads.js";
 import { across, at, plot, underAxis, valueAxis } from "./plot.js";
 
 function speedAgainstQuality(rows) {
@@ -59,11 +60,10 @@ function pictures(rows, url, tile) {
     const crop = el("div", { style: `overflow:hidden;aspect-ratio:${tile ? tile.map(Number).join("/") : "auto"}` }, image);
     return el("figure", { class: row.wins && "dyno-winner" }, el("figcaption", {}, swatch(row.colour), row.name), crop);
   });
-  const save = el("a", { class: "dyno-button", href: url, download: "dyno-pictures.png" }, "PNG");
-  return section("Pictures, above their difference from the baseline's (× 4)", el("div", { class: "dyno-pictures" }, figures), el("p", {}, save));
+  return section("Pictures, above their difference from the baseline's (× 4)", el("div", { class: "dyno-pictures" }, figures));
 }
 
-export function comparison({ rows: given, conclusion, sheet, tile, winner }, fileUrl) {
+export function comparison({ rows: given, conclusion, sheet, tile, winner }, fileUrl, buttons) {
   const rows = given.map((row, i) => {
     const wins = row.label === winner;
     return { ...row, wins, place: i + 1, name: `${i + 1}. ${row.label}${wins ? " ★ winner" : ""}`, colour: COLOURS[i % COLOURS.length] };
@@ -78,11 +78,13 @@ export function comparison({ rows: given, conclusion, sheet, tile, winner }, fil
     column("SSIM", "ssim", (value) => number(value, 3)),
   ];
   const baseline = rows.find((row) => row.verdict === "baseline");
+  const url = sheet && fileUrl?.(sheet);
   return [
     conclusion && el("p", {}, el("b", {}, conclusion)),
+    el("div", { class: "dyno-line" }, buttons, url && sheetButton(url, rows, tile)),
     el("div", { class: "dyno-variants" }, sortableTable(columns, rows, (row) => row.wins && "dyno-winner")),
+    el("div", { class: "dyno-abreast" }, url && pictures(rows, url, tile), section("Speed against quality", speedAgainstQuality(rows))),
     rows.map((row) => remarksOn(row, baseline)),
-    section("Speed against quality", speedAgainstQuality(rows)),
-    sheet && (fileUrl ? pictures(rows, fileUrl(sheet), tile) : note(`The pictures are in output/dyno/${sheet}, on the server.`)),
+    sheet && !url && note(`The pictures are in output/dyno/${sheet}, on the server.`),
   ];
 }

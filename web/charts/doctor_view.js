@@ -1,5 +1,6 @@
 import { el, note } from "./dom.js";
 import { ending, notice } from "./notice.js";
+import { progressOf } from "./result_view.js";
 import { panel } from "./style.js";
 
 const cells = (line) => line.split("|").slice(1, -1).map((cell) => cell.trim());
@@ -27,6 +28,14 @@ function copyButton(text) {
   return el("div", { class: "dyno-line" }, el("button", { onclick: copy }, "Copy for a bug report"));
 }
 
+function report(text) {
+  const [summary, ...rest] = text.split("\n\n");
+  const [verdict, remedy] = summary.split("\n");
+  // What an earlier release left in the browser begins with its table.
+  const top = verdict.startsWith("|") ? part(summary) : [el("p", { class: "dyno-verdict" }, el("b", {}, verdict)), el("p", {}, remedy)];
+  return [top, copyButton(text), rest.map(part)];
+}
+
 // Dyno Doctor's Markdown, which is tables and lines with an empty line between them.
 export class DoctorView {
   constructor() {
@@ -37,7 +46,7 @@ export class DoctorView {
   show(entries, _, news = {}) {
     const text = entries.at(-1)?.lines?.join("\n");
     const status = news.state && !news.fresh && (news.state === "running" ? "Checking, for about a minute…" : ending(news));
-    const parts = text ? [copyButton(text), text.split("\n\n").map(part)] : !status && note("Run the workflow to check this machine.");
-    this.root.replaceChildren(el("div", {}, notice(status, Boolean(text)), parts));
+    const parts = text ? report(text) : !status && note("Run the workflow to check this machine.");
+    this.root.replaceChildren(el("div", {}, news.progress && !news.fresh ? progressOf(news.progress) : [notice(status, Boolean(text)), parts]));
   }
 }

@@ -1,7 +1,7 @@
-// The runs that the chart shows, with its names and colours, as a file.
+// What a view shows, with its names and colours, as a file.
 
 import { leadingFigure, stepSpread } from "./breakdown.js";
-import { svg } from "./dom.js";
+import { download, el, svg } from "./dom.js";
 import { PLOT } from "./plot.js";
 import { STEP_KEY, stepsChart } from "./steps_chart.js";
 
@@ -54,3 +54,33 @@ export async function asPng(items, { color, backgroundColor }) {
   });
   return new Promise((resolve) => canvas.toBlob(resolve));
 }
+
+function wrapped(pen, text, width) {
+  const lines = [""];
+  for (const letter of [...text].slice(0, 400)) {
+    const [line, space] = [lines.at(-1), lines.at(-1).lastIndexOf(" ")];
+    if (pen.measureText(line + letter).width <= width) lines[lines.length - 1] += letter;
+    else lines.splice(-1, 1, ...(space > 2 ? [line.slice(0, space), line.slice(space + 1) + letter] : [line, letter]));
+  }
+  return lines.slice(0, 4);
+}
+
+// A comparison's pictures with their names, which the browser prints since it has a font for every script.
+async function namedSheet(url, rows, tile) {
+  const picture = Object.assign(new Image(), { src: url });
+  await picture.decode();
+  const [width, height] = tile ?? [picture.width / rows.length, picture.height];
+  const canvas = document.createElement("canvas");
+  const [pen, size] = [canvas.getContext("2d"), Math.max(12, Math.floor(width / 24))];
+  const font = (pen.font = `${size}px system-ui, sans-serif`);
+  const captions = rows.map(({ name }) => wrapped(pen, name, width - 8));
+  Object.assign(canvas, { width: picture.width, height: height + 1.3 * size * Math.max(...captions.map((lines) => lines.length)) + 8 });
+  pen.fillStyle = "white";
+  pen.fillRect(0, 0, canvas.width, canvas.height);
+  pen.drawImage(picture, 0, 0, picture.width, height, 0, 0, picture.width, height);
+  Object.assign(pen, { font, fillStyle: "black", textBaseline: "top" });
+  captions.forEach((lines, column) => lines.forEach((line, row) => pen.fillText(line, column * width + 4, height + 4 + 1.3 * size * row)));
+  return new Promise((resolve) => canvas.toBlob(resolve));
+}
+
+export const sheetButton = (...sheet) => el("button", { onclick: async () => download("dyno-pictures.png", await namedSheet(...sheet)) }, "PNG");

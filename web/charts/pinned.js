@@ -2,7 +2,7 @@
 
 import { changes, hasInputs } from "./changes.js";
 import { ENOUGH_RUNS, judge, judgeSteps, timedSteps } from "./difference.js";
-import { el, note } from "./dom.js";
+import { duration, el, note } from "./dom.js";
 
 const MOST_CHANGES = 12;
 
@@ -18,9 +18,15 @@ function counterpart(pinned, item) {
   return pinned.siblings.length === 1 && item.siblings.length === 1 ? pinned : pinned.siblings.find((other) => sameSampler(other, item));
 }
 
-function verdictOn(what, { ratio, verdict, text }) {
-  const change = `${ratio < 1 ? "−" : "+"}${Math.abs(100 * (ratio - 1)).toFixed(1)}%`;
-  return el("p", { class: "dyno-difference", "data-verdict": verdict }, `${what}: `, verdict === "slower" || verdict === "faster" ? el("b", {}, `${change}, ${text}`) : text);
+const average = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+
+// The percentage is that of the two means beside it. The rule weighs a lone slow step less, so the two can disagree.
+function verdictOn(what, sides, { verdict, text }) {
+  const [before, after] = sides.map(average);
+  const change = `${after < before ? "−" : "+"}${Math.abs(100 * (after / before - 1)).toFixed(0)}%`;
+  const differs = verdict === "slower" || verdict === "faster";
+  const said = differs ? el("b", {}, `${change}, ${(verdict === "faster") === after < before ? text : `though mostly ${text}`}`) : text;
+  return el("p", { class: "dyno-difference", "data-verdict": verdict }, `${what}: ${duration(before)} → ${duration(after)}, `, said);
 }
 
 function listed(found) {
@@ -40,10 +46,10 @@ export function againstPinned(pinned, item, items, mostRuns) {
   const hasSteps = [...before, ...after].every((run) => timedSteps(run).length > 0);
   const prompts = [before, after].map((runs) => runs.map((run) => run.timing.end_to_end_ms));
   const isKnown = hasInputs(baseline.nodes) && hasInputs(item.nodes);
-  const basis = byRuns ? `By ${after.length} runs against ${before.length}.` : hasSteps && "By the steps of single runs, which cannot show the machine's own drift.";
+  const basis = byRuns ? `Means of ${after.length} runs against ${before.length}.` : hasSteps && "By the steps of single runs, which cannot show the machine's own drift.";
   return [
-    hasSteps && verdictOn("Steps", judgeSteps(before, after, mostRuns)),
-    (byRuns || !hasSteps) && prompts.flat().every(Boolean) && verdictOn("Whole prompt", judge(...prompts, false, mostRuns)),
+    hasSteps && verdictOn("Steps", [before, after].map((runs) => runs.map((run) => run.statistics.mean_ms)), judgeSteps(before, after, mostRuns)),
+    (byRuns || !hasSteps) && prompts.flat().every(Boolean) && verdictOn("Whole prompt", prompts, judge(...prompts, false, mostRuns)),
     note([basis, changed || (isKnown ? "The workflow and the settings are the same." : "No recorded setting differs, but a run does not say what its workflow was.")].filter(Boolean).join(" ")),
   ];
 }

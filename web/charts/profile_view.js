@@ -4,6 +4,7 @@ import { COLOURS, download, el, jsonButton, note, section } from "./dom.js";
 import { asPng, asReport } from "./downloads.js";
 import { kernelView } from "./kernel_view.js";
 import { ending, notice } from "./notice.js";
+import { redraw } from "./redraw.js";
 import { results } from "./result_view.js";
 import { runList } from "./run_list.js";
 import { STEP_KEY, stepsChart } from "./steps_chart.js";
@@ -14,8 +15,8 @@ const partName = (run) => run.sampler_node && `${run.sampler_node.title} #${run.
 
 // The Profiler's charts. The node and the HTML report both show this view.
 export class ProfileView {
-  constructor({ onChange, onClear, fileUrl, mostRuns }) {
-    Object.assign(this, { onChange, onClear, fileUrl, mostRuns, root: panel() });
+  constructor({ onChange, onClear, onUnclear, fileUrl, mostRuns }) {
+    Object.assign(this, { onChange, onClear, onUnclear, fileUrl, mostRuns, root: panel() });
     this.show([], {});
   }
 
@@ -26,9 +27,12 @@ export class ProfileView {
     const items = this.items();
     const report = entries.at(-1)?.report;
     const others = (report?.results ?? []).map((result) => section([`Node ${result.node}`, result.variant].filter(Boolean).join(" · "), results(result, this.fileUrl)));
-    const scrolled = this.root.scrollTop;
-    this.root.replaceChildren(el("div", {}, this.status(items, others.length > 0), items.length > 0 && this.charts(items), others));
-    this.root.scrollTop = scrolled;
+    const charts = () => (items.length > 0 ? this.charts(items) : el("p", {}, this.undoButton()));
+    redraw(this.root, () => el("div", {}, this.status(items, others.length > 0), charts(), others));
+  }
+
+  undoButton() {
+    return this.news.cleared && el("button", { onclick: this.onUnclear }, "Bring back the cleared runs");
   }
 
   status(items, hasResults) {
@@ -97,6 +101,7 @@ export class ProfileView {
       visible.length > 0 && jsonButton(asReport(visible)),
       drawn.length > 0 && el("button", { onclick: async () => download("dyno-steps.png", await asPng(drawn, getComputedStyle(this.root))) }, "PNG"),
       this.onClear && el("button", { onclick: this.onClear }, "Clear"),
+      this.undoButton(),
     ];
     return [
       headline(selected, items.length > 1),

@@ -2,6 +2,7 @@ import { comparison } from "./comparison_view.js";
 import { column, duration, el, jsonButton, known, note, number, section, sortableTable } from "./dom.js";
 import { kernelTable } from "./kernel_view.js";
 import { ending, notice } from "./notice.js";
+import { redraw } from "./redraw.js";
 import { panel } from "./style.js";
 
 const small = (value) => (known(value) ? value.toExponential(1) : "–");
@@ -32,12 +33,12 @@ function layerBench({ block, step, layers }) {
 }
 
 // Of a report, or of one of the results that `dyno run` has gathered.
-export const results = (source, fileUrl) => [
-  source.comparison && comparison(source.comparison, fileUrl),
+export const results = (source, fileUrl, ...buttons) => [
+  source.comparison ? comparison(source.comparison, fileUrl, buttons) : buttons.length > 0 && el("div", { class: "dyno-line" }, buttons),
   source.layer_bench && layerBench(source.layer_bench),
 ];
 
-const progressOf = ({ text, share, tried }) =>
+export const progressOf = ({ text, share, tried }) =>
   el(
     "div",
     { class: "dyno-progress", role: "status" },
@@ -55,10 +56,9 @@ export class ResultView {
 
   show(entries, _, news = {}) {
     const { report, problem } = entries.at(-1) ?? {};
-    const status = news.state && !news.fresh && (news.state === "running" ? "Running…" : ending(news));
-    const parts = report ? [results(report, this.fileUrl), el("div", { class: "dyno-line" }, jsonButton(report))] : !status && note(problem ?? "Run the workflow to see the result.");
-    const scrolled = this.root.scrollTop;
-    this.root.replaceChildren(el("div", {}, news.progress && !news.fresh ? progressOf(news.progress) : [notice(status, Boolean(report)), parts]));
-    this.root.scrollTop = scrolled;
+    const edited = report && news.edited && "The workflow has been edited since. Run it again.";
+    const status = (news.state && !news.fresh && (news.state === "running" ? "Running…" : ending(news))) || edited;
+    const parts = () => (report ? results(report, this.fileUrl, jsonButton(report)) : !status && note(problem ?? "Run the workflow to see the result."));
+    redraw(this.root, () => el("div", {}, news.progress && !news.fresh ? progressOf(news.progress) : [notice(status, Boolean(report)), parts()]));
   }
 }

@@ -8,7 +8,8 @@ export function runList(items, selected, state, change, mostRuns) {
   const toggle = (text, pressed, edit) => el("button", { "aria-pressed": String(pressed), onclick: () => change(edit) }, text);
   return items.map((item) => {
     const { key, run } = item;
-    const rename = (event) => change((s) => (s.names = { ...s.names, [key]: event.target.value }));
+    const rename = ({ target }) => target.dataset.replaced || target.value === item.name || change((s) => (s.names = { ...s.names, [key]: target.value }));
+    const onkeydown = (event) => (event.stopPropagation(), event.key === "Enter" && event.target.blur());
     const [figure, meaning] = leadingFigure(run);
     return el(
       "div",
@@ -17,7 +18,7 @@ export function runList(items, selected, state, change, mostRuns) {
         "div",
         { class: "dyno-line" },
         swatch(item.colour, item.dashed),
-        el("input", { value: item.name, title: item.name, "aria-label": "Name of this run", onchange: rename, onkeydown: (event) => event.stopPropagation() }),
+        el("input", { value: item.name, title: item.name, "aria-label": "Name of this run", "data-field": key, onblur: rename, onkeydown }),
         el(
           "span",
           { class: "dyno-actions" },

@@ -12,6 +12,6 @@ export class StatusView {
   show(entries, _, news = {}) {
     const lines = entries.flatMap(({ place, lines }) => lines.map((line) => el("p", {}, place && `${place}: `, line)));
     const stale = !news.fresh && (lines.length > 0 || news.state === "failed") && ending(news);
-    this.root.replaceChildren(el("div", {}, notice(stale, lines.length > 0), lines.length ? lines : !stale && note("Not run yet.")));
+    this.root.replaceChildren(el("div", {}, notice(stale, lines.length > 0), news.gain && el("p", { class: "dyno-gain" }, el("b", {}, news.gain)), lines.length ? lines : !stale && note("Not run yet.")));
   }
 }

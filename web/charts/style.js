@@ -1,4 +1,5 @@
 import { el } from "./dom.js";
+import { holdDuringClicks } from "./redraw.js";
 
 // ComfyUI's theme variables where there are any, and the browser's own colours in the HTML report.
 const CSS = `
@@ -43,7 +44,11 @@ const CSS = `
 .dyno-doctor [data-verdict="unavailable"] { color: var(--faint); }
 .dyno-doctor [data-verdict="failed"] { background: color-mix(in srgb, #d55e00 22%, var(--paper)); }
 .dyno .dyno-winner { font-weight: 700; background: color-mix(in srgb, #009e73 22%, var(--paper)); }
-.dyno-pictures { display: grid; grid-template-columns: repeat(auto-fill, minmax(max(104px, 23%), 1fr)); gap: 6px; }
+.dyno-abreast { display: flex; flex-wrap: wrap; gap: 0 16px; }
+.dyno-abreast > section { flex: 1 1 210px; min-width: 0; }
+.dyno-abreast > section:has(.dyno-pictures) { flex: 3 1 430px; }
+.dyno-pictures { display: grid; grid-template-columns: repeat(auto-fill, minmax(104px, 1fr)); gap: 6px; }
+.dyno-verdict { font-size: 14px; }
 .dyno figure { margin: 0; display: grid; grid-row: span 2; grid-template-rows: subgrid; gap: 2px; }
 /* Too narrow for columns: each row becomes a few lines, and each figure carries its title. */
 @container (width < 480px) {
@@ -61,5 +66,7 @@ const CSS = `
 
 export function panel() {
   if (!document.getElementById("dyno-style")) document.head.append(el("style", { id: "dyno-style" }, CSS));
-  return el("div", { class: "dyno" });
+  const root = el("div", { class: "dyno" });
+  holdDuringClicks(root);
+  return root;
 }

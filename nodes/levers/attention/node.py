@@ -17,7 +17,7 @@ class DynoAttention(io.ComfyNode):
             node_id="DynoAttention",
             display_name="Dyno Attention",
             category="Dyno",
-            description="Runs this model's attention on the back end that is quickest on your GPU.",
+            description="Runs this model's attention in the way that is quickest on your card.",
             inputs=[
                 model_input(),
                 io.Combo.Input(
@@ -25,9 +25,8 @@ class DynoAttention(io.ComfyNode):
                     options=list(CHOICES),
                     default="auto",
                     optional=True,
-                    tooltip="auto times and checks each back end on the model's real shapes. sage is lossy. "
-                    "8bit and sparse are for video and large pictures: they are lossy within max_error, "
-                    "and step aside where they would not be quicker.",
+                    tooltip="Take auto: it finds the quickest way that keeps the picture. For video and very large "
+                    "pictures, 8bit can be quicker and sparse quicker still, and both change detail.",
                 ),
                 io.Boolean.Input(
                     "allow_lossy",
@@ -43,8 +42,8 @@ class DynoAttention(io.ComfyNode):
                     step=0.005,
                     round=0.001,
                     optional=True,
-                    tooltip="For 8bit and sparse: how far each layer's attention may be from the exact result. "
-                    "0.05 is 5%. Higher is quicker.",
+                    tooltip="For 8bit and sparse: the error allowed in each layer, where 0.05 is 5%. "
+                    "Higher is quicker, and changes the picture more.",
                 ),
                 io.Float.Input(
                     "density",
@@ -53,14 +52,14 @@ class DynoAttention(io.ComfyNode):
                     max=1.0,
                     step=0.01,
                     optional=True,
-                    tooltip="For sparse: compute this share of the blocks in every layer, whatever the error "
-                    "and the speed. 0 lets max_error decide.",
+                    tooltip="Leave it at 0, so that max_error decides. Otherwise sparse does just this share "
+                    "of the work, whatever that does to the picture.",
                 ),
                 io.Boolean.Input(
                     "force",
                     default=False,
                     optional=True,
-                    tooltip="Run 8bit or sparse even on short sequences and where it is slower. max_error still holds.",
+                    tooltip="For experiments: runs 8bit or sparse even on small pictures, where it is slower.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -39,14 +39,14 @@ class DynoCache(io.ComfyNode):
                     options=list(CACHE_METHODS),
                     default="forecast",
                     optional=True,
-                    tooltip="forecast extrapolates from earlier steps, for any model. "
-                    "first_block repeats the last computed step while the first block's output is steady.",
+                    tooltip="Take forecast: it predicts a step from earlier ones, and keeps the picture closer. "
+                    "first_block runs the start of the model to decide, so its skips save less.",
                 ),
                 number(
                     "threshold",
                     DEFAULT_THRESHOLD,
                     10.0,
-                    "Higher skips more. 0 skips nothing. The Profiler shows each step's distance.",
+                    "Higher skips more steps, which is quicker and changes the picture more. 0 skips nothing.",
                 ),
                 number("start_percent", 0.0, 1.0, f"Steps before this {share} are always computed."),
                 number("end_percent", 1.0, 1.0, f"Steps after this {share} are always computed."),
@@ -62,8 +62,7 @@ class DynoCache(io.ComfyNode):
                     "corrector",
                     default=True,
                     optional=True,
-                    tooltip="For forecast, with the samplers that it helps: "
-                    "each computed step takes back the error of the skipped steps before it.",
+                    tooltip="Leave it on. For forecast, it usually keeps the picture closer, and takes no time.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -19,7 +19,7 @@ class DynoCompile(io.ComfyNode):
             node_id="DynoCompile",
             display_name="Dyno Compile",
             category="Dyno",
-            description="Compiles each kind of block once. The first run is slower, and every later one quicker.",
+            description="Turns the model into quicker code. The first run is slower, and the picture stays the same.",
             inputs=[
                 model_input(),
                 io.Combo.Input(
@@ -27,23 +27,23 @@ class DynoCompile(io.ComfyNode):
                     options=["blocks", "model"],
                     default="blocks",
                     optional=True,
-                    tooltip="model compiles the whole network as one, which takes several times as long.",
+                    tooltip="Keep blocks. model compiles all of it as one, and the first run is far longer.",
                 ),
                 switch(
                     "dynamic",
-                    "Compile for any size from the start. Otherwise a new size compiles once. A new prompt never does.",
+                    "Turn it on if you change the picture's size often. Otherwise a new size compiles once more.",
                 ),
                 switch(
                     "coordinate_descent",
-                    "Tune each fused kernel. It compiles for longer, and may run a little quicker.",
+                    "Leave it off. It makes the first run longer, and later ones hardly quicker.",
                 ),
-                switch("max_autotune", "Try many versions of each kernel. It compiles for much longer."),
+                switch("max_autotune", "Leave it off. It searches for quicker code, and the first run is much longer."),
                 io.Boolean.Input(
                     "cuda_graphs",
                     default=True,
                     optional=True,
-                    tooltip="Replay small blocks' launches, so that the GPU does not wait for Python. It keeps up to "
-                    "1 GiB of working memory, and steps aside where the card has no room for that.",
+                    tooltip="Leave it on. It keeps the card from waiting for the CPU, takes up to 1 GiB, "
+                    "and turns itself off where the card has no room for that.",
                 ),
             ],
             outputs=[io.Model.Output()],

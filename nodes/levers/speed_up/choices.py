@@ -23,7 +23,7 @@ from ..obstacles import packed_layers
 from ..text_encoder.fast_encoder import fast_encoder
 from ..vae.fast_vae import fast_vae
 
-_WIRED = "the workflow has its own, which is kept"
+_EARLIER = "An earlier node has set it, and that stays."
 
 
 def _has(model: Any, key: str) -> bool:
@@ -43,38 +43,44 @@ def _with_option(patcher: Any, key: str, value: str) -> Any:
     return patcher
 
 
+def _matmuls(products: set[str]) -> str:
+    return f"{' and '.join(sorted(products))} matmuls"
+
+
 @dataclass
 class Choices:
     quality: str
     on: list[str] = field(default_factory=list)
-    off: list[str] = field(default_factory=list)
+    off: dict[str, list[str]] = field(default_factory=dict)  # by the reason
 
     @property
     def lines(self) -> list[str]:
-        return [*(f"On: {line}" for line in self.on), *(f"Off: {line}" for line in self.off)]
+        off = (f"Off: {', '.join(levers)}. {why[0].upper()}{why[1:]}." for why, levers in self.off.items())
+        return [*(f"On: {line}" for line in self.on), *off]
 
-    def _turn_on(self, lever: str, why: str) -> None:
-        self.on.append(f"{lever}. {why}")
+    def _turn_on(self, lever: str, effect: str) -> None:
+        self.on.append(f"{lever}. {effect}")
 
     def _leave_off(self, lever: str, why: str) -> None:
-        self.off.append(f"{lever}, because {why.removesuffix('.')}.")
+        self.off.setdefault(why.removesuffix("."), []).append(lever)
 
     def _inputs(self, name: str) -> Mapping[str, Any]:
         return LEVERS[name].speed_up[self.quality].inputs
 
-    def _takes(self, lever: str, name: str, obstacle: str | None) -> bool:
-        """`name` is the lever's in the table."""
-        if self.quality not in LEVERS[name].speed_up:
-            obstacle = f"that is for {' and '.join(LEVERS[name].speed_up)}"
-        if obstacle:
+    def _takes(self, lever: str, name: str, obstacle: str | None = None, is_on_already: bool = False) -> bool:
+        """`name` is the lever's in the table. One that is for a bolder quality is not mentioned, unless it runs."""
+        is_wanted = self.quality in LEVERS[name].speed_up
+        if is_on_already:
+            self._turn_on(lever, _EARLIER)
+        elif is_wanted and obstacle:
             self._leave_off(lever, obstacle)
-        return not obstacle
+        return is_wanted and not (is_on_already or obstacle)
 
     def _eight_bit(self, model: Any, is_uncompiled: bool) -> Any:
-        lever = "8-bit products"
+        lever = "8-bit matmuls"
         no_cores = obstacles.why_no_eight_bits(model.load_device)
         if packed_layers(model) and (own := _products_of(model)[0]) and (self.quality == "same" or no_cores):
-            self._turn_on(f"{' and '.join(sorted(own))} products", "The loader chose them.")
+            self._turn_on(_matmuls(own), _EARLIER)
             return model
         # Uncompiled, a packed layer needs more Python than a stock one, and a slow CPU then holds the GPU up.
         needs_compile = "without compile they can be slower" if is_uncompiled else None
@@ -91,73 +97,75 @@ class Choices:
         if engine_of(fast).options.product == "auto":  # one that the user has forced is kept
             fast.model_options[PRODUCT_OPTION] = product
         if not (products := _products_of(fast)[0]):
-            self._leave_off(lever, "none was quicker on a real layer")
+            self._leave_off(lever, "they were no quicker on your card")
             return model
-        self._turn_on(f"{' and '.join(sorted(products))} products", "They were quicker on a real layer.")
+        self._turn_on(_matmuls(products), "Coarser arithmetic, so quicker steps. Fine detail can change.")
         return fast
 
     def _four_bit(self, model: Any) -> Any:
         if self.quality != "draft" or not packed_layers(model):
             return model
-        if offer := _products_of(model)[1].get("four_bit_available"):
+        if "four_bit_available" in _products_of(model)[1]:
             forced = _with_option(model, PRODUCT_OPTION, "4bit")
             if "forced_product" not in _products_of(forced)[1]:  # some kind of layer would be emulated, or slower
-                self._turn_on("4-bit products, where a layer has them", offer.evidence)
+                self._turn_on("4-bit matmuls", "They are quicker still, and change the picture visibly.")
                 return forced
         if "4bit" not in _products_of(model)[0]:
-            self._leave_off("4-bit products", "none is quicker for this file on this device")
+            self._leave_off("4-bit matmuls", "they are no quicker for this file on your card")
         return model
 
     def _attention(self, model: Any) -> Any:
-        if not self._takes("attention", "attention", _WIRED if _has(model, override.KEY) else None):
+        if not self._takes("quicker attention", "attention", is_on_already=_has(model, override.KEY)):
             return model
         inputs = self._inputs("attention")
-        if (backend := inputs["backend"]) != "auto" and (why := obstacles.why_no_triton(model.load_device)):
-            self._leave_off(f"{backend} attention", why)
-            inputs, backend = {}, "auto"
-        if backend == "auto":
-            self._turn_on("attention", "The exact back ends are raced on each shape, ComfyUI's own among them.")
+        lever = {"8bit": "8-bit attention", "sparse": "sparse attention"}.get(inputs["backend"])
+        if lever and (why := obstacles.why_no_triton(model.load_device)):
+            self._leave_off(lever, why)
+            inputs, lever = {}, None
+        if lever:
+            self._turn_on(lever, "It is for video and very large pictures, whose detail can change.")
         else:
-            self._turn_on(f"{backend} attention", "It runs on long sequences where it is quicker than any exact one.")
+            self._turn_on("quicker attention", "It keeps the picture.")
         return DynoAttention.execute(model, **inputs).result[0]
 
     def _cache(self, model: Any) -> Any:
         is_cached = _has(model, cache.KEY) or "easycache" in model.model_options["transformer_options"]
-        if not self._takes("cache", "cache", _WIRED if is_cached else None):
+        if not self._takes("cache", "cache", is_on_already=is_cached):
             return model
-        self._turn_on("cache", "It skips the steps that it can forecast, which takes a dozen or more to gain much.")
+        self._turn_on("cache", "It skips steps, which changes details. It gains little below a dozen steps.")
         return DynoCache.execute(model, **self._inputs("cache")).result[0]
 
     def model(self, model: Any) -> Any:
         is_compiled = _has(model, regional.KEY) or facts.compile_wrapper(model) is not None
         obstacle = None if is_compiled else obstacles.why_uncompiled(model)
         model = self._attention(self._four_bit(self._eight_bit(model, bool(obstacle))))
-        if self._takes("compile", "compile", _WIRED if is_compiled else obstacle):
-            self._turn_on("compile", "The first prompt takes longer, and times it. Where it is slower, it steps aside.")
+        if self._takes("compile", "compile", obstacle, is_compiled):
+            self._turn_on("compile", "Runs after the first are quicker.")
             model = regional.compiled(model, CompileSettings(only_if_quicker=True))
         return self._cache(model)
 
     def vae(self, vae: Any) -> Any:
         if not self._takes("fast VAE", "vae", obstacles.why_no_fast_vae(vae)):
             return vae
-        self._turn_on("fast VAE", "It is checked on its first use, and steps aside if it is slower.")
+        self._turn_on("fast VAE", "Pictures are decoded sooner.")
         return fast_vae(vae)
 
     def clip(self, clip: Any) -> Any:
         if why := obstacles.why_no_fast_encoder(clip):
             self._leave_off("fast text encoder", why)
         else:
-            self._turn_on("fast text encoder", "It multiplies in 16 bits, and replays its blocks.")
+            self._turn_on("fast text encoder", "Text is read sooner.")
             clip = fast_encoder(clip)
         return self._eight_bit_encoder(clip) if packed_layers(clip.patcher) else clip
 
     def _eight_bit_encoder(self, clip: Any) -> Any:
-        if not self._takes(lever := "8-bit text encoder", "products", None):
+        is_fast = bool(_products_of(clip.patcher)[0])
+        if not self._takes(lever := "8-bit text encoder", "products", is_on_already=is_fast):
             return clip
         fast = clip.clone()
         fast.patcher.model_options[COMPUTE_OPTION] = "fast"
         if not _products_of(fast.patcher)[0]:
-            self._leave_off(lever, "no product was quicker on a real layer")
+            self._leave_off(lever, "it was no quicker on your card")
             return clip
-        self._turn_on(lever, "It was quicker on a real layer.")
+        self._turn_on(lever, "Detail can change.")
         return fast

@@ -8,6 +8,12 @@ from ....tuning.levers import QUALITIES
 from ...host.facts import SPEED_UP_OPTION
 from .choices import Choices
 
+_ADVICE = {
+    "same": "close is quicker, and can change fine detail.",
+    "close": "draft is quicker, and changes the picture more.",
+    "draft": "For a final picture, go back to close or same.",
+}
+
 
 class DynoSpeedUp(io.ComfyNode):
     @classmethod
@@ -17,18 +23,18 @@ class DynoSpeedUp(io.ComfyNode):
             display_name="Dyno Speed Up",
             category="Dyno",
             has_intermediate_output=True,
-            description="Turns on the levers that pay on your card, and says which.",
+            description="Makes this workflow quicker in every way that works on your card, and says what it did.",
             inputs=[
                 io.Model.Input("model", tooltip="From any loader. Put this node after your LoRAs and other patches."),
-                io.Vae.Input("vae", optional=True, tooltip="From any loader."),
-                io.Clip.Input("clip", optional=True, tooltip="From any loader."),
+                io.Vae.Input("vae", optional=True, tooltip="From any loader. Pictures are then decoded sooner."),
+                io.Clip.Input("clip", optional=True, tooltip="From any loader. New text is then read sooner."),
                 io.Combo.Input(
                     "quality",
                     options=list(QUALITIES),
                     default="same",
                     optional=True,
-                    tooltip="same changes only rounding. close adds 8-bit products and attention. "
-                    "draft adds the cache, sparse attention and 4-bit products.",
+                    tooltip="same keeps your picture: start here. close is quicker, and can change fine detail. "
+                    "draft is for trying ideas: it also skips steps, and details change.",
                 ),
             ],
             outputs=[
@@ -42,5 +48,11 @@ class DynoSpeedUp(io.ComfyNode):
     def execute(cls, model: Any, vae: Any = None, clip: Any = None, quality: str = "same") -> io.NodeOutput:
         choices = Choices(quality)
         results = choices.model(model).clone(), vae and choices.vae(vae), clip and choices.clip(clip)
-        results[0].model_options[SPEED_UP_OPTION] = {"quality": quality, "choices": choices.lines}
-        return io.NodeOutput(*results, ui={"dyno_status": choices.lines})
+        earlier = model.model_options.get(SPEED_UP_OPTION, {}).get("quality", quality)
+        if QUALITIES.index(earlier) > QUALITIES.index(quality):
+            quality = earlier
+            lines = [f"An earlier Dyno Speed Up is at {earlier}, so that is the quality you get.", *choices.lines]
+        else:
+            lines = [*choices.lines, _ADVICE[quality]]
+        results[0].model_options[SPEED_UP_OPTION] = {"quality": quality, "choices": lines}
+        return io.NodeOutput(*results, ui={"dyno_status": lines})

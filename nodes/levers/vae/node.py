@@ -6,9 +6,7 @@ from comfy_api.latest import io
 
 from .fast_vae import fast_vae, is_supported
 
-READY = (
-    "Its first use checks it against the stock VAE. It steps aside if it differs, is slower or needs too much memory."
-)
+READY = "Ready. If its first use is slower than the usual VAE, or differs from it, the usual one runs."
 UNKNOWN = "Passed through unchanged. Dyno knows the VAEs of SD, SDXL, FLUX, Wan, Qwen-Image, HunyuanVideo and LTX."
 
 
@@ -20,7 +18,7 @@ class DynoFastVAE(io.ComfyNode):
             display_name="Dyno Fast VAE",
             category="Dyno",
             has_intermediate_output=True,
-            description="Decodes and encodes with fused norms and in channels-last format. Nothing is compiled.",
+            description="Decodes and encodes pictures and video sooner. The result stays the same.",
             inputs=[io.Vae.Input("vae", tooltip="From any loader. It stays as it is for other nodes.")],
             outputs=[io.Vae.Output(tooltip="For the stock decode and encode nodes, tiled or not.")],
         )

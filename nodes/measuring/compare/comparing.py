@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import comfy.model_management
 
 from ...engine.binding import COMPUTE_OPTION
-from .progress import Progress
+from ..progress import Progress
 from .variants import Variant
 
 Item = TypeVar("Item")

@@ -49,7 +49,9 @@ def _vae_input() -> Any:
 class DynoCompare(AlwaysMeasures):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        model = io.Model.Input("model", tooltip="Any loader, any levers. The first is the baseline.")
+        model = io.Model.Input(
+            "model", tooltip="From any loader, through any nodes. The others are held against the first."
+        )
         return io.Schema(
             node_id="DynoCompare",
             display_name="Dyno Compare",
@@ -65,7 +67,12 @@ class DynoCompare(AlwaysMeasures):
                     "labels", default="", optional=True, tooltip="A name for each model socket, with commas between."
                 ),
                 io.Int.Input(
-                    "repeats", default=5, min=2, max=100, optional=True, tooltip="Timed runs of each, after a warm-up."
+                    "repeats",
+                    default=5,
+                    min=2,
+                    max=100,
+                    optional=True,
+                    tooltip="Timed runs of each. More give a surer result.",
                 ),
                 io.Float.Input(
                     "fewer_steps",
@@ -130,26 +137,27 @@ class DynoTune(io.ComfyNode):
             node_id="DynoTune",
             display_name="Dyno Tune",
             category="Dyno",
-            description=(
-                "Finds the quickest compute mode, attention, compile and "
-                "cache that keep the picture, and saves a preset."
-            ),
+            description=("Finds the quickest settings that keep this model's pictures, and saves them as a preset."),
             inputs=[
-                io.Model.Input("model", tooltip="With its LoRAs, and without levers."),
+                io.Model.Input(
+                    "model", tooltip="With its LoRAs, and without Dyno Speed Up, Compile, Attention or Cache."
+                ),
                 _vae_input(),
                 *setup_inputs(),
                 limit(
                     "min_psnr",
                     _MIN_PSNR,
                     100.0,
-                    "The floor for likeness to the untuned model's pictures, in dB.",
+                    "How alike the pictures must stay, in dB. At 35 a change is hard to see; at 25 details differ.",
                 ),
-                limit("max_memory_gib", 0.0, 4096.0, "Weights and working memory together. 0 for any."),
+                limit(
+                    "max_memory_gib", 0.0, 4096.0, "The most of the card's memory that a run may take. 0 for no limit."
+                ),
                 limit(
                     "time_budget_s",
                     _BUDGET_S,
                     86400.0,
-                    "For the whole search. It ends with the best that it has checked.",
+                    "Seconds for the whole search. Allow ten runs or more. It ends with the best that it has checked.",
                 ),
                 io.Boolean.Input(
                     "lossy_attention",
@@ -189,7 +197,7 @@ class DynoPreset(io.ComfyNode):
             category="Dyno",
             description="Applies what Dyno Tune found, and warns if the GPU or the model is another.",
             inputs=[
-                io.Model.Input("model", tooltip="The model that was tuned, without levers."),
+                io.Model.Input("model", tooltip="The model that was tuned, as it went into Dyno Tune."),
                 io.Combo.Input(
                     "preset",
                     options=outputs.list_saved(presets.SUFFIX),

@@ -30,13 +30,16 @@ def side_by_side(variants: Sequence[Variant], baseline: Variant, frame: int) -> 
 
 
 def with_names(sheet: Tensor, names: Sequence[str]) -> tuple[bytes, tuple[int, int]]:
-    """A PNG with each column's name under it, and a column's size there without its name."""
+    """A PNG with each column's name under it, and a column's size there without its name.
+
+    Pillow's font has ASCII alone, so any other name is left to its number. The page prints those itself."""
     height, width = sheet.shape[1], sheet.shape[2] // len(names)
     scale = min(max(width, NARROWEST_TILE) / width, WIDEST_TILE / width, TALLEST_TILE / height)
     width, height = max(1, round(width * scale)), max(1, round(height * scale))
     size = max(12, width // 24)
     letters = max(1, int(width / (0.62 * size)))
-    captions = [textwrap.wrap(f"{i}. {name}", letters)[:CAPTION_LINES] for i, name in enumerate(names, 1)]
+    texts = (f"{i}. {name}" if name.isascii() else f"{i}." for i, name in enumerate(names, 1))
+    captions = [textwrap.wrap(text, letters)[:CAPTION_LINES] for text in texts]
     line, font = round(1.3 * size), ImageFont.load_default(size)
     page = Image.new("RGB", (width * len(names), height + line * max(map(len, captions)) + 8), "white")
     pictures = Image.fromarray((sheet[0] * 255).round().byte().numpy())

@@ -15,9 +15,9 @@ from ....tuning.setting import ORIGINAL, Menu, Setting, acting_parts, distinct
 from ....workflows.errors import UserError
 from ....workflows.trial import IDENTICAL_DB
 from ...levers import obstacles, presets
+from ..progress import Progress
 from ..sampling_setup import Setup
 from ..tuning.signals import signals_of, worst_psnr
-from .progress import Progress
 from .variants import Variant, time_figures
 
 _USUAL_RUNS = 60
@@ -82,10 +82,11 @@ class ModelTuning:
         return self.variants[setting]
 
     async def run(self, setting: Setting, seed: int, previews: bool) -> Run:
-        left = max(0.0, self.search.deadline - self.search.clock())
+        spent, budget = self.search.clock() - self.search.started, self.search.limits.budget_s or 0.0
         rows = [row for row in outcome.rows(self.search) if row["problem"] or row["speedup"]]
         tried = [f"{row['label']}: " + (row["problem"] or f"{row['speedup']:.2f}×") for row in rows]
-        self._progress.next_run(f"{self._doing}. {left:.0f} s of the time budget are left.", tried)
+        text = f"{self._doing}. {spent:.0f} s of at most {budget:.0f} s."
+        self._progress.next_run(text, tried, spent / budget if budget else 0.0)
         variant = self._variant(setting)
         variant.sample(self.vae, self.setup.seed + seed)
         if variant.problem:

@@ -30,6 +30,7 @@ from ...levers.attention.context import Context
 from ...levers.attention.token_order import token_order
 from ...levers.compile.compiled_kind import CompiledKind, CompileSettings
 from ...levers.compile.cuda_graphs import Graphs
+from ...levers.obstacles import why_no_triton
 from . import samples
 from .table import Row, judged, unavailable
 
@@ -37,7 +38,7 @@ _HEAD = 128
 _VIDEO = 16, 32, 32  # tokens along time, height and width
 _COPIED_BYTES = 64 << 20
 _REPORT = "The plain code runs in its place. Please report this table."
-_CUDA_13 = "Install a torch that is built for CUDA 13. With an older one, ComfyUI turns comfy-kitchen's kernels off."
+NEEDS_CUDA_13 = "Install a torch that is built for CUDA 13. With an older one, ComfyUI turns its quickest kernels off."
 
 
 class Checks:
@@ -84,7 +85,7 @@ class Checks:
                 continue
             verdict = selfcheck.check_precision(self._sample(name, dtype), path)
             lacks_cuda_13 = path.vendor == four_bit.KITCHEN and not facts.kitchen_cuda() and self.on_gpu
-            remedy = _CUDA_13 if lacks_cuda_13 else "The quickest path that is right runs in its place."
+            remedy = NEEDS_CUDA_13 if lacks_cuda_13 else "The quickest path that is right runs in its place."
             yield judged(f"{name}, {path.name}", verdict, remedy, against="exact")
 
     def products(self) -> Iterator[Row]:
@@ -95,7 +96,7 @@ class Checks:
         if cards.has_only_fp16(self.device):
             yield from self._products("GGUF", "fp16", torch.float32)
         if not offered:
-            yield unavailable("8-bit products", "only on an RTX 30 or later", "Quantised files still save memory.")
+            yield unavailable("8-bit matmuls", "only on an RTX 30 or later", "Quantised files still save memory.")
         for name, cards_that_can in (("SVDQuant", "an RTX 20, 30 or 40"), ("NVFP4", "an RTX 50")):
             if four_bit.has_tensor_cores(self.layers[name], cards.capability(self.device)):
                 yield from self._products(name, "4bit")
@@ -173,7 +174,11 @@ class Checks:
 
         verdict = self_check("compile", lambda: Trial([(run((x,), {}), module(x))]), MAX_KERNEL_ERROR, self.device)
         problem = kind.failure or verdict.problem
-        yield judged("compile", replace(verdict, problem=problem), remedy_for(problem or "", self.device))
+        row = judged("compile", replace(verdict, problem=problem), remedy_for(problem or "", self.device))
+        if not problem and (why := why_no_triton(self.device)):
+            reason = f"Dyno Speed Up leaves it off, because {why}"
+            row = row._replace(verdict="unused", reason=reason, remedy="Dyno Compile, wired by hand, still runs.")
+        yield row
         if problem or not has_graphs(self.device):
             yield unavailable("CUDA graphs", "only with compile, on an NVIDIA GPU", "Blocks are called as usual.")
             return
@@ -209,7 +214,7 @@ class Checks:
     def in_order(self) -> dict[str, Callable[[], Iterator[Row]]]:
         """By what to tell the user meanwhile. Those after unpacking depend on its outcome."""
         return {
-            "a dense layer": self.dense, "unpacking": self.unpacking, "products": self.products,
+            "a dense layer": self.dense, "unpacking": self.unpacking, "matmuls": self.products,
             "fused kernels": self.fused_kernels, "repeated launches": self.routine, "attention": self.attention,
             "8-bit and sparse attention": self.lossy_attention, "compile": self.compiling, "streaming": self.streaming,
         }  # fmt: skip

@@ -4,7 +4,6 @@ import logging
 
 import comfy.memory_management
 import comfy.model_management
-import comfy.utils
 import torch
 from comfy_api.latest import io
 
@@ -12,9 +11,11 @@ from ....profiling.fast_paths import FAST_PATHS, parse_names
 from ...host import facts
 from ...host.faults import is_passing, reason_of
 from ...kernels import selfcheck
+from ..progress import Progress
 from ..remeasure import AlwaysMeasures
 from . import table
 from .checks import Checks
+from .summary import summary
 
 
 def _machine(device: torch.device) -> dict[str, str]:
@@ -32,16 +33,16 @@ def _machine(device: torch.device) -> dict[str, str]:
 def _rows(checks: Checks, only: list[str]) -> list[table.Row]:
     needed = {check for name in only for check in FAST_PATHS[name].checks}
     wanted = {name: check for name, check in checks.in_order().items() if name in needed or not only}
-    rows, bar = list[table.Row](), comfy.utils.ProgressBar(len(wanted))
+    rows, progress = list[table.Row](), Progress(len(wanted))
     for name, check in wanted.items():
         comfy.model_management.throw_exception_if_processing_interrupted()
+        progress.next_run(f"Checking {name}…")
         try:
             rows.extend(check())
         except Exception as fault:  # a machine on which this raises is the one that most needs the other rows
             logging.exception("Dyno Doctor could not check %s.", name)
             verdict = selfcheck.Verdict(name, reason_of(fault), lasting=not is_passing(fault))
             rows.append(table.judged(name, verdict, "Please report this table, with ComfyUI's log."))
-        bar.update(1)
     return rows
 
 
@@ -60,7 +61,7 @@ class DynoDoctor(AlwaysMeasures):
             node_id="DynoDoctor",
             display_name="Dyno Doctor",
             category="Dyno",
-            description="Checks and times each fast path on this machine, and gives a table for a bug report.",
+            description="Says whether Dyno is installed well and what would help most, with a table for a bug report.",
             inputs=[
                 io.String.Input(
                     "only",
@@ -72,8 +73,8 @@ class DynoDoctor(AlwaysMeasures):
                     "forget",
                     default=False,
                     optional=True,
-                    tooltip="Also drop what this server has learnt about each path, as after you have followed a "
-                    "remedy. The next prompt checks again. Blocks that are compiled already stay so until a restart.",
+                    tooltip="Turn it on for one run after you have followed a remedy. Dyno then forgets its earlier "
+                    "checks, and makes them again in the next run.",
                 ),
             ],
             outputs=[io.String.Output("text", display_name="text", tooltip="Markdown, with no user name or path.")],
@@ -87,8 +88,9 @@ class DynoDoctor(AlwaysMeasures):
             selfcheck.forget_verdicts()
         with selfcheck.afresh():
             rows = _rows(checks := Checks(device), names)
-        lines = table.lines(machine := _machine(device), rows, _method(checks))
-        found = {"machine": machine, "rows": [row.as_data() for row in rows]}
+        said = summary(rows, device, is_whole=not names)
+        lines = [*said, "", *table.lines(machine := _machine(device), rows, _method(checks))]
+        found = {"summary": said, "machine": machine, "rows": [row.as_data() for row in rows]}
         return io.NodeOutput(
             text := "\n".join(lines), ui={"dyno_status": lines, "text": [text], "dyno_doctor": [found]}
         )

@@ -16,7 +16,7 @@ _FROM_A_PATH_ON = re.compile(r"\S*[/\\].*", re.DOTALL)
 
 class Row(NamedTuple):
     path: str
-    verdict: str  # works, slower, failed or unavailable
+    verdict: str  # works, slower, unused, failed or unavailable
     ms: str = ""
     speedup: str = ""
     error: str = ""

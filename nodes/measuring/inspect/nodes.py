@@ -26,7 +26,7 @@ class DynoLayerBench(AlwaysMeasures):
             category="Dyno",
             description="Times one block's linear layers on their real inputs, stage by stage and on every path.",
             inputs=[
-                io.Model.Input("model", tooltip="Compile and cache levers on it are left out."),
+                io.Model.Input("model", tooltip="Any model. It runs here without compile and without a cache."),
                 *setup_inputs(),
                 io.String.Input(
                     "block", default="0", optional=True, tooltip="A block's number, or a name such as single_blocks.3."
@@ -68,7 +68,7 @@ class DynoCapture(AlwaysMeasures):
             category="Dyno",
             description="Put it before a sampler to save the inputs and the answer of one model call, for Dyno Replay.",
             inputs=[
-                io.Model.Input("model", tooltip="Usually the dense model, whose answer others are judged by."),
+                io.Model.Input("model", tooltip="Usually the unquantised model, whose answer others are judged by."),
                 io.String.Input("label", default="capture", optional=True, tooltip="Goes into the file's name."),
                 io.Int.Input(
                     "call", default=1, min=1, max=100000, optional=True, tooltip="Which model call of the run."

@@ -30,7 +30,7 @@ class DynoProfiler(AlwaysMeasures):
                     "kernels",
                     default=False,
                     optional=True,
-                    tooltip="Also capture a late step kernel by kernel, to see why it is slow. That step is not timed.",
+                    tooltip="Also looks inside one step, to show why it is slow. That run takes a little longer.",
                 ),
             ],
             outputs=[io.Model.Output(), Profile.Output("profile", display_name="profile", tooltip="For Dyno Report.")],
@@ -64,7 +64,7 @@ class DynoReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, profile: Recording, after: Any) -> io.NodeOutput:
-        report = profile.report()
+        report = profile.report_so_far()
         if not report["runs"]:
             raise ValueError(
                 "Nothing has been sampled yet. Connect `after` to the sampler's latent or the decoded picture."

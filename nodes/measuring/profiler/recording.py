@@ -74,3 +74,10 @@ class Recording:
         prompt_id = self._clock.prompt_id if self._clock else None
         runs = without_repeated_nodes([run for run, _ in self._runs])
         return new_report(self._environment, runs, self._status(), prompt_id=prompt_id)
+
+    def report_so_far(self) -> Report:
+        """For a node that follows the sampler: of what has finished, and so without that node."""
+        report = self.report()
+        for run in (runs := [dict(run) for run in report["runs"]]):
+            run["nodes"] = [node for node in run["nodes"] if node["status"] != "unfinished"]
+        return report | {"runs": runs, "status": "success" if report["status"] == "running" else report["status"]}

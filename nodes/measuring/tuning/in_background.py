@@ -69,4 +69,5 @@ class BackgroundTuning:
         search = self.tuner.search
         rows, runs = (outcome.rows(search), search.bench.runs) if search else ([], 0)
         progress = {"doing": self.doing, "runs": runs, "seconds": time.monotonic() - self.started}
-        return {"state": "running", "rows": rows, "min_psnr": self.tuner.limits.min_psnr} | progress
+        limits = {"min_psnr": self.tuner.limits.min_psnr, "budget_s": self.tuner.limits.budget_s}
+        return {"state": "running", "rows": rows} | limits | progress

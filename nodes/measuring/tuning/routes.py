@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import math
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -23,7 +22,12 @@ from .files import files_of
 from .in_background import BackgroundTuning
 from .signals import NO_LPIPS, has_lpips
 
-_LIMITS = {field.name for field in dataclasses.fields(Limits)}
+_LIMITS = {
+    "min_psnr": "The lowest PSNR",
+    "max_lpips": "The highest LPIPS",
+    "max_memory_gib": "The peak memory",
+    "budget_s": "The time budget",
+}
 
 
 async def _body(request: web.Request, *keys: str) -> dict[str, Any]:
@@ -37,11 +41,12 @@ async def _body(request: web.Request, *keys: str) -> dict[str, Any]:
 
 
 def _limits(given: Any) -> Limits:
-    if not isinstance(given, dict) or given.keys() - _LIMITS:
+    if not isinstance(given, dict) or given.keys() - _LIMITS.keys():
         raise UserError(f"The limits are {', '.join(sorted(_LIMITS))}.")
     for name, value in given.items():
         if type(value) not in (int, float) or not (0 < value < math.inf or (name, value) == ("min_psnr", 0)):
-            raise UserError(f"The limit {name} must be a number above 0.")
+            or_none = "" if name == "min_psnr" else " Leave it empty for no limit."
+            raise UserError(f"{_LIMITS[name]} must be a number above 0.{or_none}")
     if "max_lpips" in given and not has_lpips():
         raise UserError(NO_LPIPS)
     return Limits(**given)

@@ -1,0 +1,35 @@
+// Replaces a view's content without disturbing the person who is using it.
+
+const waiting = new WeakMap(); // by root, while a button of the mouse is down in it: what to draw afterwards
+
+// A click is lost if its element goes between the press and the release, as when the press ends a rename.
+export function holdDuringClicks(root) {
+  root.addEventListener("pointerdown", () => {
+    waiting.set(root, null);
+    const listening = new AbortController();
+    const release = () => {
+      listening.abort();
+      setTimeout(() => {
+        const content = waiting.get(root);
+        waiting.delete(root);
+        if (content) redraw(root, content);
+      });
+    };
+    for (const type of ["pointerup", "pointercancel"]) window.addEventListener(type, release, { capture: true, signal: listening.signal });
+  }, true);
+}
+
+// `content` makes the one child. The scroll position stays, and so does the field that is being typed in.
+export function redraw(root, content) {
+  if (waiting.has(root)) return void waiting.set(root, content);
+  const { scrollTop } = root;
+  const typing = root.contains(document.activeElement) && document.activeElement.dataset.field ? document.activeElement : null;
+  if (typing) typing.dataset.replaced = "true"; // taking it away would count as the end of the edit
+  root.replaceChildren(content());
+  root.scrollTop = scrollTop;
+  const successor = typing && [...root.querySelectorAll("input")].find((input) => input.dataset.field === typing.dataset.field);
+  if (!successor) return;
+  successor.value = typing.value;
+  successor.focus({ preventScroll: true });
+  successor.setSelectionRange(typing.selectionStart, typing.selectionEnd);
+}
