@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import architectures
+import by_card
 import families
 import headline
 import making
@@ -153,6 +154,11 @@ class Parts:
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()
         rows = families.measure(self.arguments.scratch, self.tiny)
+        return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+
+    def by_card(self) -> dict[str, Any]:
+        self._without_z_images_files()
+        rows = by_card.measure(self.arguments.scratch, self.arguments.peer, self.tiny)
         return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
 
     def quantise(self) -> dict[str, Any]:

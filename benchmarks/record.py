@@ -16,6 +16,8 @@ from paths import ROOT
 FILE = ROOT / "benchmarks" / "gpu_record.json"
 MOST_LOSS = 0.05
 RELEASED = ", last release"
+OTHER_PACK = "ComfyUI-GGUF"
+CARDS_GIB = (8, 12, 16, 24)
 
 Rows = dict[str, dict[str, Any]]
 
@@ -50,7 +52,7 @@ def problems(part: dict[str, Any]) -> Iterator[str]:
         yield from (f"{name}: {test} failed" for test in outcome["failed"])
     losses = {"speed_up": "stock", "against_release": "the last release", "step_against_release": "its step there"}
     for title, rows in part.get("times", {}).items():
-        for name, row in ((name, row) for name, row in rows.items() if not name.endswith(RELEASED)):
+        for name, row in ((name, row) for name, row in rows.items() if not name.endswith((RELEASED, OTHER_PACK))):
             for ratio, other in losses.items():
                 if row.get(ratio, 1) < 1 - MOST_LOSS:
                     yield f"{title}, {name}: {1 - row[ratio]:.0%} slower than {other}"
@@ -106,3 +108,20 @@ def first_prompts(record: dict[str, Any]) -> str:
         if lines
         else ""
     )
+
+
+def by_card(record: dict[str, Any], set_up: str, against: str) -> str:
+    """How many times as fast a step of each model is as in the other set-up, whose own time is in brackets."""
+    lines: dict[str, list[str]] = {}
+    for title, rows in record.get("by-card", {}).get("times", {}).items():
+        if {set_up, against} <= rows.keys():
+            cell = f"{rows[against]['ms'] / rows[set_up]['ms']:.1f}× ({rows[against]['ms']:.0f} ms)"
+            lines.setdefault(title.rpartition(" on ")[0], []).append(cell)
+    header = ["Model", *(f"{gib} GB" for gib in CARDS_GIB)]
+    return _table(header, [[model, *cells] for model, cells in lines.items()]) if lines else ""
+
+
+def gains(record: dict[str, Any]) -> list[str]:
+    """The tables of docs/models.md."""
+    pairs = ("same", "stock"), ("gguf, close", "stock"), ("gguf, close", OTHER_PACK)
+    return [by_card(record, *pair) for pair in pairs]

@@ -169,15 +169,16 @@ class Contender:
             without_tables = [line for line in lines if not line.startswith("|")]  # of memory, which bury the traceback
             raise UserError("\n".join([problem, *without_tables[-40:]]))
         said = (line for output in history["outputs"].values() for line in output.get("dyno_status", ()))
-        self.left_off = [line for line in said if line.startswith("Off: ") and "that is for" not in line]
+        self.left_off = [line for line in said if line.startswith("Off: ")]
         for report in reports:
             self.rig.machine = "{device_name}, torch {torch}, ComfyUI {comfyui}.".format(**report["environment"])
             self.report = report
         return history, reports
 
     def sample(
-        self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False, cfg: float = 1.0
-    ) -> Outcome:
+        self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False, cfg: float = 1.0,
+        with_picture: bool = False,
+    ) -> Outcome:  # fmt: skip
         profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
         prompt: dict[str, Any] = {}
         for i, (kind, inputs) in enumerate([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]):
@@ -198,6 +199,9 @@ class Contender:
             "denoise": 1.0,
         }  # type: ignore[dict-item]
         prompt["in"] = {"class_type": "BenchInputs", "inputs": {"shapes": shapes}}
+        if with_picture:
+            given = {"conditioning": ["in", 0], "latent": ["in", 1]}
+            prompt["picture"], sampler["positive"] = {"class_type": "ReferenceLatent", "inputs": given}, ["picture", 0]
         prompt["sampler"] = {"class_type": "KSampler", "inputs": sampler}
         prompt["out"] = {"class_type": "BenchResult", "inputs": {"latent": ["sampler", 0]}}
         history, reports = self.run(prompt)

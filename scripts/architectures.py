@@ -185,6 +185,11 @@ SDXL = TINY["sdxl"].changed(
 QWEN_IMAGE = Architecture(
     "QwenImage", {"image_model": "qwen_image", "num_layers": 60}, ((1, 16, 1, 128, 128),), (1, 64, 3584)
 )
+FLUX_1 = TINY["flux"].changed(
+    ((1, 16, 128, 128),), (1, 256, 4096), hidden_size=3072, num_heads=24, context_in_dim=4096, depth=19,
+    depth_single_blocks=38,
+)  # fmt: skip
+LTX_2B = Architecture("LTXV", {"image_model": "ltxv"}, ((1, 128, 13, 16, 24),), (1, 128, 4096))  # 768 x 512, 97 frames
 WAN_14B = TINY["wan"].changed(
     ((1, 16, 21, 60, 104),), (1, 512, 4096), dim=5120, num_heads=40, ffn_dim=13824, num_layers=40
 )

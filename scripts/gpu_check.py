@@ -13,6 +13,7 @@ These run only when they are named, and need a large GPU with nothing else on it
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
   families    a step of Qwen-Image, Wan and SDXL at each quality
+  by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
 
 It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than
@@ -40,7 +41,7 @@ import host
 
 RELEASE = "bc6f97b"
 USUAL = ("tests", "rtx", "prompt")
-PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "quantise")
+PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "by-card", "quantise")
 
 
 def _parse() -> argparse.Namespace:
@@ -49,6 +50,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--record", type=Path, default=host.ROOT / "benchmarks" / "gpu_record.json", metavar="FILE")
     parser.add_argument("--release", default=RELEASE, metavar="COMMIT", help="to compare with")
     parser.add_argument("--scratch", type=Path, metavar="DIR", help="where to write the models, which take 31 to 46 GB")
+    parser.add_argument("--peer", type=Path, metavar="DIR", help="an installed ComfyUI-GGUF, for by-card")
     parser.add_argument("--pytest", type=shlex.split, default=[], metavar="ARGUMENTS", help="such as --pytest='-k wan'")
     parser.add_argument("--tiny", action="store_true", help="try the script itself on tiny models, and record nothing")
     arguments = parser.parse_args()
@@ -96,12 +98,8 @@ def check(arguments: argparse.Namespace) -> int:
             problems += own
             if not arguments.tiny and not (arguments.pytest and "tests" in entry):  # a few tests prove nothing
                 write_atomically(arguments.record, json.dumps(found, indent=1) + "\n")
-    print(
-        *filter(
-            None, (record.prompts(found), record.first_prompts(found), record.headline(found), "\n".join(problems))
-        ),
-        sep="\n\n",
-    )
+    tables = record.prompts(found), record.first_prompts(found), record.headline(found), *record.gains(found)
+    print(*filter(None, (*tables, "\n".join(problems))), sep="\n\n")
     return int(bool(problems))
 
 

@@ -36,7 +36,9 @@ class BenchInputs:
         latent = parts[0] if len(parts) == 1 else comfy.nested_tensor.NestedTensor(parts)
         pooled = torch.zeros(1, 1280) if latents[0][1] == 4 else None  # SDXL cannot do without
         text = torch.randn(context, generator=torch.Generator().manual_seed(0))
-        return [[text, {"pooled_output": pooled}]], {"samples": latent}
+        is_ltx = latents[0][1] == 128 and len(latents[0]) == 5
+        mask = {"attention_mask": torch.ones(context[:2], dtype=torch.long)} if is_ltx else {}
+        return [[text, {"pooled_output": pooled} | mask]], {"samples": latent}
 
 
 @_node({"model": "MODEL", "serial": "INT"}, "MODEL")
