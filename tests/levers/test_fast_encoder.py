@@ -136,6 +136,14 @@ def test_a_packed_layer_keeps_no_bias_that_it_cast_while_it_was_recorded(tmp_pat
     assert torch.equal(found[0], found[-1]) and replays
 
 
+def test_a_function_that_another_pack_replaces_is_not_replayed_as_it_was(tmp_path, monkeypatch, replays):
+    fast = fast_encoder.fast_encoder(stock := stock_clip(tmp_path, monkeypatch, "qwen3", torch.bfloat16))
+    before = [encoded(fast, TEXTS[0]) for _ in range(3)][-1]
+    monkeypatch.setattr("comfy.text_encoders.llama.apply_rope", lambda q, k, freqs_cis: (3 * q, k))
+    expected = encoded(stock, TEXTS[0])
+    assert replays and relative_error(encoded(fast, TEXTS[0]), expected) < relative_error(before, expected) / 5
+
+
 def test_a_replay_that_finds_no_memory_costs_only_time(tmp_path, monkeypatch):
     fast, replay = fast_encoder.fast_encoder(stock_clip(tmp_path, monkeypatch, "qwen3", torch.bfloat16)), []
     expected = [encoded(fast, TEXTS[0]) for _ in range(3)][-1]

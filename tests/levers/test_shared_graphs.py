@@ -1,6 +1,7 @@
 """A GPU that is always idle has blocks share a graph at a new size. Each picture is held to the one from the same
 compiled blocks, called as usual."""
 
+import pkgutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -97,6 +98,17 @@ def test_no_graph_outlives_a_setting_that_another_pack_changes():
         pictures.append(FLUX2.sample(lever(DynoCompile, model), steps=3))
         assert torch.equal(pictures[-1], FLUX2.sample(lever(DynoCompile, model, cuda_graphs=False), steps=3))
     assert not torch.equal(*pictures)
+
+
+@pytest.mark.parametrize("place", ["comfy.ldm.flux.layers.attention", "comfy.ldm.flux.math.optimized_attention"])
+def test_no_graph_outlives_a_function_that_another_pack_replaces(monkeypatch, place):
+    model = FLUX2.patcher(dict(FLUX2.weights()))
+    before, real = FLUX2.sample(lever(DynoCompile, model), steps=3), pkgutil.resolve_name(place)
+    monkeypatch.setattr(place, lambda *args, **kwargs: real(*args, **kwargs) * 0.5)
+    picture = FLUX2.sample(lever(DynoCompile, model), steps=3)
+    assert torch.allclose(picture, FLUX2.sample(model, steps=3), atol=1e-2) and not torch.allclose(
+        picture, before, atol=1e-2
+    )
 
 
 def test_a_busy_gpu_and_a_full_card_share_nothing(monkeypatch, shared):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management
@@ -36,6 +36,7 @@ from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable
 from .block_state import behaviour_of
+from .called_functions import functions_behind
 from .compiled_kind import CompiledKind, CompileSettings
 from .cuda_graphs import Graphs, Nameless, suits_a_graph
 from .kept.conditions import portable
@@ -79,7 +80,7 @@ class _Run:
             if kind and kind.kept:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
-        self.behaviours: dict[Block, str] = {}  # as each was in its first call, with its weights in place
+        self.behaviours: dict[Block, Hashable] = {}  # as each was in its first call, with its weights in place
         self.calls: Counter[CompiledKind] = Counter()
         self.replays: Counter[str] = Counter()
         self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
@@ -88,6 +89,10 @@ class _Run:
         self.eager: dict[str, str] = {}  # blocks that ran uncompiled, and why
         self.slower: set[str] = set()  # kinds that ran uncompiled because that is quicker
         self.not_whole: str | None = None  # why scope = model compiled by block
+
+    @cached_property
+    def _functions(self) -> int:
+        return hash(functions_behind(dict.fromkeys(type(part) for block in self.blocks for part in block.parts)))
 
     def _count(self, kind: CompiledKind, arguments: Arguments) -> None:
         self.calls[kind] += 1
@@ -133,7 +138,7 @@ class _Run:
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
         if (behaviour := self.behaviours.get(block)) is None:
-            behaviour = self.behaviours[block] = behaviour_of(block.parts)
+            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions
         depends_on, nameless = (behaviour, _constants(options)), None
         if kind.traces_made < RECOMPILE_LIMIT:  # past it, Dynamo runs what it has no code for uncompiled
             anywhere = options | _NO_PLACE if _NO_PLACE.keys() <= options.keys() else options

@@ -16,6 +16,7 @@ from ...host import other_packs
 from ...host.faults import is_out_of_memory
 from ...host.torch_internals import tree_flatten
 from ...host.torch_modules import class_name
+from ..compile.called_functions import functions_behind
 from ..compile.cuda_graphs import Graphs
 from .padding import MOST_TOKENS
 
@@ -40,12 +41,14 @@ class Replays(Graphs):
         super().__init__()
         self.rests: dict[str, Rest] = {}
         self.has_room = False  # in this encoding
+        self._functions: int | None = None  # likewise
 
     def __deepcopy__(self, _: Any) -> Replays:
         return Replays()
 
     def start_encoding(self, device: torch.device) -> None:
         self.start_run()
+        self._functions = None
         self.has_room = comfy.model_management.get_free_memory(device) >= LEAST_FREE_BYTES
 
     def retried_without_graphs(self, encode: Callable[[], Any]) -> Any:
@@ -75,7 +78,9 @@ class Replays(Graphs):
             return result if rest is None else result[0]
 
         data = {name: value for name, value in named.items() if name not in functions}
-        if (streams := self.replay(block, _STREAM, mode, tuple(functions.values()), run, ((), data))) is None:
+        self._functions = self._functions or hash(functions_behind(dict.fromkeys(map(type, block.parts))))
+        depends_on = self._functions, *functions.values()
+        if (streams := self.replay(block, _STREAM, mode, depends_on, run, ((), data))) is None:
             return None
         x = streams[0].clone()  # the encoder may keep it
         return x if rest is None else (x, *(named[name] for name in rest))
