@@ -41,6 +41,10 @@ export async function revealNew(before) {
   app.canvas.ds.scale = scale;
   [app.canvas.ds.offset[0], app.canvas.ds.offset[1]] = offset;
   app.canvas.selectItems(here);
-  app.canvas.setDirty(true, true);
+  // A subgraph's sockets settle only over its first few drawings, and the caller needs their final places.
+  for (let drawn = 0; drawn < 4; drawn++) {
+    app.canvas.draw(true, true);
+    await frames(1);
+  }
   return first.hosts.length > 0;
 }

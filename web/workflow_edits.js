@@ -36,13 +36,15 @@ export async function replaceWorkflow(workflow) {
   tracker.beforeChange();
   try {
     await tracker.redo();
-    // New nodes get their sizes, and a frame later switches get their types, which would count as a second step.
+    // New nodes get their sizes, a frame later switches get their types, and a subgraph's sockets move when it is
+    // first drawn. Each would count as another step.
     await frames(2);
+    const isInside = activeWorkflow().changeTracker === tracker && (await revealNew(before));
     if (activeWorkflow().changeTracker === tracker) tracker.activeState = serialised();
+    return isInside;
   } finally {
     tracker.afterChange();
   }
-  return activeWorkflow().changeTracker === tracker && revealNew(before);
 }
 
 export async function speedUpWorkflow() {

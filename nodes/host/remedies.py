@@ -25,7 +25,8 @@ def _is_windows() -> bool:
 def _install_triton() -> str:
     package = "triton-windows" if _is_windows() else "triton"
     version = _TRITON_FOR.get(".".join(torch.__version__.split(".")[:2]))
-    command = f': pip install "{package}=={version}.*"' if version else f", from the package {package}"
+    pip = "python_embeded\\python.exe -m pip" if Path(sys.executable).parent.name == "python_embeded" else "pip"
+    command = f': {pip} install "{package}=={version}.*"' if version else f", from the package {package}"
     return f"Install the Triton that matches your torch{command}. Use ComfyUI's own Python, then restart."
 
 

@@ -3,13 +3,12 @@
 import json
 import re
 import uuid
-from contextlib import nullcontext
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support.browser import Editor, assert_readable, example
+from support.browser import assert_readable, example
 from support.command import dyno, saved
 from support.profiles import strict
 from support.server import demo_prompt, node, with_model
@@ -78,12 +77,6 @@ def check_the_properties_panel(editor):
     assert on_node.evaluate("panel => panel.offsetWidth") == width
     assert_readable(beside)
     editor.js("() => app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
-
-
-@pytest.fixture(params=["classic", "nodes 2.0"])
-def either_editor(request, browser, server, editor):
-    with nullcontext(editor) if request.param == "classic" else Editor(browser, server, True, "light") as chosen:
-        yield chosen
 
 
 def test_the_charts_are_readable_and_keep_their_size(either_editor, server):
@@ -160,6 +153,12 @@ def test_runs_are_overlaid_and_stay_out_of_the_workflow(editor, tmp_path):
     assert editor.exported()[str(editor.node("DynoProfiler"))]["inputs"].keys() == {"model", "label", "kernels"}
     editor.find("button", has_text="Clear").click()
     expect(editor.page.locator(".dyno")).to_contain_text("Run the workflow")
+    editor.set("DynoProfiler", label="third")
+    editor.run()
+    expect(editor.find(".dyno-run")).to_have_count(1)
+    editor.find("button", has_text="Bring back").click()
+    expect(editor.find(".dyno-run")).to_have_count(3)
+    assert names(editor) == ["renamed", MARKUP, "third"] and editor.find(".dyno-series").count() == 2
 
 
 def test_a_subgraph_that_is_used_twice_keeps_its_runs_apart(editor):

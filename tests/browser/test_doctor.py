@@ -21,6 +21,8 @@ def test_the_node_shows_a_table_and_copies_it_as_text(editor):
     panel = editor.panel("DynoDoctor")
     expect(panel.locator("tr", has_text="dense layer")).to_contain_text("works")
     expect(panel.locator("tr", has_text="comfy-kitchen").last).to_contain_text("0.2.")
+    expect(panel.locator("p").first).to_have_text(text.splitlines()[0])
+    assert editor.node("DynoDoctor", "node.widgets.map(({ name }) => name)") == ["only", "forget", "dyno_view"]
     assert_readable(panel, 320)
     panel.get_by_role("button", name="Copy").click()
     expect(panel.get_by_role("button")).to_have_text("Copied")

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import assert_readable, example
+from support.browser import SPY_ON_TEXT, assert_readable, example
 from support.server import demo_prompt, node, with_model
 
 pytestmark = pytest.mark.browser
@@ -40,6 +40,10 @@ def expect_runs(editor, count):
     expect(box).to_contain_text("Applied: baseline." if count else "Not run yet.")
     expect(chart.locator(".dyno-run")).to_have_count(count)
     expect(chart.locator(".dyno-notice")).to_have_count(0)
+
+
+def bottom(element):
+    return element.evaluate("element => element.getBoundingClientRect().bottom")
 
 
 def blocked(server):
@@ -146,7 +150,8 @@ def test_a_server_that_dies_in_a_run_does_not_leave_it_measuring(editor, server)
         server.get("/interrupt", {"prompt_id": running})
 
 
-def test_compare_names_each_picture_and_a_muted_model_takes_its_label_with_it(editor):
+def test_compare_shows_and_names_each_picture_and_a_muted_model_takes_its_label_with_it(laptop, tmp_path):
+    editor = laptop
     editor.open(example("Tuner"), "compare")
     editor.js(
         """() => {
@@ -160,10 +165,25 @@ def test_compare_names_each_picture_and_a_muted_model_takes_its_label_with_it(ed
           Object.entries({ positive: 1, latent_image: 3, vae: 4 }).forEach(([name, slot]) => join(demo, slot, name));
         }"""
     )
-    editor.set("DynoCompare", steps=1, repeats=2, fewer_steps=0, labels="first, muted, <b>third</b>")
+    editor.set("DynoCompare", steps=2, repeats=2, labels="première, muted, <b>third</b>")
     editor.run()
-    expect(editor.find("figcaption")).to_have_text(["1. first", "2. <b>third</b>"])
-    assert_readable(editor.panel("DynoCompare"), width=220)
+    panel = editor.panel("DynoCompare")
+    expect(editor.find("figcaption")).to_have_text(names := ["1. première", "2. <b>third</b>", "3. première, 1 steps"])
+    editor.settle()
+    for part in panel.locator("button, figure").all():
+        assert bottom(part) <= bottom(panel)
+    editor.js(SPY_ON_TEXT)
+    with editor.page.expect_download():
+        panel.get_by_role("button", name="PNG").dispatch_event("click")
+    assert " ".join(editor.js("written")) == " ".join(names)
+    assert_readable(panel, width=220)
+
+    editor.node("DynoCompare", "void (node.pos = [420, 20])")
+    for prompt, notices in (("house", 0), ("tree", 1), ("house", 0)):
+        editor.set("DynoDemoModel", prompt=prompt)
+        editor.note_changes()
+        editor.settle()
+        expect(panel.locator(".dyno-notice", has_text="edited since")).to_have_count(notices)
 
 
 def test_tune_shows_its_progress_and_marks_its_winner(editor):
@@ -181,4 +201,4 @@ def test_tune_shows_its_progress_and_marks_its_winner(editor):
     editor.run()
     expect(editor.panel("DynoTune")).to_contain_text("the time budget ran out")
     expect(editor.find("tr.dyno-winner")).to_contain_text("1. baseline ★ winner")
-    assert any("Running the original" in (text or "") for text in editor.js("seen"))
+    assert any("Running the original" in (text or "") and "s of at most 0 s" in text for text in editor.js("seen"))

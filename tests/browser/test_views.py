@@ -15,7 +15,7 @@ from comfyui_dyno.profiling.difference import judge, judge_steps
 from comfyui_dyno.profiling.fairness import workflow_changes
 from comfyui_dyno.profiling.report import new_report
 from comfyui_dyno.profiling.summary_stats import step_statistics
-from support.browser import assert_readable
+from support.browser import SPY_ON_TEXT, assert_readable
 from support.profiles import strict
 
 pytestmark = pytest.mark.browser
@@ -140,8 +140,26 @@ def test_against_a_pinned_run_twice_as_slow_is_found_and_one_spike_is_not_a_diff
     busy = [100, 104, 98, 260, 101, 99, 240, 103, 97, 102, 100, 105]
     show(page, run_of("a", busy), run_of("b", [2 * ms for ms in busy]), run_of("c", [*busy[:-1], 950]))
     _, (doubled,), (spiked,) = verdicts_against_the_first(page)
-    assert doubled == "Steps: +100.0%, slower"
-    assert spiked == "Steps: too noisy to tell: 5 runs of each would settle it"  # its mean is 56% higher
+    assert doubled == "Steps: 125.8 ms → 251.5 ms, +100%, slower"
+    assert spiked == "Steps: 125.8 ms → 196.2 ms, too noisy to tell: 5 runs of each would settle it"
+
+
+def test_a_percentage_is_that_of_the_two_figures_beside_it(page):
+    show(page, run_of("a", [100] * 20), run_of("b", [*[200] * 19, 1200]))  # by their logarithms, +119%
+    assert verdicts_against_the_first(page)[1] == ["Steps: 100.0 ms → 250.0 ms, +150%, slower"]
+    assert page.locator(".dyno-actions > span").all_inner_texts() == ["100.0 ms", "250.0 ms"]
+
+
+def test_the_click_that_ends_a_rename_counts(page):
+    show(page, run_of("a", [100] * 3), run_of("b", [200] * 3))
+    first, second = page.locator("input").all()
+    first.fill("one")
+    second.click()
+    page.keyboard.press("ControlOrMeta+A")
+    page.keyboard.type("two", delay=5)
+    page.get_by_role("button", name="hide").first.click()
+    expect(page.locator(".dyno-series")).to_have_count(1)
+    assert [first.input_value(), second.input_value()] == ["one", "two"]
 
 
 def test_repeats_are_compared_as_whole_runs_and_as_whole_prompts(page):
@@ -154,7 +172,10 @@ def test_repeats_are_compared_as_whole_runs_and_as_whole_prompts(page):
         *(run_of("a", [100 * luck] * 4, settings=varying(luck)) for luck in lucks),
         *(run_of("b", [100 * luck] * 4, outside_ms=900, settings=varying(2 * luck)) for luck in lucks),
     )
-    assert verdicts_against_the_first(page)[-1] == ["Steps: the same within 10%", "Whole prompt: +100.0%, slower"]
+    assert verdicts_against_the_first(page)[-1] == [
+        "Steps: 100.0 ms → 100.0 ms, the same within 10%",
+        "Whole prompt: 800.0 ms → 1.60 s, +100%, slower",
+    ]
 
 
 def node_row(id, type="KSampler", **inputs):
@@ -169,7 +190,7 @@ def test_unlike_runs_are_not_pooled_and_each_change_is_named(page):
     panel = show(page, run(1), run(2), run(3), run(4, "karras"), run(5, "karras"), run(6, "karras"))
     page.get_by_role("button", name="pin").first.click()
     said = page.locator(".dyno-run").last.inner_text()
-    assert "By 3 runs against 3. KSampler #3, seed: 1 → 6; KSampler #3, scheduler: simple → karras" in said
+    assert "Means of 3 runs against 3. KSampler #3, seed: 1 → 6; KSampler #3, scheduler: simple → karras" in said
     assert said.count("seed") == 1 and "Dyno Speed Up: close" in panel.inner_text()
     assert "On: compile. <b>6</b>" in panel.text_content()
     assert_readable(panel, 300)
@@ -218,7 +239,12 @@ def test_two_samplers_are_named_and_compared_apart(page):
     panel = show(page, *prompt("p", 100, 400), *prompt("q", 100, 800))
     names = [each.input_value().split(" · ")[1] for each in page.locator("input").all()]
     assert names == ["KSampler #7", "KSampler #8"] * 2
-    assert verdicts_against_the_first(page) == [[], [], ["Steps: the same within 10%"], ["Steps: +100.0%, slower"]]
+    assert verdicts_against_the_first(page) == [
+        [],
+        [],
+        ["Steps: 100.0 ms → 100.0 ms, the same within 10%"],
+        ["Steps: 400.0 ms → 800.0 ms, +100%, slower"],
+    ]
     expect(panel).to_contain_text("other nodes 100.0 ms (3%)other samplers 600.0 ms (18%)")
 
 
@@ -251,13 +277,7 @@ def test_downloads_hold_what_the_chart_shows_and_lead_with_the_mean(page, tmp_pa
     page.locator("input").nth(1).fill("renamed")
     page.locator("input").nth(1).press("Enter")
     names = [each.input_value() for each in page.locator("input").all()][1:]
-    page.evaluate(
-        """() => {
-          const kind = CanvasRenderingContext2D.prototype, { fillText } = kind;
-          window.written = [];
-          kind.fillText = function (text, ...place) { written.push(text); fillText.call(this, text, ...place); };
-        }"""
-    )
+    page.evaluate(SPY_ON_TEXT)
     for button in ("JSON", "PNG"):
         with page.expect_download() as download:
             page.get_by_role("button", name=button).click()

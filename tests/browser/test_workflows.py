@@ -19,7 +19,7 @@ from comfyui_dyno.workflows.profiled import with_profilers
 from comfyui_dyno.workflows.workflow import Workflow
 from support.browser import EXAMPLES, example
 from support.command import dyno, saved
-from support.editor_workflows import Drawing
+from support.editor_workflows import Drawing, overlap
 from support.profiles import strict
 from support.released import stored as released_file
 from support.server import node
@@ -61,14 +61,15 @@ def test_an_example_has_a_thumbnail_and_says_where_its_files_are(server, name):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.json")))
-def test_an_example_opens_whole_with_no_overlap(editor, known, name):
-    editor.open(example(name))
-    editor.settle()
-    boxes = editor.js(
-        "app.rootGraph.nodes.map(node => [node.pos[0], node.pos[1] - 30, node.size[0], node.size[1] + 30])"
+def test_an_example_opens_whole_and_readable_with_no_overlap(laptop, known, name):
+    editor = laptop
+    editor.js(
+        "saved => app.loadGraphData(saved, true, true, 'example', { openSource: 'template' }).then(() => null)",
+        example(name),
     )
-    for a, b in itertools.combinations(boxes, 2):
-        assert not all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1)), (a, b)
+    editor.settle()
+    assert not editor.js("app.canvas.low_quality")  # at which notes are blank
+    assert not [pair for pair in itertools.combinations(editor.bounds().values(), 2) if overlap(*pair)]
     exported = editor.exported()
     for stored in (stored for stored in example(name)["nodes"] if stored["type"] != "Note"):
         inputs = exported[str(stored["id"])]["inputs"]

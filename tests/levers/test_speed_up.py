@@ -13,6 +13,7 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._pytree import tree_map_only
 
 from comfyui_dyno.nodes.engine.binding import engine_of
+from comfyui_dyno.nodes.host.facts import SPEED_UP_OPTION
 from comfyui_dyno.nodes.host.journal import Journal
 from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.levers import obstacles
@@ -58,9 +59,8 @@ def test_on_a_cpu_same_gives_the_picture_and_says_what_it_left_off():
     found, journal = observed(output.result[0])
     assert relative_error(found, sample(source)) < 1e-5 and list(journal.settings) == ["attention"]
     assert output.result[1:] == (vae, None) and not source.wrappers
-    assert [line.split(",")[0].split(".")[0] for line in output.ui["dyno_status"]] == [
-        "On: attention", "Off: 8-bit products", "Off: compile", "Off: cache", "Off: fast VAE",
-    ]  # fmt: skip
+    said = [line.split(".")[0] for line in output.ui["dyno_status"][:-1]]
+    assert said == ["On: quicker attention", "Off: compile", "Off: fast VAE"]
 
 
 def test_draft_adds_the_cache_and_levers_that_are_wired_are_kept(monkeypatch):
@@ -70,9 +70,22 @@ def test_draft_adds_the_cache_and_levers_that_are_wired_are_kept(monkeypatch):
     model, said = sped_up(wired, "draft")
     settings = observed(model)[1].settings
     assert (settings["cache"]["threshold"], settings["attention"]["backend"]) == (0.5, "flash")
-    assert said.count("has its own") == 2
+    assert said.count("An earlier node has set it") == 2
     easy = EasyCacheNode.execute(dense_model(), 0.2, 0.15, 0.95, False).result[0]
-    assert "Off: cache, because the workflow has its own" in sped_up(easy, "draft")[1]
+    assert "On: cache. An earlier node" in sped_up(easy, "draft")[1]
+
+
+def test_after_a_bolder_speed_up_it_names_all_that_runs(tmp_path, card, monkeypatch):
+    card(RTX_30)
+    monkeypatch.setattr(choices, "DynoAttention", DynoAttention)
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    first = DynoSpeedUp.execute(dense_model(), clip=load_text_encoder((path,), kind), quality="draft").result
+    model, said = sped_up(first[0], "same", clip=first[2])
+    assert observed(model)[1].settings.keys() >= {"cache", "attention", "loader"} and "Off: " not in said
+    for lever in ("cache", "quicker attention", "int8 matmuls", "8-bit text encoder"):
+        assert f"On: {lever}. An earlier node" in said
+    assert said.startswith("An earlier Dyno Speed Up is at draft")
+    assert model.model_options[SPEED_UP_OPTION]["quality"] == "draft"
 
 
 @pytest.mark.parametrize(("quality", "backend"), [("same", "auto"), ("close", "8bit"), ("draft", "sparse")])
@@ -114,7 +127,7 @@ def test_close_takes_int8_from_good_weights_and_only_draft_takes_fp8(tmp_path, c
     source = dense_model() if format == "dense" else load(write(tmp_path, format)[0], "auto")
     for quality, product in (("close", "int8"), ("draft", "fp8"), ("close", "int8")):
         model, said = sped_up(source, quality)
-        assert f"On: {product} products" in said and cards.outcome(model)[0] == [f"{product} (Triton)"]
+        assert f"On: {product} matmuls" in said and cards.outcome(model)[0] == [f"{product} (Triton)"]
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
@@ -124,7 +137,7 @@ def test_a_file_of_another_type_than_the_model_computes_in_gets_its_products(car
     for layer in source.model.modules():  # as dynamic VRAM leaves them, until they are paged in
         if hasattr(layer, "in_features"):
             layer.weight.data = layer.weight.data.to(stored)
-    assert "On: int8 products" in sped_up(source, "close")[1]
+    assert "On: int8 matmuls" in sped_up(source, "close")[1]
 
 
 @pytest.mark.parametrize("capability", [RTX_30, RTX_40])
@@ -132,7 +145,7 @@ def test_a_dense_model_is_quantised_once_for_every_lora(card, capability, monkey
     card(capability)
     base, patch = dense_model(), lora(weights_of("flux2"), 0.3)
     first, said = sped_up(with_lora(base, patch), "close")
-    assert "On: int8 products" in said
+    assert "On: int8 matmuls" in said
     monkeypatch.setattr(eight_bit, "encode", None)
     second = sped_up(with_lora(base, patch, -1.0), "close")[0]
     for model, strength in ((first, 1.0), (second, -1.0), (first, 1.0)):
@@ -148,7 +161,7 @@ def test_a_model_that_has_run_with_every_lever_can_still_be_copied(card, traced,
         real_clock.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
         real_clock.setattr(selfcheck, "time_calls", time_calls)
         observed(regional.compiled(levers, compiled_kind.CompileSettings()), family="wan")
-    assert "On: int8 products" in sped_up(source, "close")[1]
+    assert "On: int8 matmuls" in sped_up(source, "close")[1]
 
 
 def test_the_host_does_not_take_the_kept_copy_for_a_leak(card):
@@ -197,7 +210,7 @@ def test_a_stock_loaders_eight_bit_weights_are_taken_as_they_are(tmp_path, card,
     source = with_lora(stock, patch := lora(dense, 0.3))
     before = sample(source)  # the LoRA is now in the weights that are about to be read
     model, said = sped_up(source, "close")
-    assert "On: fp8 products" in said or "On: int8 products" in said
+    assert "On: fp8 matmuls" in said or "On: int8 matmuls" in said
     for name, layer in engine_of(model).layers.items():
         expected = dense[f"{name.removeprefix('diffusion_model.')}.weight"]
         assert relative_error(layer.weight.to(torch.float32).dequantize().cpu(), expected) < 1e-5
@@ -215,7 +228,7 @@ def wrapped(model):
     [
         ("slower", "it took 2.000 ms where the plainer path took 1.000"),
         ("no memory", "of main memory"),
-        ("no triton", "without compile they can be slower"),
+        ("no triton", "Without compile they can be slower"),
         ("wrapped", "might not follow a copy"),
         ("merged", "is a merge"),
         ("nvfp4", "ComfyUI multiplies its nvfp4 layers"),

@@ -1,20 +1,22 @@
 """The doctor on cards that we do not have. Triton's kernels run in its interpreter."""
 
 import getpass
+import re
 import subprocess
 
 import pytest
 import torch
 
 from comfyui_dyno.nodes.engine import dispatch, selfcheck
-from comfyui_dyno.nodes.host import cards
+from comfyui_dyno.nodes.host import cards, remedies
 from comfyui_dyno.nodes.kernels import dequantise, fused, launcher, rope
 from comfyui_dyno.nodes.kernels import selfcheck as verdicts
+from comfyui_dyno.nodes.levers import obstacles
 from comfyui_dyno.nodes.levers.compile import compiled_kind
-from comfyui_dyno.nodes.measuring.doctor import samples
-from comfyui_dyno.nodes.measuring.doctor.checks import Checks
+from comfyui_dyno.nodes.measuring.doctor import samples, summary
+from comfyui_dyno.nodes.measuring.doctor.checks import NEEDS_CUDA_13, Checks
 from comfyui_dyno.nodes.measuring.doctor.node import DynoDoctor
-from comfyui_dyno.nodes.measuring.doctor.table import anonymous
+from comfyui_dyno.nodes.measuring.doctor.table import Row, anonymous
 from support.cards import pretend
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="these cards are modelled on the CPU")
@@ -22,7 +24,7 @@ on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="these cards a
 
 def examined():
     (text,) = DynoDoctor.execute().result
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.split("\n\n")[0].splitlines()[2:]]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.split("\n\n")[1].splitlines()[2:]]
     return text, {path: verdict for path, verdict, *_ in rows}
 
 
@@ -33,6 +35,8 @@ def quickly(monkeypatch, traced):
         monkeypatch.setattr(module, "TOKENS", 16)
     monkeypatch.setattr(selfcheck, "COMPARED_ROWS", 16)
     monkeypatch.setattr(verdicts, "verdicts", {})
+    for module in (obstacles, summary):
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)
     judge = verdicts._judge
 
     def untimed(path, trial, *rest):
@@ -64,6 +68,7 @@ def test_on_an_rtx_40_every_kernel_is_checked(monkeypatch, quickly):
         f"attention, {way}, {types} (Triton)" for way in ("8bit", "sparse") for types in ("int8+fp8", "int8+fp16")
     }
     assert {path: found.get(path) for path in expected} == dict.fromkeys(expected, "works"), text
+    assert text.startswith("This install is fine.")
     assert "failed" not in found.values() and "2.00x exact" in text and "NVFP4, 4bit: only on an RTX 50" in text
 
 
@@ -100,9 +105,32 @@ def test_a_broken_machine_gets_the_whole_table_with_remedies_and_without_its_use
     text, found = examined()
     assert [found[path] for path in ("GGUF, unpacking", "compile", "streaming")] == ["failed"] * 3
     assert (found["fused kernels"], found["int8, int8 (comfy-kitchen)"]) == ("unavailable", "works")
-    remedies = [line for line in text.splitlines() if line.startswith("- ")]
-    assert all(any(path in line for line in remedies) for path, verdict in found.items() if verdict != "works")
+    assert text.startswith("This install needs mending: Triton")
+    advice = [line for line in text.splitlines() if line.startswith("- ")]
+    assert all(any(path in line for line in advice) for path, verdict in found.items() if verdict != "works")
     assert "CalledProcessError" in text and not any(word in text.lower() for word in ("ada", "neill", "users", "home"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "verdict", "remedy"),
+    [
+        ([Row("a", "slower", remedy="None."), Row("b", "unavailable", remedy="None.")], "is fine", "Speed up this"),
+        ([Row("a", "slower", remedy=NEEDS_CUDA_13)], "could be quicker", "CUDA 13"),
+        ([Row("compile", "failed", remedy="Free disk."), Row("b", "failed")], "compile and 1 more failed", "Free disk"),
+    ],
+)
+def test_the_verdict_names_the_one_thing_that_would_help_most(quickly, rows, verdict, remedy):
+    first, second = summary.summary(rows, torch.device("cpu"), is_whole=True)
+    assert verdict in first and remedy in second
+
+
+@on_the_cpu
+def test_compile_is_not_said_to_work_where_speed_up_leaves_it_off(monkeypatch, quickly):
+    monkeypatch.setattr(remedies, "_has_headers", lambda: False)
+    (text,) = DynoDoctor.execute("compile").result
+    why = obstacles.why_no_triton(torch.device("cpu")).rstrip(".")
+    assert re.search(r"\| compile +\| unused", text) and f"Dyno Speed Up leaves it off, because {why}" in text
+    assert "headers" in text.splitlines()[1]
 
 
 @pytest.mark.parametrize(
@@ -117,3 +145,4 @@ def test_no_kind_of_path_is_left(place):
 def test_on_a_real_gpu_nothing_fails():
     text, found = examined()
     assert "failed" not in found.values() and found["CUDA graphs"] == found["streaming 64 MiB"] == "works", text
+    assert text.startswith(("This install is fine.", "This install works")), text

@@ -1,6 +1,7 @@
 """The nodes in a real server, through its HTTP API."""
 
 import json
+import re
 import shutil
 from contextlib import nullcontext
 
@@ -62,6 +63,8 @@ def test_the_main_job(server):
     (run,) = report["runs"]
     nodes = {row["id"]: row for row in run["nodes"]}
     assert (report["status"], run["label"], len(run["steps"])) == ("success", "main", 4)
+    as_text = strict(history["outputs"]["r"]["text"][0])
+    assert as_text["status"] == "success" and "unfinished" not in {n["status"] for n in as_text["runs"][0]["nodes"]}
     assert nodes.keys() == prompt.keys() and nodes["w"]["ms"] >= 300
     assert [nodes[i]["kind"] for i in "134"] == ["loading", "sampling", "vae_decode"]
     assert nodes["3"]["ms"] >= sum(step["ms"] for step in run["steps"])
@@ -163,9 +166,19 @@ def test_quantise_save_and_load_with_every_lever(server, tmp_path):
     prompt["s"] = node("ModelSave", model=["m1", 0], filename_prefix="saved/int8")
     history = server.run(prompt)
     assert {"loader", "attention", "cache"} <= server.report(history)["runs"][0]["settings"].keys()
-    assert history["outputs"]["m1"]["dyno_status"][0].startswith("int8: 20 layers")
+    assert any(line.startswith("int8: 20 layers") for line in history["outputs"]["m1"]["dyno_status"])
     install(server, "models/unet", "int8.safetensors", next((server.base / "output/saved").iterdir()))
     assert server.pixels(server.run(loading("int8.safetensors", node("DynoAttention")))) == server.pixels(history)
+
+
+@pytest.mark.parametrize("prefix", ["diffusion_models/mine", "mine", "my models/é/"])
+def test_a_saved_model_is_listed_and_opens_under_the_name_that_its_node_gives(server, prefix):
+    save = node("DynoSaveModel", model=["1", 0], filename_prefix=prefix)
+    (said,) = server.run({"1": node("DynoDemoModel"), "2": save})["outputs"]["2"]["dyno_status"]
+    place, name = re.fullmatch(r'Saved (.+) in ComfyUI.+choose "(.+)" in Dyno Load Model.', said).groups()
+    assert server.pixels(server.run(loading(name))) == server.pixels(server.run(demo_prompt(2)))
+    (server.base / "output" / place).unlink()
+    assert name not in json.dumps(server.get("/object_info/DynoLoadModel"), ensure_ascii=False)
 
 
 def test_a_call_that_one_prompt_captures_is_replayed_by_the_next(server):

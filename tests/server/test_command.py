@@ -126,7 +126,7 @@ def test_two_servers_share_a_sweep_and_finished_runs_outlive_one(server, second,
 
 def test_the_doctor_prints_the_servers_table_with_no_path(server):
     printed = dyno("doctor", "--server", server.url)
-    assert re.search(r"\| compile +\| works", printed) and re.search(
+    assert re.search(rf"\| compile +\| {'works' if torch.cuda.is_available() else 'unused'}", printed) and re.search(
         rf"\| torch +\| {re.escape(torch.__version__)}", printed
     )
     assert "/" not in printed

@@ -101,7 +101,7 @@ def test_a_script_can_tell_the_three_ends_apart_and_no_file_of_the_users_is_lost
 
     found = tune("--budget", 0.01, code=3)
     assert (found["status"], found["prompts"]) == ("unfinished", 1) and found["useful_budget_s"] > 1
-    assert torch.cuda.is_available() or any("compile: it takes an NVIDIA" in line for line in found["left_out"])
+    assert torch.cuda.is_available() or any("compile: that needs an NVIDIA" in line for line in found["left_out"])
     assert tune("--min-psnr", 200, *ONLY_STEPS)["status"] == "nothing_helps" and not (tmp_path / "b.json").exists()
     assert path.read_bytes() == given and {file.name for file in tmp_path.iterdir()} == {"b.progress", "b.html"}
 
@@ -159,7 +159,7 @@ def test_bad_input_is_refused_before_anything_runs(server, tmp_path, capsys):
 
 @pytest.mark.parametrize("more", [{"path": "/tmp/x"}, {"limits": {"server": 1}}, {"limits": {"min_psnr": "high"}}])
 def test_the_route_takes_a_workflow_and_limits_only(server, more):
-    with pytest.raises(AssertionError, match="nothing but|The limit"):
+    with pytest.raises(AssertionError, match="nothing but|The limits are|The lowest PSNR must"):
         server.get("/dyno/tuning", {"workflow": demo_prompt()} | more)
 
 

@@ -48,6 +48,22 @@ _FAULTS = """(panel, width) => {
 }"""
 
 
+# Gathers in `written` what is printed on a canvas that is not in the page.
+SPY_ON_TEXT = """() => {
+  const kind = CanvasRenderingContext2D.prototype, { fillText } = kind;
+  const written = (window.written = []);
+  kind.fillText = function (text, ...place) {
+    if (!this.canvas.isConnected && this.canvas !== window.app?.canvas.bgcanvas) written.push(text);
+    fillText.call(this, text, ...place);
+  };
+}"""
+_BOUNDS = """() => Object.fromEntries(app.canvas.graph.nodes.map((node) => {
+  const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+  const box = drawn ? [node.pos[0], node.pos[1] - 30, drawn.offsetWidth, drawn.offsetHeight] : node.getBounding();
+  return [node.id, [...box]];
+}))"""
+
+
 def assert_readable(panel, width=None):
     """Nothing is cut off at the sides, and no text has shrunk."""
     assert panel.evaluate(_FAULTS, width) == []
@@ -112,6 +128,15 @@ class Editor:
 
     def command(self, name):
         self.js("name => void app.extensionManager.command.execute(name)", name)
+
+    def speed_up(self):
+        self.js("() => app.extensionManager.command.execute('Dyno.SpeedUp')")
+        self.settle()
+        self.note_changes()
+
+    def bounds(self):
+        """Of each node that is showing, with its title bar, by id. Nodes 2.0 lays them out itself."""
+        return self.js(_BOUNDS)
 
     def note_changes(self):
         """As the frontend does after a click or a key."""

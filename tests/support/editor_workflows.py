@@ -4,6 +4,10 @@ from comfyui_dyno.workflows.editor_widgets import has_widget
 from comfyui_dyno.workflows.node_inputs import inputs_of
 
 
+def overlap(a, b):
+    return all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1))
+
+
 class Drawing:
     """Inputs are given as the outputs that `add` returns. A type that the server lacks has one output of any type."""
 

@@ -1,27 +1,27 @@
 // Replaces a view's content without disturbing the person who is using it.
 
-const waiting = new WeakMap(); // by root, while a button of the mouse is down in it: what to draw afterwards
+const pressed = new WeakSet(); // the roots in which a button of the mouse is down
+const waiting = new WeakMap(); // by root: what to draw once it is up
 
 // A click is lost if its element goes between the press and the release, as when the press ends a rename.
 export function holdDuringClicks(root) {
-  root.addEventListener("pointerdown", () => {
-    waiting.set(root, null);
+  const press = () => {
+    pressed.add(root);
     const listening = new AbortController();
     const release = () => {
       listening.abort();
-      setTimeout(() => {
-        const content = waiting.get(root);
-        waiting.delete(root);
-        if (content) redraw(root, content);
-      });
+      pressed.delete(root);
+      setTimeout(() => waiting.has(root) && redraw(root, waiting.get(root))); // after the click, which follows at once
     };
     for (const type of ["pointerup", "pointercancel"]) window.addEventListener(type, release, { capture: true, signal: listening.signal });
-  }, true);
+  };
+  root.addEventListener("pointerdown", press, true);
 }
 
 // `content` makes the one child. The scroll position stays, and so does the field that is being typed in.
 export function redraw(root, content) {
-  if (waiting.has(root)) return void waiting.set(root, content);
+  if (pressed.has(root)) return void waiting.set(root, content);
+  waiting.delete(root);
   const { scrollTop } = root;
   const typing = root.contains(document.activeElement) && document.activeElement.dataset.field ? document.activeElement : null;
   if (typing) typing.dataset.replaced = "true"; // taking it away would count as the end of the edit
