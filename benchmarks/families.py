@@ -1,4 +1,4 @@
-"""A step of Qwen-Image, Wan and SDXL after the stock loader, at each quality of Dyno Speed Up."""
+"""A step of Wan and SDXL after the stock loader, at each quality of Dyno Speed Up."""
 
 from __future__ import annotations
 
@@ -26,7 +26,6 @@ class Family(NamedTuple):
 
 _WAN = architectures.WAN_14B
 FAMILIES = {
-    "Qwen-Image, FP8": Family(architectures.QWEN_IMAGE, "fp8", 1.0, 6),
     "Wan 14B, 8 of 40 blocks, bf16": Family(replace(_WAN, settings=_WAN.settings | {"num_layers": 8}), "bf16", 1.0, 4),
     "SDXL, bf16, CFG 7": Family(architectures.SDXL, "bf16", 7.0, 10),
 }

@@ -18,6 +18,7 @@ MOST_LOSS = 0.05
 RELEASED = ", last release"
 OTHER_PACK = "ComfyUI-GGUF"
 CARDS_GIB = (8, 12, 16, 24)
+_BY_QUALITY = ["", "Stock", "`same`", "`close`", "`draft`"]
 
 Rows = dict[str, dict[str, Any]]
 
@@ -80,10 +81,14 @@ def headline(record: dict[str, Any]) -> str:
         for rows in record.get(part, {}).get("times", {}).values():
             for files, name in (("bf16", "stock loaders"), ("gguf", "GGUF")):
                 lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))
-    lines += [
+    return _table(_BY_QUALITY, lines) if lines else ""
+
+
+def families(record: dict[str, Any]) -> str:
+    lines = [
         _speed_ups(f"{title}, a step", rows) for title, rows in record.get("families", {}).get("times", {}).items()
     ]
-    return _table(["", "Stock", "`same`", "`close`", "`draft`"], lines) if lines else ""
+    return _table(_BY_QUALITY, lines) if lines else ""
 
 
 def prompts(record: dict[str, Any]) -> str:
@@ -121,7 +126,20 @@ def by_card(record: dict[str, Any], set_up: str, against: str) -> str:
     return _table(header, [[model, *cells] for model, cells in lines.items()]) if lines else ""
 
 
+def main_memory(record: dict[str, Any]) -> str:
+    """The most on any card."""
+    most: dict[str, dict[str, float]] = {}
+    for title, rows in record.get("by-card", {}).get("times", {}).items():
+        own = most.setdefault(title.rpartition(" on ")[0], {})
+        own |= {name: max(row["main_memory_gib"], own.get(name, 0)) for name, row in rows.items()}
+    lines = [
+        [model, *(f"{own[name]:.0f}" if name in own else "" for name in ("same", "gguf, close"))]
+        for model, own in most.items()
+    ]
+    return _table(["Model", "FP8, or LTX's bf16", "GGUF"], lines) if lines else ""
+
+
 def gains(record: dict[str, Any]) -> list[str]:
     """The tables of docs/models.md."""
     pairs = ("same", "stock"), ("gguf, close", "stock"), ("gguf, close", OTHER_PACK)
-    return [by_card(record, *pair) for pair in pairs]
+    return [*(by_card(record, *pair) for pair in pairs), families(record), main_memory(record)]

@@ -1,4 +1,4 @@
-"""Turns the parts' results into the Markdown table of docs/benchmarks.md."""
+"""Turns the parts' results into a Markdown table, for a bug report."""
 
 from __future__ import annotations
 

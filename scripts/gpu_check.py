@@ -12,7 +12,7 @@ These run only when they are named, and need a large GPU with nothing else on it
   small-card  each quality on 8 GiB
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
-  families    a step of Qwen-Image, Wan and SDXL at each quality
+  families    a step of Wan and SDXL at each quality
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
 

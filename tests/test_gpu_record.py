@@ -1,6 +1,7 @@
 """The rule by which scripts/gpu_check.py passes or fails, and the figures that the docs take from its record."""
 
 import importlib
+import re
 import subprocess
 import sys
 
@@ -53,11 +54,17 @@ def test_the_hash_follows_the_sources_and_not_their_line_ends(record, tmp_path):
 
 def test_the_docs_give_the_records_figures_and_it_passed(record):
     found = record.read()
-    readme, page = ((host.ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/benchmarks.md"))
-    assert (
-        "×" in (table := record.headline(found)) and table in readme and table in page and record.prompts(found) in page
-    )
-    assert record.first_prompts(found) in page
+    tables = {
+        "README.md": [record.headline(found)],
+        "docs/benchmarks.md": [record.prompts(found), record.first_prompts(found)],
+        "docs/models.md": record.gains(found),
+    }
+    for name, its_tables in tables.items():
+        assert all(table and table in (host.ROOT / name).read_text(encoding="utf-8") for table in its_tables), name
+    lead = (host.ROOT / "README.md").read_text(encoding="utf-8").partition("## Install")[0]
+    on_12 = (found["by-card"]["times"][f"{model} on 12 GiB"]["same"] for model in ("FLUX.1", "Qwen-Image"))
+    rows = found["qualities"]["times"]["Z-Image"]["bf16, same"], *on_12
+    assert re.findall(r"([\d.]+) times", lead) == [f"{row['speed_up']:.1f}" for row in rows]
     assert {"tests", "rtx", "prompt"} <= found.keys() and not [
         p for part in found.values() for p in record.problems(part)
     ]
