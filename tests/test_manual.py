@@ -38,7 +38,7 @@ def test_a_script_knows_the_flags_and_parts_that_the_pages_give_it():
     for _, script, *words in lines:
         source = (host.ROOT / script).read_text(encoding="utf-8")
         named = [word for before, word in zip(["", *words], words, strict=False) if word.startswith("--") or not before]
-        assert [word for word in named if f'"{word}"' not in source] == [], script
+        assert [word for word in named if f'"{word}"' not in source and word != "--help"] == [], script
 
 
 def test_the_readmes_triton_is_the_one_that_the_doctor_names_for_those_torches():

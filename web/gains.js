@@ -77,8 +77,8 @@ function against(own, plain) {
   const { verdict } = judge(plain, own);
   const isSure = verdict === "faster" || verdict === "slower";
   if (!isSure && Math.max(after / before, before / after) < 1.2) return `${both}: ${verdict === "same" ? "about the same" : "too close to tell"}.`;
-  const change = after < before ? `${(before / after).toFixed(2)}× as fast` : "slower. Bypass this node";
-  return `${both}: ${change}.${isSure ? "" : " That is from few runs."}`;
+  if (after < before) return `${both}: ${(before / after).toFixed(2)}× as fast.${isSure ? "" : " That is from few runs."}`;
+  return `${both}: slower. ${isSure ? "Bypass this node." : "Run it again, since a full card takes a few runs to settle."}`;
 }
 
 // A sentence about that prompt, if it sampled with Speed Up.

@@ -37,10 +37,11 @@ export async function revealNew(before) {
     await frames(4); // the frontend fits a subgraph to the screen as it opens it
   }
   const here = [...new Set(added.map(({ node }) => node))].filter(({ graph }) => graph === first.node.graph);
-  const { scale, offset } = viewOf(viewOf(here).scale >= READABLE ? here : [first.node]);
+  const shown = viewOf(here).scale >= READABLE ? here : [first.node];
+  const { scale, offset } = viewOf(shown);
   app.canvas.ds.scale = scale;
   [app.canvas.ds.offset[0], app.canvas.ds.offset[1]] = offset;
-  app.canvas.selectItems(here);
+  app.canvas.selectItems(shown);
   // A subgraph's sockets settle only over its first few drawings, and the caller needs their final places.
   for (let drawn = 0; drawn < 4; drawn++) {
     app.canvas.draw(true, true);

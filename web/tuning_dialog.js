@@ -84,7 +84,7 @@ function progressOf({ doing, runs, seconds, budget_s }) {
   const time = `${Math.round(seconds)} s`;
   const text = budget_s ? `${time} of at most ${budget_s} s, and ${runs} runs` : `${runs} of about ${USUAL_RUNS} runs, in ${time}`;
   const value = Math.min(0.99, Math.max(runs / USUAL_RUNS, budget_s ? seconds / budget_s : 0));
-  return [el("p", { role: "status" }, `${doing}. ${text}.`), el("progress", { value })];
+  return [el("p", { role: "status" }, `${doing} (${text})`), el("progress", { value })];
 }
 
 let following = 0;

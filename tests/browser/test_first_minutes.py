@@ -118,6 +118,7 @@ def played(times, quality=None, cached=("1",), **sampler):
         ([*played([9000, 4000]), *played([30000, 2000], "same")], "2.00× as fast. That is from few runs."),
         ([*played([9000, 4000]), *played([30000, 3700], "same")], "too close to tell."),
         ([*played([9, 4000, 4010]), *played([9, 5000, 5010], "same")], "slower. Bypass this node."),
+        ([*played([9, 4000, 4010]), *played([9, 7000], "same")], "a few runs to settle."),
         (
             [*played([9, 4000]), *played([9, 3000], "same"), *played([9, 1000], "draft")],
             "4.00× as fast. That is from few runs.",

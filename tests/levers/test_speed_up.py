@@ -259,7 +259,9 @@ def test_a_packed_text_encoder_takes_eight_bits_from_close_on(tmp_path, card, mo
         return clip.encode_from_tokens_scheduled(clip.tokenize("a lighthouse"))[0][0]
 
     before = encoded(clip)
-    same, close = (DynoSpeedUp.execute(dense_model(), clip=clip, quality=q).result[2] for q in ("same", "close"))
+    outputs = [DynoSpeedUp.execute(dense_model(), clip=clip, quality=q) for q in ("same", "close")]
+    assert ["8-bit text encoder" in str(output.ui) for output in outputs] == [False, True]
+    same, close = (output.result[2] for output in outputs)
     assert torch.equal(encoded(clip), before) and relative_error(encoded(same), before) < 0.02
     assert relative_error(encoded(same), before) < relative_error(encoded(close), before) < 0.1
     assert torch.equal(encoded(clip), before)

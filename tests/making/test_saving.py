@@ -20,13 +20,14 @@ from zoo import ZOO
 
 from comfyui_dyno.nodes.engine.binding import Options
 from comfyui_dyno.nodes.formats.containers import gguf_writer
-from comfyui_dyno.nodes.host import numbered_files
+from comfyui_dyno.nodes.host import model_folders, numbered_files
 from comfyui_dyno.nodes.loading.model_loader import load_model
+from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from comfyui_dyno.nodes.making import calibrating, calibration, eight_bit, plan
 from comfyui_dyno.nodes.making.nodes import DynoCalibrate, DynoQuantize, DynoSaveModel
 from comfyui_dyno.nodes.making.source import Source
 from comfyui_dyno.profiling.quality import relative_error
-from support import cards, encoders
+from support import cards, encoders, tiny_clip
 from support.making import MIB, SMALL, WEIGHTS, quantised, saved, small
 from support.models import load, lora, with_lora
 
@@ -274,3 +275,15 @@ def test_a_model_whose_settings_were_in_a_file_that_has_gone_is_not_saved_withou
     path.rename(tmp_path / "moved")
     with pytest.raises(FileNotFoundError, match="wan.safetensors, which is gone"):
         saved(model)
+
+
+@pytest.mark.parametrize("listed_before", [None, "{", "[1]", '["../outside.gguf", "gone.gguf"]'])
+def test_a_saved_text_encoder_is_listed_by_its_own_loader_whatever_the_list_held(tmp_path, monkeypatch, listed_before):
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    (tmp_path / "outside.gguf").touch()
+    if listed_before:
+        (tmp_path / "output" / "dyno" / "saved").mkdir(parents=True)
+        (tmp_path / "output" / "dyno" / "saved" / "text_encoders.json").write_text(listed_before)
+    file = saved(clip=load_text_encoder((path,), kind), prefix="diffusion_models/Dyno")
+    (name,) = (name for name in model_folders.list_files("text_encoders") if name.endswith("[output]"))
+    assert model_folders.find_file("text_encoders", name) == file and model_folders.version_of("text_encoders", name)

@@ -9,8 +9,8 @@ from ...host.facts import SPEED_UP_OPTION
 from .choices import Choices
 
 _ADVICE = {
-    "same": "close is quicker, and can change fine detail.",
-    "close": "draft is quicker, and changes the picture more.",
+    "same": "close is often quicker, and can change fine detail.",
+    "close": "draft can be quicker, and changes the picture more.",
     "draft": "For a final picture, go back to close or same.",
 }
 
@@ -33,7 +33,7 @@ class DynoSpeedUp(io.ComfyNode):
                     options=list(QUALITIES),
                     default="same",
                     optional=True,
-                    tooltip="same keeps your picture: start here. close is quicker, and can change fine detail. "
+                    tooltip="same keeps your picture: start here. close is often quicker, and can change fine detail. "
                     "draft is for trying ideas: it also skips steps, and details change.",
                 ),
             ],

@@ -85,7 +85,7 @@ class ModelTuning:
         spent, budget = self.search.clock() - self.search.started, self.search.limits.budget_s or 0.0
         rows = [row for row in outcome.rows(self.search) if row["problem"] or row["speedup"]]
         tried = [f"{row['label']}: " + (row["problem"] or f"{row['speedup']:.2f}×") for row in rows]
-        text = f"{self._doing}. {spent:.0f} s of at most {budget:.0f} s."
+        text = f"{self._doing} ({spent:.0f} s of at most {budget:.0f} s)"
         self._progress.next_run(text, tried, spent / budget if budget else 0.0)
         variant = self._variant(setting)
         variant.sample(self.vae, self.setup.seed + seed)
