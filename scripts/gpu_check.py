@@ -1,6 +1,6 @@
 """Checks Dyno on this machine's GPU, and writes what it found to benchmarks/gpu_record.json.
 
-These run unless parts are named, in about six minutes on 16 cores:
+These run unless parts are named, in six to ten minutes on 16 cores:
 
   tests       every GPU test
   rtx         on Hopper, the kernels and Dyno Speed Up again, on the code of an RTX 30 and of an RTX 40

@@ -17,10 +17,10 @@ let last = null; // the run before, of any workflow
 const keyOf = ({ id, path }) => `${id} ${path}`;
 const isOurs = ({ class_type }) => class_type in PASSED_THROUGH;
 
-// A new seed or text is no other job.
+// A new seed, text or name is no other job.
 function isFree(type, name) {
   const { required, optional } = LiteGraph.registered_node_types[type]?.nodeData?.input ?? {};
-  return /seed$|^filename_prefix$/.test(name) || Boolean((required?.[name] ?? optional?.[name])?.[1]?.multiline);
+  return /seed$|^(filename_prefix|label)$/.test(name) || Boolean((required?.[name] ?? optional?.[name])?.[1]?.multiline);
 }
 
 // `job` is the prompt as it would be without Speed Up, and `setUp` is what Speed Up has put in.

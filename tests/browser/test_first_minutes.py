@@ -98,9 +98,9 @@ PLAY = """async (runs) => {
 
 
 def played(times, quality=None, cached=("1",), **sampler):
-    """Each has a new seed and a new text."""
+    """Each has a new seed and a new text, and each quality a label of its own."""
     for seed, ms in enumerate(times):
-        prompt = demo_prompt() | {"t": node("CLIPTextEncode", text=f"{quality} {seed}")}
+        prompt = demo_prompt(label=str(quality)) | {"t": node("CLIPTextEncode", text=f"{quality} {seed}")}
         prompt["3"]["inputs"] |= {"seed": seed, **sampler}
         if quality:
             prompt = with_model(prompt, node("DynoSpeedUp", quality=quality))
