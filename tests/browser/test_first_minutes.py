@@ -59,7 +59,7 @@ def test_speed_up_says_what_it_gained_once_it_can_know(editor):
 
     seeds = iter(range(100, 200))
     editor.open(example("Demo"), "gain")
-    editor.set("KSampler", steps=2)
+    editor.set("KSampler", steps=2, denoise=0.93)  # a job that no earlier test has got ready
     editor.speed_up()
     gain = editor.panel("DynoSpeedUp").locator(".dyno-gain")
     for said in ("included getting ready", "bypass this node"):
