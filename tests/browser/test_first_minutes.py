@@ -55,7 +55,8 @@ def test_no_node_that_an_edit_adds_outgrows_its_place(laptop):
 def test_speed_up_says_what_it_gained_once_it_can_know(editor):
     def run():
         editor.set("KSampler", seed=next(seeds))
-        editor.run()
+        stamps = {kind: facts["timestamp"] for kind, facts in editor.run()["status"]["messages"]}
+        return stamps["execution_success"] - stamps["execution_start"]
 
     seeds = iter(range(100, 200))
     editor.open(example("Demo"), "gain")
@@ -63,22 +64,19 @@ def test_speed_up_says_what_it_gained_once_it_can_know(editor):
     editor.speed_up()
     gain = editor.panel("DynoSpeedUp").locator(".dyno-gain")
     for said in ("included getting ready", "bypass this node"):
-        run()
+        earlier = run()
         expect(gain).to_contain_text(said)
     assert is_whole(editor.panel("DynoSpeedUp"))
 
     times = {}
     for mode in (4, 0):
         editor.node("DynoSpeedUp", f"void (node.mode = {mode})")
-        run()
-        editor.set("KSampler", seed=next(seeds))
-        stamps = {kind: facts["timestamp"] for kind, facts in editor.run()["status"]["messages"]}
-        times[mode] = stamps["execution_success"] - stamps["execution_start"]
+        _, times[mode] = run(), run()
     expect(gain).to_contain_text("without Speed Up")
     shown = [
         float(value) * {"s": 1000, "ms": 1}[unit] for value, unit in re.findall(r"([\d.]+) (m?s)\b", gain.inner_text())
     ]
-    assert shown == pytest.approx([times[0], times[4]], abs=6)
+    assert shown == pytest.approx([min(earlier, times[0]), times[4]], abs=6)  # of two, the median is the lower
 
 
 # Plays prompts of known lengths to the page's record, and gives what it then says of the last.
