@@ -60,7 +60,8 @@ def measure(scratch: Path | None, peer: Path | None, tiny: bool) -> dict[str, di
         for name, rig in rigs.items():
             for set_up in _chains(models[name], bool(peer)):
                 rig.start(set_up, [])
-        for (name, rig), model in zip(rigs.items(), models.values(), strict=True):
+        for name, model in models.items():
+            rig = rigs[name]
             write_models(rig.models, model.network, list(model.formats))
             for each in rigs.values():
                 each.wait()

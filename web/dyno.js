@@ -5,6 +5,7 @@ import { ProfileView } from "./charts/profile_view.js";
 import { ResultView } from "./charts/result_view.js";
 import { StatusView } from "./charts/status_view.js";
 import { followTimes, gainOf } from "./gains.js";
+import { nodesById } from "./graph_nodes.js";
 import { listNewFiles } from "./new_files.js";
 import { addPanel, hasPanel, replaceOldFrames, viewsOf } from "./panel_widget.js";
 import { followPrompts, live, offer, outputUrl, showing } from "./prompts.js";
@@ -41,12 +42,10 @@ async function fetchReport(filename) {
   }
 }
 
-// Each node with a panel, and the id that it runs under. A subgraph that is used twice gives its nodes two.
-function places(graph = app.rootGraph, prefix = "", found = new Map()) {
-  for (const node of graph?.nodes ?? []) {
-    if (hasPanel(node)) found.set(node, [...(found.get(node) ?? []), `${prefix}${node.id}`]);
-    if (node.subgraph) places(node.subgraph, `${prefix}${node.id}:`, found);
-  }
+// Each node with a panel, and the ids that it runs under.
+function places() {
+  const found = new Map();
+  for (const [id, { node }] of nodesById()) if (hasPanel(node)) found.set(node, [...(found.get(node) ?? []), id]);
   return found;
 }
 
@@ -130,11 +129,10 @@ function keepTypedDigits(node) {
   }
 }
 
-// For the nodes that show one result. The Profiler shows many, and says what changed between them.
-function stamps() {
-  const withResults = [...places()].filter(([node]) => CHARTS[node.comfyClass]?.View === ResultView);
-  return Object.fromEntries(withResults.flatMap(([, ids]) => ids.map((id) => [id, stampOf(id)])));
-}
+// The nodes that show one result, which an edit makes old. The Profiler shows many, and says what changed between them.
+const idsWithOneResult = () => [...places()].flatMap(([node, ids]) => (CHARTS[node.comfyClass]?.View === ResultView ? ids : []));
+
+const stamps = () => Object.fromEntries(idsWithOneResult().map((id) => [id, stampOf(id)]));
 
 const COMMANDS = [
   { id: "Dyno.SpeedUp", label: "Speed up this workflow", icon: "pi pi-bolt", function: speedUpWorkflow },
@@ -150,7 +148,7 @@ app.registerExtension({
     followPrompts(() => places().size > 0 && stamps(), refresh);
     followTimes(api, refresh);
     listNewFiles();
-    api.addEventListener("graphChanged", refresh);
+    api.addEventListener("graphChanged", () => idsWithOneResult().length > 0 && refresh());
     window.addEventListener("storage", ({ key }) => key === STORAGE_KEY && refresh());
   },
   nodeCreated(node) {

@@ -60,11 +60,11 @@ export function followTimes(api, changed) {
     api.addEventListener(event, ({ detail }) => {
       queued.set(detail.prompt_id, { ...queued.get(detail.prompt_id), ...facts(detail) });
       settle(detail.prompt_id);
-      changed();
     });
   on("execution_start", ({ timestamp }) => ({ start: timestamp }));
   on("execution_cached", ({ nodes }) => ({ cached: nodes }));
   on("execution_success", ({ timestamp }) => ({ end: timestamp }));
+  api.addEventListener("execution_success", changed);
   for (const event of ["execution_error", "execution_interrupted"]) api.addEventListener(event, ({ detail }) => (queued.delete(detail.prompt_id), (last = null)));
   api.addEventListener("reconnected", () => (runs.clear(), (last = null)));
 }

@@ -1,6 +1,7 @@
 // Takes the user to the nodes that a command has just put in, into a subgraph if need be.
 
 import { app } from "../../scripts/app.js";
+import { nodesById } from "./graph_nodes.js";
 
 const BYPASSED = 4;
 const READABLE = 0.6; // the frontend leaves text out below 0.57
@@ -10,14 +11,7 @@ export const frames = async (count) => {
   while (count--) await new Promise(requestAnimationFrame);
 };
 
-// Each by the id that it runs under, with the subgraphs' nodes that lead to it.
-export function activeNodes(graph = app.rootGraph, hosts = [], found = new Map()) {
-  for (const node of graph.nodes.filter(({ mode }) => mode !== BYPASSED)) {
-    found.set([...hosts, node].map(({ id }) => id).join(":"), { node, hosts });
-    if (node.subgraph) activeNodes(node.subgraph, [...hosts, node], found);
-  }
-  return found;
-}
+export const activeNodes = () => new Map([...nodesById()].filter(([, { node, hosts }]) => [node, ...hosts].every(({ mode }) => mode !== BYPASSED)));
 
 function viewOf(nodes) {
   const { clientWidth, clientHeight } = app.canvas.canvas;

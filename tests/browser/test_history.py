@@ -150,7 +150,7 @@ def test_a_server_that_dies_in_a_run_does_not_leave_it_measuring(editor, server)
         server.get("/interrupt", {"prompt_id": running})
 
 
-def test_compare_shows_and_names_each_picture_and_a_muted_model_takes_its_label_with_it(laptop, tmp_path):
+def test_compare_shows_and_names_each_picture_and_a_muted_model_takes_its_label_with_it(laptop):
     editor = laptop
     editor.open(example("Tuner"), "compare")
     editor.js(

@@ -18,7 +18,7 @@ const STUDENT = [
 ];
 
 const total = (values) => values.reduce((sum, value) => sum + value, 0);
-const mean = (values) => total(values) / values.length;
+export const mean = (values) => total(values) / values.length;
 
 function squaredError(values) {
   const centre = mean(values);

@@ -1,6 +1,5 @@
 import { el, note } from "./dom.js";
-import { ending, notice } from "./notice.js";
-import { progressOf } from "./result_view.js";
+import { ending, progressOrResult } from "./notice.js";
 import { panel } from "./style.js";
 
 const cells = (line) => line.split("|").slice(1, -1).map((cell) => cell.trim());
@@ -47,6 +46,6 @@ export class DoctorView {
     const text = entries.at(-1)?.lines?.join("\n");
     const status = news.state && !news.fresh && (news.state === "running" ? "Checking, for about a minute…" : ending(news));
     const parts = text ? report(text) : !status && note("Run the workflow to check this machine.");
-    this.root.replaceChildren(el("div", {}, news.progress && !news.fresh ? progressOf(news.progress) : [notice(status, Boolean(text)), parts]));
+    this.root.replaceChildren(progressOrResult(news, status, Boolean(text), parts));
   }
 }

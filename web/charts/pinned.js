@@ -1,7 +1,7 @@
 // How a run differs from the pinned one, in its settings and in its time.
 
 import { changes, hasInputs } from "./changes.js";
-import { ENOUGH_RUNS, judge, judgeSteps, timedSteps } from "./difference.js";
+import { ENOUGH_RUNS, judge, judgeSteps, mean, timedSteps } from "./difference.js";
 import { duration, el, note } from "./dom.js";
 
 const MOST_CHANGES = 12;
@@ -18,11 +18,9 @@ function counterpart(pinned, item) {
   return pinned.siblings.length === 1 && item.siblings.length === 1 ? pinned : pinned.siblings.find((other) => sameSampler(other, item));
 }
 
-const average = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-
 // The percentage is that of the two means beside it. The rule weighs a lone slow step less, so the two can disagree.
 function verdictOn(what, sides, { verdict, text }) {
-  const [before, after] = sides.map(average);
+  const [before, after] = sides.map(mean);
   const change = `${after < before ? "−" : "+"}${Math.abs(100 * (after / before - 1)).toFixed(0)}%`;
   const differs = verdict === "slower" || verdict === "faster";
   const said = differs ? el("b", {}, `${change}, ${(verdict === "faster") === after < before ? text : `though mostly ${text}`}`) : text;

@@ -1,7 +1,7 @@
 import { comparison } from "./comparison_view.js";
 import { column, duration, el, jsonButton, known, note, number, section, sortableTable } from "./dom.js";
 import { kernelTable } from "./kernel_view.js";
-import { ending, notice } from "./notice.js";
+import { ending, progressOrResult } from "./notice.js";
 import { redraw } from "./redraw.js";
 import { panel } from "./style.js";
 
@@ -38,15 +38,6 @@ export const results = (source, fileUrl, ...buttons) => [
   source.layer_bench && layerBench(source.layer_bench),
 ];
 
-export const progressOf = ({ text, share, tried }) =>
-  el(
-    "div",
-    { class: "dyno-progress", role: "status" },
-    el("p", {}, el("b", {}, text)),
-    el("progress", { value: share }),
-    tried.map((text) => note(text)),
-  );
-
 // The latest result of Compare, Tune or Layer Bench.
 export class ResultView {
   constructor({ fileUrl }) {
@@ -58,7 +49,7 @@ export class ResultView {
     const { report, problem } = entries.at(-1) ?? {};
     const edited = report && news.edited && "The workflow has been edited since. Run it again.";
     const status = (news.state && !news.fresh && (news.state === "running" ? "Running…" : ending(news))) || edited;
-    const parts = () => (report ? results(report, this.fileUrl, jsonButton(report)) : !status && note(problem ?? "Run the workflow to see the result."));
-    redraw(this.root, () => el("div", {}, news.progress && !news.fresh ? progressOf(news.progress) : [notice(status, Boolean(report)), parts()]));
+    const parts = report ? results(report, this.fileUrl, jsonButton(report)) : !status && note(problem ?? "Run the workflow to see the result.");
+    redraw(this.root, () => progressOrResult(news, status, Boolean(report), parts));
   }
 }
