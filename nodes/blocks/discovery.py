@@ -10,6 +10,7 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from ..host.torch_modules import own_children
 from ..host.wrappers import uncompiled
+from .quirks import quirks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +45,15 @@ def _is_block(module: Module) -> bool:
 
 
 def find_blocks(network: Module, prefix: str = "") -> list[Block]:
-    """The members of the outermost lists of blocks. A block is a module that holds several linear layers."""
+    """The members of the outermost lists of modules that each hold several linear layers, and what a UNet has between
+    those lists. Each of the latter is a stack by itself."""
     found: dict[Module, Block] = {}
     for name, child in uncompiled(network).named_children():
         members = dict(child.named_children()) if isinstance(child, (ModuleList, ModuleDict)) else {}
         stack = prefix + name
-        if any(map(_is_block, members.values())):
+        if quirks_of(child).is_convolutional:
+            blocks = [Block(stack, stack, 0, True, uncompiled(network), name)]
+        elif any(map(_is_block, members.values())):
             keys = enumerate(members)
             blocks = [Block(f"{stack}.{key}", stack, i, i == len(members) - 1, child, key) for i, key in keys]
         else:
@@ -71,5 +75,6 @@ def size_of_stack(blocks: list[Block]) -> int:
 
 
 def main_stacks(blocks: list[Block]) -> list[list[Block]]:
-    """Without those that refine one input. Before a network has run, only their names tell them."""
-    return [its_blocks for stack, its_blocks in by_stack(blocks).items() if "refiner" not in stack]
+    """Of transformer blocks, without those that refine one input. Before a network has run, only their names tell."""
+    stacks = by_stack([block for block in blocks if not quirks_of(block.module).is_convolutional])
+    return [its_blocks for stack, its_blocks in stacks.items() if "refiner" not in stack]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..host.other_packs import patches_inside_blocks
 from ..host.wrappers import uncompiled
 
 
@@ -19,6 +20,10 @@ class Quirks:
     skippable: bool = True
     worth_compiling: bool = True
     takes_token_counts: bool = False  # as integers, which only a compile for any size leaves free
+    is_convolutional: bool = False  # a block by itself, in no list of its like
+    is_enclosed: bool = False  # its result stays inside its parent, where no patch between blocks sees it
+    # Children that can be compiled and replayed by themselves, where another pack's code runs between them.
+    pieces: tuple[str, ...] = ()
     # The options that matter to this call. Compiled code is specialised on each one that the block reads.
     own_options: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
@@ -31,19 +36,26 @@ def _without_other_blocks_patches(options: dict[str, Any]) -> dict[str, Any]:
     """A UNet's block works out its own address in order to look for a patch."""
     place = options.get("block") or (None, None)
     addresses = place, (place[0], place[1], options.get("block_index", 0))
-    if any(address in patches for patches in options.get("patches_replace", {}).values() for address in addresses):
+    is_named = any(address in each for each in options.get("patches_replace", {}).values() for address in addresses)
+    if is_named or patches_inside_blocks({"patches": options.get("patches", {})}):
         return options
-    return {key: value for key, value in options.items() if key not in ("block", "block_index", "patches_replace")}
+    return {key: value for key, value in options.items() if key not in _FOR_PATCHES}
 
+
+UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
+UNET_TRANSFORMER_BLOCK = "comfy.ldm.modules.attention.BasicTransformerBlock"
+CONVOLUTIONAL = (f"{UNET}.ResBlock", f"{UNET}.Upsample", f"{UNET}.Downsample")
+_FOR_PATCHES = ("block", "block_index", "patches", "patches_replace")
 
 QUIRKS = {
     # A hundredth of the step, and it would be compiled again for each length of prompt.
     "comfy.ldm.hunyuan_video.model.TokenRefinerBlock": Quirks(worth_compiling=False),
     "comfy.ldm.minimax.model.DiTBlock": Quirks(spans=_audio_and_video, takes_token_counts=True),
     # A UNet's blocks lie between convolutions, at several sizes.
-    "comfy.ldm.modules.attention.BasicTransformerBlock": Quirks(
-        skippable=False, own_options=_without_other_blocks_patches
+    UNET_TRANSFORMER_BLOCK: Quirks(
+        skippable=False, is_enclosed=True, pieces=("attn1", "attn2", "ff"), own_options=_without_other_blocks_patches
     ),
+    **dict.fromkeys(CONVOLUTIONAL, Quirks(skippable=False, worth_compiling=False, is_convolutional=True)),
     "comfy.ldm.modules.diffusionmodules.mmdit.JointBlock": Quirks(parameters=("context", "x")),
 }
 

@@ -4,6 +4,7 @@ called an extra time, traced or recorded."""
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP, get_all_wrappers
@@ -59,6 +60,13 @@ def is_patched(modules: Iterable[Module]) -> bool:
 def has_own_logic(modules: Iterable[Module]) -> bool:
     """Whether another pack's class does more there than be a layer, as a quantised linear layer is."""
     return any(module._modules and not is_known(type(module)) for module in modules)
+
+
+def has_replaced_forward(modules: Iterable[Module]) -> bool:
+    """Whether another pack has replaced what one of their classes computes, as AnimateDiff does for group norms."""
+    bases = {base for kind in set(map(type, modules)) for base in kind.__mro__ if is_known(base)}
+    methods = (value for base in bases for name, value in vars(base).items() if "forward" in name and callable(value))
+    return not all(type(m) is FunctionType and m.__globals__.get("__name__", "").startswith(_KNOWN) for m in methods)
 
 
 def inside_network(network: Module, options: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,16 @@ from comfy.patcher_extension import WrappersMP
 
 OVERRIDE = "optimized_attention_override"  # the key of the host's attention hook in `transformer_options`
 INSIDE_OVERRIDE = "_inside_attn_wrapper"  # an argument by which the host keeps that hook from calling itself
+_NOISY = re.compile(r"ancestral|sde|lcm|ddpm|seeds|sa_solver")
 
 
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
+
+
+def network_of(patcher: Any) -> Any:
+    """A ControlNet's patcher holds the network itself."""
+    return uncompiled(getattr(patcher.model, "diffusion_model", patcher.model))
 
 
 def set_wrapper(patcher: Any, kind: str, key: str, wrapper: Callable[..., Any]) -> None:
@@ -37,6 +44,11 @@ def wrap_model_calls(
 def sampler_name(sampler: Any) -> str:
     """As on the KSampler, but that `ddim` is `euler`. Empty for another pack's kind of sampler."""
     return getattr(getattr(sampler, "sampler_function", None), "__name__", "").removeprefix("sample_")
+
+
+def adds_noise(sampler: Any) -> bool:
+    """Whether it adds new noise in every step, as the ancestral and SDE samplers do."""
+    return bool(_NOISY.search(sampler_name(sampler))) and getattr(sampler, "extra_options", {}).get("eta") != 0
 
 
 def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

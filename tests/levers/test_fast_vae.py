@@ -15,7 +15,8 @@ from comfy.ldm.modules.diffusionmodules.model import Upsample
 from comfyui_dyno.nodes.host.module_hooks import hooked
 from comfyui_dyno.nodes.kernels import selfcheck
 from comfyui_dyno.nodes.kernels import vae as reference
-from comfyui_dyno.nodes.levers.vae import fast_vae, layers, probe
+from comfyui_dyno.nodes.levers import conv_layers as layers
+from comfyui_dyno.nodes.levers.vae import fast_vae, probe
 from comfyui_dyno.nodes.levers.vae.node import DynoFastVAE
 from comfyui_dyno.profiling.quality import relative_error
 from support.profiles import lever
@@ -156,7 +157,7 @@ def test_an_upsampler_writes_into_the_buffer_that_a_newer_hosts_fused_decoder_gi
     upsample = decoder.up[1].upsample
     x = torch.randn(1, upsample.conv.in_channels, 3, 5, device=upsample.conv.weight.device)
     expected = upsample(x)
-    with hooked(layers.hooks_for(decoder, x.device).items(), depth=0):
+    with hooked(layers.hooks_for(list(decoder.modules()), x.device).items(), depth=0):
         assert upsample(x, out=(buffer := torch.empty_like(expected))) is buffer
         assert relative_error(buffer, expected) < CLOSE and not calls
         assert relative_error(upsample(x, None, None), expected) < CLOSE and calls["upsampled_conv"] == 1

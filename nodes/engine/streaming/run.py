@@ -11,7 +11,7 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from ...blocks.arguments import options_in, outer_tensors
+from ...blocks.arguments import by_name, options_in, outer_tensors
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host import facts, other_packs
@@ -23,7 +23,7 @@ from ...host.malloc_graph import sample_without_comfy_compiler
 from ...host.preparing import prepare_once
 from ...host.torch_internals import tree_map
 from ...host.transfers import Link
-from ...host.wrappers import options_of, uncompiled, wrap_model_calls
+from ...host.wrappers import network_of, options_of, set_callback, wrap_model_calls
 from . import feed_forward
 from .findings import streaming_findings
 from .placement import Needs, Placement, placement_of, unstage_on_detach
@@ -39,7 +39,7 @@ MOST_SIZES = 64
 class Run:
     def __init__(self, patcher: Any, placement: Placement, pager: Pager | None, blocks: list[Block]) -> None:
         self.patcher, self.placement, self.pager, self.blocks = patcher, placement, pager, blocks
-        self.network, self.device = uncompiled(patcher.model.diffusion_model), patcher.load_device
+        self.network, self.device = network_of(patcher), patcher.load_device
         profiled = getattr(patcher.model, "dyno_journal", None) is not None
         self.streamer = Streamer(patcher, placement, pager, Link(self.device, profiled))
         self.feed_forwards: dict[Block, list[feed_forward.FeedForward]] = {}
@@ -177,6 +177,10 @@ class Run:
             self.streamer.release()
             give_back_memory(self.device)
 
+    def control_call(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.needs = self.needs or self._needs_of(tuple(by_name(self.network, (args, kwargs))["x"].shape))
+        return self._network(proceed, *args, **kwargs)
+
     def finish(self) -> None:
         streamer, needs, journal = self.streamer, self.needs, journal_of(self.patcher.model)
         streamer.release()
@@ -202,7 +206,7 @@ class Run:
 
 
 def run_of(model: Any) -> Run | None:
-    """The run that is placing the weights of this `BaseModel` now."""
+    """The run that is placing the weights of this patcher's model now."""
     return vars(model).get("dyno_streaming")
 
 
@@ -213,26 +217,44 @@ def _start(patcher: Any) -> Run | None:
     placement, pager = placement_of(patcher), pager_of(patcher)
     if pager is None and not patcher.model.model_lowvram:
         return None
-    blocks = find_blocks(patcher.model.diffusion_model)
+    blocks = find_blocks(network_of(patcher))
     if not placement.update(patcher, pager, blocks):
         return None
     run, placement.squeeze = Run(patcher, placement, pager, blocks), 0
     return run
 
 
-def _sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-    model = guider.model_patcher.model
-    if run_of(model) is not None or (run := _start(guider.model_patcher)) is None:
-        return executor(guider, sigmas, extra_args, *rest, **more)
+@contextmanager
+def _placing(patcher: Any) -> Iterator[Run | None]:
+    model = patcher.model
+    if run_of(model) is not None or (run := _start(patcher)) is None:
+        yield None
+        return
     vars(model)["dyno_streaming"] = run
-    wrap_model_calls(extra_args, KEY, run.model_call)
     try:
-        return executor(guider, sigmas, extra_args, *rest, **more)
+        yield run
     finally:
         del vars(model)["dyno_streaming"]
         run.finish()
         if run.pager is None:
             run.placement.bundles = []  # the host is free to move these tensors now
+
+
+@contextmanager
+def placing_controlnet(patcher: Any) -> Iterator[None]:
+    """For a sampling run. The host calls a ControlNet's network directly, through none of its patcher's wrappers."""
+    set_callback(patcher, CallbacksMP.ON_DETACH, KEY, unstage_on_detach)
+    with ExitStack() as hooks:
+        if run := hooks.enter_context(_placing(patcher)):
+            hooks.enter_context(around_network(run.network, Depth.STREAMING, run.control_call))
+        yield
+
+
+def _sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
+    with _placing(guider.model_patcher) as run:
+        if run:
+            wrap_model_calls(extra_args, KEY, run.model_call)
+        return executor(guider, sigmas, extra_args, *rest, **more)
 
 
 def add_streaming(patcher: Any) -> None:

@@ -31,7 +31,7 @@ from .backends import BACKENDS, EXACT, HOSTS, SHORT, as_row, entrants, hosts_def
 from .budget import Budget, Settings
 from .context import Context, token_grid
 from .token_order import grid_comes_last
-from .uncompiled import host_attention
+from .uncompiled import chunked_is_the_default, host_attention
 
 KEY = "dyno.attention"
 CHOICES = ("auto", *BACKENDS, *BOUNDED)
@@ -158,6 +158,13 @@ def is_capturable(options: dict[str, Any]) -> bool:
         backends = entrants("auto", False)
     hosts_is_sage = comfy.model_management.sage_attention_enabled()
     return all(b.capturable for b in backends) and not hosts_is_sage and not other_packs.attention_override(options)
+
+
+def for_a_controlnet(options: dict[str, Any]) -> dict[str, Any]:
+    """The host gives a ControlNet none of the model's options. It gets Dyno's exact attention, and no other pack's."""
+    if isinstance(options.get(OVERRIDE), _Override):
+        return {OVERRIDE: _Override("auto", False)}
+    return {OVERRIDE: host_attention} if chunked_is_the_default() else {}
 
 
 class _Run(Sampling):

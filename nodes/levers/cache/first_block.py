@@ -1,5 +1,5 @@
 """Runs the first block. If what it adds has barely changed since the last computed step, the other blocks
-are taken to add what they added then."""
+are taken to add what they added then. A UNet has a way of its own."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from ...blocks.streams import Address, Layout, addressed, is_skippable, known_la
 from ...host.journal import journal_of
 from ...host.torch_internals import tree_leaves
 from ...host.wrappers import uncompiled
+from .deep_features import deep_layers, reusing_deep_features
 from .run import Call, read_later, relative_change
 
 REMEDY = "Set method to forecast, which works with any model."
@@ -33,11 +34,13 @@ Values = list[Tensor | None]  # one for each stream. A last block may drop one
 
 def obstacle(network: Module) -> str | None:
     """Why this network's blocks cannot be skipped, as far as can be told before it has run."""
+    if deep_layers(uncompiled(network)):
+        return None
     stacks = by_stack(find_blocks(network))
     if not stacks:
         return "it has no repeated blocks"
     if not is_skippable(max(stacks.values(), key=size_of_stack)):
-        return "its blocks do not follow one another on one stream of tokens, as in a UNet"
+        return "its blocks do not follow one another on one stream of tokens"
     return None
 
 
@@ -160,25 +163,31 @@ class FirstBlock:
             logging.warning("Dyno Cache: %s. %s %s", finding.title, finding.evidence, finding.remedy)
             journal_of(self.model).findings.append(finding)
 
-    def __call__(self, call: Call) -> Tensor:
+    def _reusing_residuals(self, call: Call) -> tuple[Tensor, bool]:
         this_call, layout = _Pass(self.layout, call), self.layout
+        blocks = [block for block in self.blocks if layout is None or block.stack in layout.trunk]
         with ExitStack() as hooks:
-            if call.executor.class_obj is not self.model:  # a copy on another GPU
-                return call.compute()
-            if self.model.diffusion_model is not self.network and is_compiled(self.model.diffusion_model):
-                hooks.enter_context(torch.compiler.set_stance("force_eager"))
-                evidence = "first_block decides between blocks, which one graph of the whole model does not allow."
-                title, remedy = "The stock compile node was left out", "Use Dyno Compile in its place."
-                self._say(Finding("stock_compile_unused", title, evidence, remedy))
             if layout is None:
                 hooks.enter_context(surveying(self.network, self.blocks))
-            blocks = [block for block in self.blocks if layout is None or block.stack in layout.trunk]
             hooks.enter_context(around_blocks(blocks, Depth.CACHE, this_call.block))
             output = call.compute()
         self.layout = layout or self._usable_layout()
-        if self.layout is None and this_call.entered:
-            evidence = "This model's blocks do not each run once, in order, on one stream of tokens."
-            self._say(Finding("cache_unusable", "first_block cannot skip any step", evidence, REMEDY))
         if not this_call.skipping and this_call.entered:
             this_call.remember(self.layout)
+        return output, self.layout is None and bool(this_call.entered)
+
+    def __call__(self, call: Call) -> Tensor:
+        if call.executor.class_obj is not self.model:  # a copy on another GPU
+            return call.compute()
+        with ExitStack() as stance:
+            if self.model.diffusion_model is not self.network and is_compiled(self.model.diffusion_model):
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+                evidence = "first_block decides between blocks, which one graph of the whole model does not allow."
+                title, remedy = "The stock compile node was left out", "Use Dyno Compile in its place."
+                self._say(Finding("stock_compile_unused", title, evidence, remedy))
+            layers = deep_layers(self.network)  # as they are now: other packs add theirs in mid-run
+            output, is_unusable = reusing_deep_features(layers, call) if layers else self._reusing_residuals(call)
+        if is_unusable:
+            evidence = "This model's blocks do not each run once, in order, on one stream of tokens."
+            self._say(Finding("cache_unusable", "first_block cannot skip any step", evidence, REMEDY))
         return output

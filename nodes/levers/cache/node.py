@@ -1,18 +1,49 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
 
 from ....tuning.levers import CACHE_METHODS, DEFAULT_THRESHOLD
 from ...host.malloc_graph import sample_without_comfy_compiler
+from ...host.wrappers import adds_noise, uncompiled
 from ..inputs import model_input
+from .deep_features import deep_layers
 from .first_block import REMEDY, FirstBlock, obstacle
 from .forecast import forecast
 from .run import CacheSettings, add_cache
 
+_METHODS: dict[str, Any] = {"first_block": FirstBlock, "forecast": lambda _: forecast}
 # A forecast cannot see that it has gone wrong until it computes again; first_block looks at every step.
 DEFAULT_MAX_SKIPS = {"forecast": 3, "first_block": 0}
+UNET_MAX_SKIPS = 2  # for first_block, since the outermost level shows only a part of what changes below it
+
+
+def _settings(
+    model: Any, method: str, threshold: float, start_percent: float = 0.0, end_percent: float = 1.0, max_skips: int = 0,
+    corrector: bool = True,
+) -> CacheSettings:  # fmt: skip
+    is_unet = method == "first_block" and deep_layers(uncompiled(model.get_model_object("diffusion_model")))
+    max_skips = max_skips or (UNET_MAX_SKIPS if is_unet else DEFAULT_MAX_SKIPS[method])
+    return CacheSettings(method, threshold, start_percent, end_percent, max_skips, corrector and method == "forecast")
+
+
+def _cached(model: Any, settings_for: Callable[[Any], CacheSettings], may_keep_blocks_results: bool) -> Any:
+    model = model.clone()
+    add_cache(model, settings_for, _METHODS)
+    if may_keep_blocks_results:
+        sample_without_comfy_compiler(model)
+    return model
+
+
+def cached_for_any_sampler(model: Any, **inputs: Any) -> Any:
+    """`inputs` are for `forecast`. New noise in every step leaves it nothing to predict, so with a sampler that adds
+    some, `first_block` runs in its place."""
+    usual = noisy = _settings(model, **inputs)
+    if not obstacle(model.get_model_object("diffusion_model")):
+        noisy = _settings(model, "first_block", usual.threshold)
+    return _cached(model, lambda sampler: noisy if adds_noise(sampler) else usual, noisy is not usual)
 
 
 class DynoCache(io.ComfyNode):
@@ -77,11 +108,5 @@ class DynoCache(io.ComfyNode):
             raise ValueError(f"start_percent, {start_percent}, is after end_percent, {end_percent}. Swap them.")
         if method == "first_block" and (why := obstacle(model.get_model_object("diffusion_model"))):
             raise ValueError(f"first_block cannot skip this model's blocks: {why}. {REMEDY}")
-        model = model.clone()
-        model.model_options["dyno_block_cache"] = method == "first_block"
-        max_skips, corrector = max_skips or DEFAULT_MAX_SKIPS[method], corrector and method == "forecast"
-        settings = CacheSettings(method, threshold, start_percent, end_percent, max_skips, corrector)
-        add_cache(model, settings, FirstBlock if method == "first_block" else lambda _: forecast)
-        if method == "first_block":
-            sample_without_comfy_compiler(model)
-        return io.NodeOutput(model)
+        settings = _settings(model, method, threshold, start_percent, end_percent, max_skips, corrector)
+        return io.NodeOutput(_cached(model, lambda _: settings, method == "first_block"))

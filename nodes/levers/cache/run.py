@@ -18,6 +18,7 @@ from ...host.overlap import overlap_steps
 from ...host.wrappers import options_of, sampler_name, set_wrapper, wrap_model_calls
 
 KEY = "dyno.cache"
+_OPTION = "dyno_cache"
 # The corrector is derived for Euler's steps. benchmarks/corrector.py shows which samplers it helps.
 CORRECTED = ("euler", "heun", "dpmpp_2m", "res_multistep", "gradient_estimation")
 
@@ -138,12 +139,21 @@ class Call:
         return self.executor(*self.args, **self.kwargs)
 
 
-def add_cache(patcher: Any, settings: CacheSettings, method_for: Callable[[Any], Callable[[Call], Tensor]]) -> None:
-    """`method_for` is given the host's model as each run starts."""
+def decides_between_blocks(model_options: dict[str, Any], sampler: Any) -> bool:
+    return _OPTION in model_options and model_options[_OPTION](sampler).method == "first_block"
+
+
+def add_cache(
+    patcher: Any,
+    settings_for: Callable[[Any], CacheSettings],
+    methods: dict[str, Callable[[Any], Callable[[Call], Tensor]]],
+) -> None:
+    """As each run starts, `settings_for` is given its sampler, and the method that those name the host's model."""
 
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
+        settings = settings_for(executor.class_obj)
         used = replace(settings, corrector=settings.corrector and sampler_name(executor.class_obj) in CORRECTED)
-        run = _Run(used, sigmas, method_for(guider.model_patcher.model))
+        run = _Run(used, sigmas, methods[used.method](guider.model_patcher.model))
         journal_of(guider.model_patcher.model).settings["cache"] = used.for_the_report()
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
@@ -151,5 +161,6 @@ def add_cache(patcher: Any, settings: CacheSettings, method_for: Callable[[Any],
         finally:
             run.tracks.clear()  # a cancelled run's traceback would keep them on the device
 
+    patcher.model_options[_OPTION] = settings_for
     set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
     overlap_steps(patcher)

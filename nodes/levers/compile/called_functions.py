@@ -37,8 +37,9 @@ def _called_by(function: FunctionType) -> Iterator[Any]:
                 spaces.append(vars(value))
 
 
-def functions_behind(kinds: Iterable[type]) -> tuple[int, ...]:
-    """A number for each function that modules of these classes may call."""
+def functions_behind(modules: Iterable[object]) -> int:
+    """A number that stands for all the functions that these modules may call."""
+    kinds = dict.fromkeys(map(type, modules))
     classes = dict.fromkeys(base for kind in kinds for base in kind.__mro__ if _is_the_hosts(base.__module__))
     waiting, found = [value for each in classes for value in vars(each).values()], dict[Any, int]()
     for value in waiting:
@@ -46,4 +47,4 @@ def functions_behind(kinds: Iterable[type]) -> tuple[int, ...]:
             found[value] = _serials.setdefault(value, next(_next_serial))
             if isinstance(value, FunctionType) and _is_the_hosts(value.__globals__.get("__name__")):
                 waiting += _called_by(value)
-    return tuple(found.values())
+    return hash(tuple(found.values()))

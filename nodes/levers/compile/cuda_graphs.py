@@ -34,20 +34,22 @@ from ...kernels.fused import ending_in
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, self_check
 from ..attention import override as attention
 from .block_state import Weights, on_copies, weights_of, working_tensors
-from .buffers import Buffers, Run
+from .buffers import Buffers, LoneBuffers, Run, Scratch, buffers_for
 from .sharing import SharedGraph, Sharing
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
+MOST_LONE_BYTES = 32 << 20  # of a lone block's first input. It pays for two copies in each call
 SMALL_BYTES = 4 << 20  # of inputs, as a text's
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
 SPARE_BYTES = 1 << 30  # beside the copy of a block that a shared graph reads
 POOL_MARGIN_BYTES = 128 << 20  # for a longer text than the one at which an encoder's pool was measured
-MOST_SHAPES = 32  # SDXL has eleven at once
+MOST_SHAPES = 192  # SDXL has 32 at once, and more for each pass at another size
 MOST_IDLE_BYTES = 256 << 20  # in the buffers of shapes that this run has not met
 MOST_GRAPHS = 256  # for one shape
 MOST_HABITS = 4096
 NAME = "CUDA graph"
+_CANCELLED = Verdict(NAME, "the prompt was cancelled")
 
 
 @contextlib.contextmanager
@@ -147,7 +149,8 @@ class _Shape:
 
 
 class Graphs(MovesItself, Module):
-    """Those of one network. As a child of the host's model it hears when that is unloaded, by whichever patcher."""
+    """Those of one network, and of the ControlNets that guide it. As a child of the host's model it hears when that is
+    unloaded, by whichever patcher."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -158,6 +161,7 @@ class Graphs(MovesItself, Module):
         self.lacks_room = False  # in this run
         self.saved_ms: dict[str, float] = {}  # by one call, for each list of blocks
         self._pool: Any = None
+        self._scratch = Scratch()
         self._pool_bytes = 0  # the most that a proof has needed
         self._placing: Placing | None = None  # during a model call
         self._replaying: bool | None = None  # None until a run's first block
@@ -218,16 +222,20 @@ class Graphs(MovesItself, Module):
             # What is made while recording must be freed while recording, or the process aborts. So no
             # traceback, with its tensors, may leave here.
             try:
-                with ending_in(shape.buffers.streams[0]):
+                with ending_in(shape.buffers.results[0]):
                     shape.buffers.compute(run)
             except Exception as fault:
                 problem = _refusal(fault)
+            except comfy.model_management.InterruptProcessingException:  # uncompiled layers ask
+                problem = _CANCELLED
             finally:
                 collect()
                 with warnings.catch_warnings():
                     if problem:  # it is reported, and torch's guess at the cause would mislead
                         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                     graph.capture_end()
+        if problem is _CANCELLED:
+            raise comfy.model_management.InterruptProcessingException
         return problem or graph
 
     def _prove(
@@ -339,23 +347,32 @@ class Graphs(MovesItself, Module):
 
     def _make_room(self) -> bool:
         """For one more shape, at the cost of those that were used longest ago."""
-        idle = [key for key in self.shapes if key not in self.in_this_run]
-        while idle and (
-            len(self.shapes) >= MOST_SHAPES or sum(self.shapes[key].buffers.size for key in idle) > MOST_IDLE_BYTES
-        ):
-            del self.shapes[idle.pop(0)]
+        idle = {key: shape.buffers.size for key, shape in self.shapes.items() if key not in self.in_this_run}
+        idle_bytes = sum(idle.values())
+        for key, size in idle.items():
+            if len(self.shapes) >= MOST_SHAPES or (size and idle_bytes > MOST_IDLE_BYTES):
+                idle_bytes -= self.shapes.pop(key).buffers.size
         return len(self.shapes) < MOST_SHAPES
 
     def _shape(
-        self, key: Hashable, block: Block, streams: Streams, arguments: Arguments, tensors: list[Tensor]
+        self, key: Hashable, block: Block, streams: Streams | None, arguments: Arguments, tensors: list[Tensor]
     ) -> _Shape | None:
         if key in self.in_this_run and key in self.shapes:
             return self.shapes[key]
         if (shape := self.shapes.pop(key, None)) is None:
             is_usual = all(t.device == tensors[0].device and 0 not in t.stride() for t in tensors)
-            if not is_usual or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES or not self._make_room():
+            is_large = sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
+            if (
+                not is_usual
+                or is_large
+                or (not streams and tensors[0].nbytes > MOST_LONE_BYTES)
+                or not self._make_room()
+            ):
                 return None
-            shape = _Shape(Buffers(block.module, streams, arguments), block.stack)
+            shape = _Shape(
+                buffers_for(block.module, streams, arguments) if streams else LoneBuffers(arguments, self._scratch),
+                block.stack,
+            )
         self.shapes[key] = shape  # last, as the one used most recently
         self.in_this_run.add(key)
         return shape
@@ -374,11 +391,12 @@ class Graphs(MovesItself, Module):
             self._step_aside()
 
     def replay(
-        self, block: Block, streams: Streams, kind: str, options: Hashable, run: Run, arguments: Arguments,
+        self, block: Block, streams: Streams | None, kind: str, options: Hashable, run: Run, arguments: Arguments,
         nameless: Nameless | None = None,
     ) -> list[Tensor] | None:  # fmt: skip
         """The block's results, in buffers that the next block overwrites. None if it has to be called.
-        `options` stands for whatever else the call depends on. Without `nameless` it shares no graph."""
+        `options` stands for whatever else the call depends on. Without `streams` it is a lone block, and without
+        `nameless` it shares no graph."""
         if self._placing and not self._placing.suits_graphs:
             self._step_aside()
         # A kernel capture has to see which layer launched what.
@@ -411,7 +429,7 @@ class Graphs(MovesItself, Module):
             _on_side_stream(device, lambda: self._call_and_record(shape, call))
         if shape.sharing:
             shape.sharing.block_queued()
-        return shape.buffers.streams
+        return shape.buffers.results
 
     def handed_over(self, stack: str, result: Any) -> Any:
         """A last block's result, replayed or not, with no buffer in it: the network may keep it."""

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,9 +15,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor
 from torch.nn import Module
 
-from ....profiling.finding import Finding
 from ....profiling.private_names import is_compiled
-from ...blocks.arguments import PLAIN, Arguments, is_data, options_in, with_options
+from ...blocks.arguments import PLAIN, Arguments, is_data, options_in, outer_tensors, with_options
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...blocks.quirks import quirks_of
@@ -29,26 +27,35 @@ from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
 from ...host.preferred_attention import layers_with_preferred_attention
-from ...host.remedies import remedy_for
 from ...host.torch_internals import recompile_limit
-from ...host.wrappers import OVERRIDE, set_callback, set_wrapper, uncompiled, wrap_model_calls
+from ...host.torch_modules import class_name, own_children
+from ...host.wrappers import OVERRIDE, network_of, set_callback, set_wrapper, wrap_model_calls
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
-from ..attention.override import is_capturable
+from ..attention.override import for_a_controlnet, is_capturable
+from ..cache.run import decides_between_blocks
 from .block_state import behaviour_of
 from .called_functions import functions_behind
 from .compiled_kind import CompiledKind, CompileSettings
+from .convolutions import Convolutions
 from .cuda_graphs import Graphs, Nameless, suits_a_graph
 from .kept.conditions import portable
-from .speedup import size_of
+from .tally import Tally
+from .text_projections import TextProjections, only_projects_its_text, taking_projections
 from .token_axes import Lengths
 
 KEY = "dyno.compile"
 STOCK_KEY = "torch.compile"
 RECOMPILE_LIMIT = 32
 _NO_PLACE = {"block_index": -1}  # code that has read this option would have to compile again, and so is not shared
+_OWN_LOOP = "forward_timestep_embed_patch"  # with which a pack calls a UNet's layers itself
+_CONTROLNET = "comfy.cldm.cldm.ControlNet"
 
 _kinds: dict[str, CompiledKind] = {}
+
+
+class _Piece(Block):
+    """A child of a block in which another pack's code runs. That code is given a copy of its result."""
 
 
 def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
@@ -68,39 +75,38 @@ def _constants(options: dict[str, Any]) -> Hashable:
 
 
 class _Run:
-    def __init__(self, settings: CompileSettings, patcher: Any, graphs: Graphs) -> None:
-        self.settings, self.graphs, self.model, self.is_dynamic = settings, graphs, patcher.model, patcher.is_dynamic()
-        self.network, self.device = uncompiled(self.model.diffusion_model), patcher.load_device
+    """One network's share of a sampling run."""
+
+    def __init__(self, patcher: Any, tally: Tally, control_options: dict[str, Any] | None = None) -> None:
+        """`control_options` are for a ControlNet, whose blocks the host gives none."""
+        self.tally, self.graphs, self.added_options = tally, tally.graphs, control_options
+        self.settings = tally.settings if control_options is None else replace(tally.settings, scope="blocks")
+        self.model, self.is_dynamic, self.device = patcher.model, patcher.is_dynamic(), patcher.load_device
+        self.network = network_of(patcher)
         self.blocks = find_blocks(self.network)
         self.layout = known_layout(self.network, self.blocks)
-        worthwhile = [block for block in self.blocks if quirks_of(block.module).worth_compiling]
-        self.kinds = {block: _kind(block.stack.rpartition(".")[2], block.module, settings) for block in worthwhile}
-        self.whole = _kind("model", self.network, settings) if settings.scope == "model" else None
+        self.compiled = [block for block in self.blocks if quirks_of(block.module).worth_compiling]
+        self.kinds = {
+            block: _kind(block.stack.rpartition(".")[2], block.module, self.settings) for block in self.compiled
+        }
+        self.whole = _kind("model", self.network, self.settings) if self.settings.scope == "model" else None
         for kind in {*self.kinds.values(), self.whole}:
             if kind and kind.kept:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
+        self.convolutions, self.texts = Convolutions(self.network, self.blocks, tally), TextProjections(patcher)
+        self.project_text = set(filter(only_projects_its_text, self.compiled))
+        self.pieces: dict[Block, list[Block]] = {}  # of the blocks that another pack's code runs in
         self.behaviours: dict[Block, Hashable] = {}  # as each was in its first call, with its weights in place
-        self.calls: Counter[CompiledKind] = Counter()
-        self.replays: Counter[str] = Counter()
-        self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
-        self.recompiles: list[str] = []
         self.lengths = Lengths()  # of this model call
-        self.eager: dict[str, str] = {}  # blocks that ran uncompiled, and why
-        self.slower: set[str] = set()  # kinds that ran uncompiled because that is quicker
-        self.not_whole: str | None = None  # why scope = model compiled by block
+        tally.blocks += len(self.blocks)
 
     @cached_property
     def _functions(self) -> int:
-        return hash(functions_behind(dict.fromkeys(type(part) for block in self.blocks for part in block.parts)))
-
-    def _count(self, kind: CompiledKind, arguments: Arguments) -> None:
-        self.calls[kind] += 1
-        if kind not in self.sizes:
-            self.sizes[kind] = size_of(arguments)
+        return functions_behind(part for block in self.compiled for part in block.parts)
 
     def _obstacle(self, block: Block, options: dict[str, Any], arguments: Arguments) -> str | None:
-        if names := other_packs.patches_inside_blocks(options):
+        if not isinstance(block, _Piece) and (names := other_packs.patches_inside_blocks(options)):
             return f"another node's patch runs inside them ({', '.join(names)})"
         if other_packs.attention_override(options) and any(map(callable, (*arguments[0], *arguments[1].values()))):
             return "they are handed a function that leads to another node's attention"
@@ -112,33 +118,35 @@ class _Run:
             return "this ComfyUI pages their weights in a way that Dyno does not know"
         return None
 
-    def _allows_replay(self, options: dict[str, Any]) -> bool:
+    def _allows_replay(self, block: Block, options: dict[str, Any]) -> bool:
         """Another pack's patch could keep a block's result, which a later replay would overwrite."""
-        return self.settings.cuda_graphs and not other_packs.patch_names(options) and is_capturable(options)
+        patches = other_packs.patch_names(options)
+        is_hidden = isinstance(block, _Piece) or (quirks_of(block.module).is_enclosed and _OWN_LOOP not in patches)
+        return self.settings.cuda_graphs and (is_hidden or not patches) and is_capturable(options)
 
     def _is_slower(self, block: Block, options: dict[str, Any], bare: Arguments) -> bool:
         """Compiled code rounds otherwise, so the answer has to be the same for a block's first call as for its last.
         One that will be replayed is judged by its replay, which takes no Python."""
         kind = self.kinds[block]
-        if not (self.settings.only_if_quicker and kind.is_slower_at(self.sizes[kind])):
+        if not (self.settings.only_if_quicker and kind.is_slower_at(self.tally.sizes[kind])):
             return False
-        if self._allows_replay(options) and suits_a_graph(block, bare):
+        if self._allows_replay(block, options) and suits_a_graph(block, bare):
             return False
         if not kind.said_slower:
             kind.said_slower = True
             logging.info("Dyno Compile: %s took longer compiled on this GPU, and runs as it is.", kind.name)
-        self.slower.add(kind.name)
+        self.tally.slower.add(kind.name)
         return True
 
     def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments) -> Any:
         """The block's result, or None if it has to be called."""
-        kind, streams = self.kinds[block], self.layout and self.layout.streams.get(block.stack)
-        if not (streams and streams.is_regular and kind.has_run and self._allows_replay(options)):
+        kind, streams = self.kinds[block], self.layout.streams.get(block.stack) if self.layout else None
+        if not (kind.has_run and self.layout and (isinstance(block, _Piece) or (streams and streams.is_regular))):
             return None
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
         if (behaviour := self.behaviours.get(block)) is None:
-            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions
+            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions, block in self.project_text
         depends_on, nameless = (behaviour, _constants(options)), None
         if kind.traces_made < RECOMPILE_LIMIT:  # past it, Dynamo runs what it has no code for uncompiled
             anywhere = options | _NO_PLACE if _NO_PLACE.keys() <= options.keys() else options
@@ -146,8 +154,8 @@ class _Run:
         results = self.graphs.replay(block, streams, kind.title, depends_on, partial(run, options), bare, nameless)
         if results is None:
             return None
-        self.replays[block.stack] += 1
-        return streams.returned(results)
+        self.tally.replays[block.stack] += 1
+        return streams.returned(results) if streams else results[0].clone()
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # compiled layers do not ask
@@ -160,55 +168,83 @@ class _Run:
             result = self._result(block, proceed, args, kwargs)
         return self.graphs.handed_over(block.stack, result) if block.is_last else result
 
+    def _pieces_of(self, block: Block) -> list[Block]:
+        if block not in self.pieces:
+            names = () if is_compiled(block.module) else quirks_of(block.module).pieces
+            self.pieces[block] = [
+                _Piece(f"{block.name}.{name}", f"{block.stack}.{name}", block.index, False, block.module, name)
+                for name in names
+                if own_children(block.module).get(name) is not None
+            ]
+            for piece in self.pieces[block]:
+                kind = _kind(piece.key, piece.module, self.settings)
+                if kind.kept and kind not in self.kinds.values():
+                    kind.kept.start_run()
+                self.kinds[piece] = kind
+                self.has_own_logic |= {piece} if other_packs.has_own_logic(piece.parts) else set()
+        return self.pieces[block]
+
     def _result(self, block: Block, proceed: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, kind = block.module, self.kinds[block]
         given = options_in(module, (args, kwargs))
         narrowed = quirks_of(module).own_options
         options = narrowed(given) if narrowed else given
+        options = options | self.added_options if self.added_options else options
         if why := self._obstacle(block, options, (args, kwargs)):
-            self.eager[block.name] = why
-            return proceed(*args, **kwargs)
+            pieces = self._pieces_of(block)
+            if not isinstance(block, _Piece):
+                self.tally.eager[block] = why + ". What does not touch it was still compiled" * bool(pieces)
+            with around_blocks(pieces, Depth.COMPILE, self._block):
+                return proceed(*args, **kwargs)
         bare = with_options(module, (args, kwargs), {})
-        self._count(kind, bare)
+        if projects := block in self.project_text and isinstance(kwargs.get("context"), Tensor):
+            bare = bare[0], bare[1] | {"context": self.texts.of(block, kwargs["context"])}
+        self.tally.count(kind, bare)
         overridden = other_packs.attention_override(options) is not None
         traced = options | {OVERRIDE: attention.deferred_override} if overridden else options
         alone = not overridden and block not in self.has_own_logic
 
-        is_slower = partial(self._is_slower, block, options, bare)
+        is_slower = partial(self._is_slower, block, given, bare)
 
         def run(its_options: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             time_it = alone and kind.speedup is None and is_data((args, kwargs))
             call = with_options(module, (args, kwargs), its_options)
-            with attention.deferring_to(given):
-                return kind(module, *call, self.recompiles, time_it, self.lengths, is_slower)
+            with attention.deferring_to(given), taking_projections(module) if projects else nullcontext():
+                return kind(module, *call, self.tally.recompiles, time_it, self.lengths, is_slower)
 
         if is_slower():
             return proceed(*args, **kwargs)
-        replayed = self._replayed(block, options, run, bare) if alone else None
+        replayed = self._replayed(block, options, run, bare) if alone and self._allows_replay(block, given) else None
         result = run(traced, *bare) if replayed is None else replayed
         if traced is not given:  # a block may leave something in the options for those after it
             given.update({key: value for key, value in traced.items() if key != OVERRIDE})
         return result
 
     def _network(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        placing = streaming.run_of(self.model)
-        if self.whole is not None and self.not_whole is None:
-            if other_packs.inside_network(self.network, options_in(self.network, (args, kwargs))):
-                self.not_whole = "Another node's code runs inside the network, and has to see each call"
+        placing, tally = streaming.run_of(self.model), self.tally
+        options = options_in(self.network, (args, kwargs))
+        if self.whole is not None and tally.not_whole is None:
+            if other_packs.inside_network(self.network, options):
+                tally.not_whole = "Another node's code runs inside the network, and has to see each call"
             elif (placing is None and self.is_dynamic) or (placing and not placing.holds_everything()):
-                self.not_whole = "The weights do not all fit on the card, and are fetched between blocks"
+                tally.not_whole = "The weights do not all fit on the card, and are fetched between blocks"
             else:
-                self._count(self.whole, bare := with_options(self.network, (args, kwargs), {}))
+                tally.count(self.whole, bare := with_options(self.network, (args, kwargs), {}))
                 with placing.everything_in_place() if placing else ExitStack():
-                    return self.whole(self.network, args, kwargs, self.recompiles, is_data(bare), self.lengths)
+                    return self.whole(self.network, args, kwargs, tally.recompiles, is_data(bare), self.lengths)
             journal_of(self.model).settings["compile"] = asdict(replace(self.settings, scope="blocks"))
         if self.settings.cuda_graphs:
             self.graphs.start_call(self.device, placing)
         with ExitStack() as hooks:
             hooks.callback(self.graphs.end_call)
+            hooks.callback(self.texts.end_call)
             if self.layout is None:
                 hooks.enter_context(surveying(self.network, self.blocks))
-            hooks.enter_context(around_blocks(self.kinds, Depth.COMPILE, self._block))
+            hooks.enter_context(around_blocks(self.compiled, Depth.COMPILE, self._block))
+            if self.convolutions.blocks:
+                # As and when the other blocks are, since each turn between called and replayed ones waits for the GPU.
+                replays = self.settings.cuda_graphs and self.layout is not None and is_capturable(options)
+                hooks.enter_context(self.convolutions.around_call(outer_tensors((args, kwargs))[0], options, replays))
             result = proceed(*args, **kwargs)
         self.layout = self.layout or known_layout(self.network, self.blocks)
         return result
@@ -222,58 +258,19 @@ class _Run:
         with recompile_limit(RECOMPILE_LIMIT), around_network(self.network, Depth.COMPILE, self._network):
             return executor(*args, **kwargs)
 
-    def findings(self) -> list[Finding]:
-        refusals = {name: verdict.refusal for kind in self.calls for name, verdict in kind.refusals.items()}
-        evidence = " ".join(f"The one for {kernel} was tried, and {why}." for kernel, why in refusals.items())
-        remedy = "None is needed: the plain code ran, and the picture is the same."
-        found = [Finding("fusion_refused", "A fused kernel was not used", evidence, remedy)] if refusals else []
-        if self.settings.cuda_graphs and self.graphs.refusal:
-            evidence = f"One was tried on a real block, and {self.graphs.refusal.problem}."
-            found.append(Finding("cuda_graphs_refused", "CUDA graphs were not used", evidence, remedy))
-        elif self.settings.cuda_graphs and self.graphs.lacks_room:
-            evidence = "The card is so full that their memory is of more use to the weights and the activations."
-            found.append(Finding("cuda_graphs_no_room", "CUDA graphs stepped aside", evidence, remedy))
-        if self.eager:
-            reasons = Counter(self.eager.values())
-            evidence = " ".join(f"{n} of {len(self.blocks)} blocks, because {why}." for why, n in reasons.items())
-            remedy = "The picture is right. To have them compiled, bypass that node."
-            found.append(Finding("blocks_not_compiled", "Some blocks ran uncompiled", evidence, remedy))
-        if self.slower:
-            evidence = f"On this GPU {', '.join(sorted(self.slower))} took longer compiled, and so ran uncompiled."
-            found.append(Finding("compile_stepped_aside", "Compiling does not pay here", evidence, remedy))
-        if self.not_whole:
-            title, remedy = "The model was compiled by block, not as one", "Set scope to blocks."
-            found.append(Finding("compiled_by_block", title, f"{self.not_whole}.", remedy))
-        return found
+    def control_call(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with recompile_limit(RECOMPILE_LIMIT):
+            return self._network(proceed, *args, **kwargs)
 
-    def _savings(self) -> dict[str, float]:
-        """Over this run. Empty unless every kind of block ran compiled, and was timed at about this size."""
-        timed = [
-            (kind.speedup, count)
-            for kind, count in self.calls.items()
-            if kind.speedup and not kind.failure and kind.speedup.holds_for(self.sizes[kind])
-        ]
-        if not timed or len(timed) < len(self.calls):
-            return {}
-        # A replay launches the same kernels, so one that was timed as slower was disturbed.
-        replays = sum(max(0.0, self.graphs.saved_ms.get(name, 0.0)) * count for name, count in self.replays.items())
-        return {
-            "saved_ms": replays + sum(speedup.ms * count for speedup, count in timed),
-            "most_saved_ms": replays + sum(speedup.most_ms * count for speedup, count in timed),
-            "timed_ms": sum(speedup.compiled_ms * count for speedup, count in timed) - replays,
-        }
 
-    def facts(self) -> dict[str, Any]:
-        failures = list(dict.fromkeys(kind.failure for kind in self.calls if kind.failure))
-        return self._savings() | {
-            "replayed_blocks": self.replays.total(),
-            "owner": next(iter(self.calls), None),
-            "has_breaks": any(kind.has_breaks for kind in self.calls),
-            "recompiles": self.recompiles,
-            "fallbacks": failures,
-            "remedy": remedy_for(failures[0], self.device) if failures else None,
-            "total_ms": sum(kind.total_ms for kind in self.calls),
-        }
+def _controlnets(guider: Any) -> list[Any]:
+    """The patchers of those that are UNets, each network once."""
+    controls = (entry.get("control") for entries in guider.conds.values() for entry in entries or ())
+    patchers = {patcher.model: patcher for control in controls if control for patcher in control.get_models()}
+    device = guider.model_patcher.load_device
+    return [
+        each for network, each in patchers.items() if class_name(network) == _CONTROLNET and each.load_device == device
+    ]
 
 
 def _on_detach(patcher: Any, unpatch_all: bool) -> None:
@@ -291,21 +288,28 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
     def sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
         model, device = guider.model_patcher.model, guider.model_patcher.load_device
         # A block cache decides between blocks, which one graph of the whole model cannot allow.
-        by_block = guider.model_options.get("dyno_block_cache") and settings.scope == "model"
+        by_block = settings.scope == "model" and decides_between_blocks(guider.model_options, executor.class_obj)
         actual = replace(settings, scope="blocks") if by_block else settings
         graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
         graphs.start_run()
-        run, journal = _Run(actual, guider.model_patcher, graphs), journal_of(model)
+        tally, journal = Tally(actual, graphs, device), journal_of(model)
+        run, options = _Run(guider.model_patcher, tally), extra_args["model_options"]["transformer_options"]
         journal.settings["compile"] = asdict(actual)
         if attention.chunked_is_the_default() and not layers_with_preferred_attention(run.network):
-            extra_args["model_options"]["transformer_options"].setdefault(OVERRIDE, attention.host_attention)
+            options.setdefault(OVERRIDE, attention.host_attention)
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
-            with casting_alike(run.network):
+            with ExitStack() as hooks:
+                hooks.enter_context(casting_alike(run.network))
+                for controlnet in _controlnets(guider):
+                    its_run = _Run(controlnet, tally, for_a_controlnet(options))
+                    hooks.enter_context(streaming.placing_controlnet(controlnet))
+                    hooks.enter_context(casting_alike(its_run.network))
+                    hooks.enter_context(around_network(its_run.network, Depth.COMPILE, its_run.control_call))
                 return executor(guider, sigmas, extra_args, *rest, **more)
         finally:
-            journal.compile = run.facts()
-            journal.findings += run.findings()
+            journal.compile = tally.facts()
+            journal.findings += tally.findings()
             graphs.end_run(device)
 
     streaming.add_streaming(patcher)

@@ -16,7 +16,7 @@ from .. import obstacles
 from ..attention import override
 from ..attention.node import DynoAttention
 from ..cache import run as cache
-from ..cache.node import DynoCache
+from ..cache.node import cached_for_any_sampler
 from ..compile import regional
 from ..compile.compiled_kind import CompileSettings
 from ..obstacles import packed_layers
@@ -133,7 +133,7 @@ class Choices:
         if not self._takes("cache", "cache", is_on_already=is_cached):
             return model
         self._turn_on("cache", "It skips steps, which changes details. It gains little below a dozen steps.")
-        return DynoCache.execute(model, **self._inputs("cache")).result[0]
+        return cached_for_any_sampler(model, **self._inputs("cache"))
 
     def model(self, model: Any) -> Any:
         is_compiled = _has(model, regional.KEY) or facts.compile_wrapper(model) is not None

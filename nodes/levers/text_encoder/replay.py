@@ -78,7 +78,7 @@ class Replays(Graphs):
             return result if rest is None else result[0]
 
         data = {name: value for name, value in named.items() if name not in functions}
-        self._functions = self._functions or hash(functions_behind(dict.fromkeys(map(type, block.parts))))
+        self._functions = self._functions or functions_behind(block.parts)
         depends_on = self._functions, *functions.values()
         if (streams := self.replay(block, _STREAM, mode, depends_on, run, ((), data))) is None:
             return None

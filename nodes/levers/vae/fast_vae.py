@@ -22,9 +22,16 @@ from ...host.preparing import load_once
 from ...host.progress_text import show_progress
 from ...host.torch_modules import class_name
 from ...kernels.selfcheck import Trial, rehearse, self_check
-from .layers import DECODERS, hooks_for
+from ..conv_layers import hooks_for
 from .probe import allowed_bytes, probe_for, probe_shape
 
+DECODERS = (
+    "comfy.ldm.modules.diffusionmodules.model.Decoder",  # Stable Diffusion's and FLUX's
+    "comfy.ldm.wan.vae.Decoder3d",  # also Qwen-Image's
+    "comfy.ldm.wan.vae2_2.Decoder3d",
+    "comfy.ldm.hunyuan_video.vae_refiner.Decoder",
+    "comfy.ldm.lightricks.vae.causal_video_autoencoder.Decoder",
+)
 # Between two whole networks that round to bfloat16 at other places. One wrong layer is off by far more.
 MAX_ERROR = {"decoder": 0.02, "encoder": 0.05}
 _TILED = ("decode_tiled_", "decode_tiled_3d")  # what `decode` falls back on
@@ -56,7 +63,7 @@ def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _hooked_call(vae: Any, half: str, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with hooked(hooks_for(getattr(vae.first_stage_model, half), vae.device).items(), depth=0):
+    with hooked(hooks_for(list(getattr(vae.first_stage_model, half).modules()), vae.device).items(), depth=0):
         return method(vae, *args, **kwargs)
 
 

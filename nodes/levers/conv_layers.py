@@ -1,4 +1,5 @@
-"""Finds the layers of a VAE that have a quicker equal, and gives a hook for each. No weight is changed or kept."""
+"""Finds the layers of a VAE or a UNet that have a quicker equal, and gives a hook for each. No weight is changed or
+kept."""
 
 from __future__ import annotations
 
@@ -14,27 +15,22 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ...host.module_hooks import Hook
-from ...host.torch_modules import class_name, has_its_own_convolution
-from ...kernels import vae as reference
-from ...kernels.backends import runs_triton
+from ..host.module_hooks import Hook
+from ..host.torch_modules import class_name, has_its_own_convolution
+from ..kernels import vae as reference
+from ..kernels.backends import runs_triton
 
 _STABLE_DIFFUSION = "comfy.ldm.modules.diffusionmodules.model"  # also SDXL's, FLUX's, FLUX.2's and HunyuanVideo's
 _LTX = "comfy.ldm.lightricks.vae"
-DECODERS = (
-    f"{_STABLE_DIFFUSION}.Decoder",
-    "comfy.ldm.wan.vae.Decoder3d",  # also Qwen-Image's
-    "comfy.ldm.wan.vae2_2.Decoder3d",
-    "comfy.ldm.hunyuan_video.vae_refiner.Decoder",
-    f"{_LTX}.causal_video_autoencoder.Decoder",
-)
-_GROUP_NORM, _PIXEL_NORM = "comfy.ops.disable_weight_init.GroupNorm", f"{_LTX}.pixel_norm.PixelNorm"
+_OPERATIONS = ("comfy.ops.disable_weight_init", "comfy.ops.manual_cast")
+_GROUP_NORMS, _CONVOLUTIONS = ([f"{ops}.{layer}" for ops in _OPERATIONS] for layer in ("GroupNorm", "Conv2d"))
+_PIXEL_NORM = f"{_LTX}.pixel_norm.PixelNorm"
 _RMS_NORMS = ("comfy.ldm.wan.vae.RMS_norm", "comfy.ldm.hunyuan_video.vae_refiner.RMS_norm")
 _LEAST_SQUARED_LENGTH = 1e-24  # that `normalize` divides by
 
 
 def _kernels() -> Any:
-    from ...kernels import vae_triton
+    from ..kernels import vae_triton
 
     return vae_triton
 
@@ -53,7 +49,7 @@ def _is_norm(module: Any) -> bool:
     name = class_name(module)
     if name in _RMS_NORMS:
         return getattr(module, "channel_first", True) and getattr(module, "bias", None) is None
-    return (name == _GROUP_NORM and module.affine) or (name == _PIXEL_NORM and module.dim == 1)
+    return (name in _GROUP_NORMS and module.affine) or (name == _PIXEL_NORM and module.dim == 1)
 
 
 def _activations(module: Any) -> list[tuple[nn.Module, nn.Module]]:
@@ -101,7 +97,7 @@ def _norm_hooks(modules: list[nn.Module]) -> dict[nn.Module, Hook]:
 
 
 def _is_plain_conv(module: Any) -> bool:
-    is_stock = type(module) is comfy.ops.disable_weight_init.Conv2d and not has_its_own_convolution(module)
+    is_stock = class_name(module) in _CONVOLUTIONS and not has_its_own_convolution(module)
     return is_stock and module.padding_mode == "zeros"
 
 
@@ -153,9 +149,8 @@ def _pads_by_copying(module: nn.Module) -> bool:
     return is_carried or getattr(module, "padding_mode", "zeros") != "zeros"
 
 
-def hooks_for(half: nn.Module, device: torch.device) -> dict[nn.Module, Hook]:
-    """`half` is the encoder or the decoder."""
-    modules = list(half.modules())
+def hooks_for(modules: list[nn.Module], device: torch.device) -> dict[nn.Module, Hook]:
+    """`modules` has the layers, and the modules that hold them."""
     hooks = _norm_hooks(modules) if runs_triton(device) else {}
     hooks |= {module: partial(_upsample, conv) for module in modules if (conv := _conv_after_doubling(module))}
     if not any(map(_pads_by_copying, modules)):

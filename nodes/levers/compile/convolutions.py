@@ -1,0 +1,136 @@
+"""A UNet's residual blocks, and its up- and downsampling. SDXL has sixteen kinds of them, too many to trace. So they
+take the VAE's quicker layers, which work channels-last, and are replayed as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ...blocks.discovery import Block
+from ...blocks.hooks import Depth, around_blocks, around_network
+from ...blocks.quirks import CONVOLUTIONAL, quirks_of
+from ...host import other_packs
+from ...host.module_hooks import Hook, hooked
+from ...host.torch_modules import class_name, has_its_own_convolution
+from ...kernels.backends import runs_triton
+from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source, rehearse, self_check
+from ..conv_layers import hooks_for
+from .block_state import behaviour_of
+from .called_functions import functions_behind
+from .tally import Tally
+
+SAMPLE = (2, 320, 64, 64)  # the self-check's input, as in SDXL's second level
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _through(hooks: dict[Module, Hook], call: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+    with hooked(hooks.items(), depth=0):
+        return call(*args, **kwargs)
+
+
+def check(device: torch.device, dtype: torch.dtype) -> Verdict:
+    """One verdict for all blocks, and before the first of them, so that every call of a seed rounds alike."""
+
+    def trial() -> Trial:
+        random, width = random_source(device, dtype), SAMPLE[1]
+        block = ResBlock(width, 4 * width, 0.0, 2 * width, dtype=dtype, device="meta")
+        for layer in block.modules():
+            for name, like in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, Parameter(random(*like.shape) * like[0].numel() ** -0.5, False))
+        x, step = random(*SAMPLE), random(SAMPLE[0], 4 * width)
+        quick = partial(_through, hooks_for(list(block.modules()), device), block, (_channels_last(x), step), {})
+        return Trial([(quick(), block(x, step))], quick, partial(block, x, step), calls=4)
+
+    checked = partial(self_check, "a UNet's residual blocks", trial, MAX_KERNEL_ERROR, device, dtype)
+    rehearse(checked, device)
+    return checked()
+
+
+def _is_usual(module: Any) -> bool:
+    """Not a video UNet's, nor one that modulates between its norm and its SiLU."""
+    is_flat = not any(isinstance(part, torch.nn.Conv3d) for part in module.modules())
+    return class_name(module) in CONVOLUTIONAL and is_flat and not getattr(module, "use_scale_shift_norm", False)
+
+
+def _is_changed(modules: list[Module]) -> bool:
+    return other_packs.is_patched(modules) or any(map(has_its_own_convolution, modules))
+
+
+def _in_plain_order(proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return proceed(*args, **kwargs).contiguous()
+
+
+class Convolutions:
+    """Of one network, for one run."""
+
+    def __init__(self, network: Module, blocks: list[Block], tally: Tally) -> None:
+        found = [block for block in blocks if quirks_of(block.module).is_convolutional]
+        self.blocks = found if all(_is_usual(block.module) for block in found) else []
+        self.network, self.tally = network, tally
+        inside = {part for block in blocks for part in block.parts} if self.blocks else set(network.modules())
+        self.outside = [module for module in network.modules() if module not in inside]
+        self.is_quick: bool | None = None  # None until the first call shows its type
+        self.behaviours: dict[Block, Any] = {}
+        self.is_watched = self.replays = False  # in this call
+
+    @cached_property
+    def _is_theirs(self) -> bool:
+        """Asked in the first call, by when other packs' wrappers have made their changes."""
+        modules = self.outside + [part for block in self.blocks for part in block.parts]
+        return other_packs.has_own_logic(modules) or other_packs.has_replaced_forward(modules)
+
+    @cached_property
+    def _functions(self) -> int:
+        return functions_behind(part for block in self.blocks for part in block.parts)
+
+    def _block(self, block: Block, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        comfy.model_management.throw_exception_if_processing_interrupted()  # a replay does not ask
+        if _is_changed(block.parts):
+            return proceed(x.contiguous(), *args, **kwargs)
+
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+            return _through(hooks_for(block.parts, x.device) if self.is_quick else {}, proceed, args, kwargs)
+
+        arguments, results = ((_channels_last(x) if self.is_quick else x, *args), kwargs), None
+        if self.replays:
+            if block not in self.behaviours:
+                self.behaviours[block] = behaviour_of(block.parts), self._functions, self.is_quick
+            paddings = tuple(vars(part).get("padding_mode") for part in block.parts)  # tiling may end in mid-run
+            kind = f"{block.module.out_channels} channels"
+            results = self.tally.graphs.replay(block, None, kind, (self.behaviours[block], paddings), run, arguments)
+        if results is None:
+            result = run(*arguments)
+            return result.contiguous() if self.is_watched else result
+        self.tally.replays[block.stack] += 1
+        return results[0].clone(memory_format=torch.contiguous_format if self.is_watched else torch.preserve_format)
+
+    @contextmanager
+    def around_call(self, x: Tensor, options: dict[str, Any], replays: bool) -> Iterator[None]:
+        if self._is_theirs:
+            yield
+            return
+        if self.is_quick is None:
+            verdict = check(x.device, x.dtype) if runs_triton(x.device) else None
+            self.is_quick = verdict is not None and not verdict.refusal
+            self.tally.refusals |= {verdict.path: verdict} if verdict and verdict.refusal else {}
+        between = set(other_packs.patch_names(options)).difference(other_packs.patches_inside_blocks(options))
+        # Another pack's `view` could fail on a tensor that is channels-last.
+        self.is_watched, self.replays = _is_changed(self.outside) or bool(between), replays
+        with ExitStack() as hooks:
+            hooks.enter_context(around_blocks(self.blocks, Depth.COMPILE, self._block))
+            if self.is_quick and not self.is_watched:
+                hooks.enter_context(hooked(hooks_for(self.outside, x.device).items(), depth=0))
+                if (head := getattr(self.network, "out", None)) is not None:
+                    hooks.enter_context(around_network(head, Depth.COMPILE, _in_plain_order))
+            yield
