@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import comfy.cldm.cldm
 import comfy.ops
 import gguf
 import torch
@@ -18,6 +19,7 @@ from architectures import Architecture, Shape, is_block_matrix
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from comfy.ldm.wan.vae import WanVAE
 from comfy.quant_ops import QuantizedTensor
+from comfy.sdxl_clip import SDXLClipModel
 from comfy.text_encoders.llama import Qwen3_4B, Qwen25_7BVLI
 from torch import Tensor
 
@@ -201,17 +203,28 @@ def _shapes(module: torch.nn.Module, prefix: str = "") -> dict[str, Shape]:
     return {prefix + name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
+def _write_in_fp16(path: Path, shapes: dict[str, Shape], size: float = 1.0) -> None:
+    path.parent.mkdir(exist_ok=True)
+    half = functools.cache(lambda tensor: (tensor * size).half())
+    _fill(path, _safetensors(path, {name: half(_dense(name, shape)) for name, shape in shapes.items()}))
+
+
 def _write(path: Path, shapes: dict[str, Shape], format: str = "bf16") -> None:
     path.parent.mkdir(exist_ok=True)
     _fill(path, _q4_k_m(path, shapes) if path.suffix == ".gguf" else _safetensors(path, dict(_tensors(shapes, format))))
 
 
+def _picture_vae(channels: int) -> dict[str, Shape]:
+    settings = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+    settings |= {"in_channels": 3, "out_ch": 3, "z_channels": channels}
+    with torch.device("meta"):
+        return _shapes(Encoder(**settings), "encoder.") | _shapes(Decoder(**settings), "decoder.")
+
+
 def write_vae(models: Path, kind: str) -> None:
     """FLUX.1's, which is Z-Image's, or Wan 2.1's."""
-    settings = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
-    settings |= {"in_channels": 3, "out_ch": 3, "z_channels": 16}
+    flux = _picture_vae(16)
     with torch.device("meta"):
-        flux = _shapes(Encoder(**settings), "encoder.") | _shapes(Decoder(**settings), "decoder.")
         wan = _shapes(WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True]))
     _write(models / "vae" / file_name("bf16" if kind == "flux" else kind), flux if kind == "flux" else wan)
 
@@ -233,3 +246,35 @@ def write_encoder_and_vae(models: Path, kind: str = "ZImage") -> None:
     }
     _write(models / "text_encoders" / file_name("gguf"), as_in_llama_cpp)
     write_vae(models, vae)
+
+
+def _lora_for(shapes: dict[str, Shape], prefix: str, rank: int) -> dict[str, Shape]:
+    """As kohya's trainer names it."""
+    found: dict[str, Shape] = {}
+    for name, shape in shapes.items():
+        if len(shape) == 2 and re.search(r"transformer_blocks|proj_(in|out)|encoder\.layers", name):
+            layer = f"{prefix}_{name.removesuffix('.weight').replace('.', '_')}"
+            found |= {f"{layer}.lora_down.weight": (rank, shape[1]), f"{layer}.lora_up.weight": (shape[0], rank)}
+    return found
+
+
+def write_sdxl(models: Path, network: Architecture) -> None:
+    """In fp16: a checkpoint, a ControlNet of full size, and two LoRAs for the UNet and both text encoders."""
+    unet, settings = network.shapes(), network.config().unet_config | {"hint_channels": 3, "device": "meta"}
+    with torch.device("meta"):
+        encoders, control = SDXLClipModel("meta"), _shapes(comfy.cldm.cldm.ControlNet(**settings))
+    small, large = (_shapes(encoder.transformer) for encoder in (encoders.clip_l, encoders.clip_g))
+    vae = _picture_vae(4) | {"quant_conv.weight": (8, 8, 1, 1), "quant_conv.bias": (8,)}
+    parts = {
+        "model.diffusion_model.": unet,
+        "conditioner.embedders.0.transformer.": small,
+        "conditioner.embedders.1.model.transformer.": large,
+        "first_stage_model.": vae | {"post_quant_conv.weight": (4, 4, 1, 1), "post_quant_conv.bias": (4,)},
+    }
+    checkpoint = {prefix + name: shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+    _write_in_fp16(models / "checkpoints" / file_name("sdxl"), checkpoint)
+    _write_in_fp16(models / "controlnet" / file_name("sdxl"), control)
+    for rank in (16, 32):
+        patched = {"lora_unet": unet, "lora_te1": small, "lora_te2": large}
+        lora = {k: v for prefix, shapes in patched.items() for k, v in _lora_for(shapes, prefix, rank).items()}
+        _write_in_fp16(models / "loras" / file_name(f"rank {rank}"), lora, 0.3)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import time
 from typing import Any
+from unittest import mock
 
 import comfy.model_management
 import comfy.nested_tensor
@@ -26,6 +28,7 @@ def _node(inputs: dict[str, str], *outputs: str) -> Any:
 NODE_CLASS_MAPPINGS: dict[str, Any] = {}
 _loop_ms: list[float] = []
 _python_ms: list[float] = []
+_kernels_ms: dict[str, float] = {}
 
 
 @_node({"shapes": "STRING"}, "CONDITIONING", "LATENT")
@@ -65,6 +68,38 @@ class BenchClock:
         model.add_wrapper("sampler_sample", timed)
         model.add_wrapper("apply_model", queued)
         return (model,)
+
+
+@_node({"model": "MODEL", "step": "INT"}, "MODEL")
+class BenchBusy:
+    """Notes what the GPU ran in one step. It hides torch's profiler from Dyno, which would replay no CUDA graph
+    under it: the copies around those have to count too."""
+
+    def run(self, model: Any, step: int) -> Any:
+        steps = itertools.count(1)
+
+        def traced(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            if next(steps) != step or not torch.cuda.is_initialized():
+                return executor(*args, **kwargs)
+            torch.cuda.synchronize()
+            tracer = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            with tracer, mock.patch("torch.autograd._profiler_enabled", bool):
+                result = executor(*args, **kwargs)
+                torch.cuda.synchronize()
+            _kernels_ms.update({event.key: event.self_device_time_total / 1e3 for event in tracer.key_averages()})
+            return result
+
+        model = model.clone()
+        model.add_wrapper("predict_noise", traced)
+        return (model,)
+
+
+@_node({"latent": "LATENT"})
+class BenchKernels:
+    def run(self, latent: Any) -> Any:
+        found = {name: ms for name, ms in _kernels_ms.items() if ms}
+        _kernels_ms.clear()
+        return {"ui": {"bench": [found]}}
 
 
 @_node({"latent": "LATENT"})

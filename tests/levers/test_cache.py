@@ -17,7 +17,7 @@ from support.models import dense_model, diffusers_names, weights_of
 from support.profiles import before_each_call, findings, lever, profile
 
 FLUX = TINY["flux"]
-FAMILIES = [family for family in TINY if family != "sdxl"]
+FAMILIES = list(TINY)
 METHODS = ["first_block", "forecast"]
 
 
@@ -60,13 +60,6 @@ def test_a_skipped_call_gives_the_computed_answer_when_nothing_has_changed(famil
         model, noise, 1.0, comfy.samplers.KSAMPLER(twice), sigmas, conditioning, conditioning, latent, seed=0
     )
     assert 0 < relative_error(answers[1], answers[0]) < 1e-4
-
-
-def test_a_unet_takes_the_forecast_and_is_refused_the_block_cache():
-    model = dense_model("sdxl")
-    assert any(skips(profile(TINY["sdxl"], cached(model, "forecast"), steps=6)[1]))
-    with pytest.raises(ValueError, match="Set method to forecast"):
-        cached(model, "first_block")
 
 
 @pytest.mark.parametrize("threshold", [0.25, 0.4, 0.6])

@@ -123,8 +123,9 @@ def test_only_the_unet_blocks_that_a_patch_names_run_uncompiled(traced):
     sdxl, model = TINY["sdxl"], dense_model("sdxl")
     model.set_model_attn1_replace(lambda q, k, v, options: v * options["sigmas"][0], "middle", 0, 1)
     picture, run = profile(sdxl, lever(DynoCompile, model))
-    assert relative_error(picture, sdxl.sample(model)) < 1e-4 and run["compile"]["graphs"] == 1
-    assert findings(run)["blocks_not_compiled"]["evidence"].startswith("1 of 8 blocks")
+    assert relative_error(picture, sdxl.sample(model)) < 1e-4
+    assert run["compile"]["graphs"] == 3  # the other blocks', and that one's cross-attention and feed-forward
+    assert findings(run)["blocks_not_compiled"]["evidence"].startswith("1 of 18 blocks")
 
 
 def test_a_blocks_own_class_reads_any_option_and_is_called_no_extra_time(traced):

@@ -1,0 +1,156 @@
+"""A whole prompt of SDXL as its users run it: the stock checkpoint loader, two LoRAs, new text, 25 steps of
+euler_ancestral at CFG 7, and a saved picture."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import architectures
+import unet_cache
+from cards import Card
+from model_files import file_name, write_sdxl
+from PIL import Image
+from record import CARDS_GIB
+from rig import GIB, Contender, Rig
+
+STEPS, WARM_UPS, PROMPTS = 25, 2, 3
+_numbers = itertools.count()
+
+
+class Job(NamedTuple):
+    quality: str | None = None  # None leaves Dyno Speed Up out
+    controlnet: bool = False
+    skips: int = 0  # steps, at `draft`
+    strength: float = 0.8  # of the second LoRA
+    side: int = 1024
+    steps: int = STEPS
+
+
+def _forced_skips(job: Job) -> dict[str, Any]:
+    """With random weights a cache's decisions mean nothing. This one skips two steps in three until it has enough."""
+    last = job.skips + -(-job.skips // 2)
+    return {"method": "first_block", "threshold": 10.0, "max_skips": 2, "end_percent": last / job.steps}
+
+
+def prompt_for(job: Job, number: int) -> dict[str, Any]:
+    nodes: dict[str, tuple[str, dict[str, Any]]] = {"file": ("CheckpointLoaderSimple", {"ckpt_name": file_name("sdxl")})}
+    model, clip, vae = ["file", 0], ["file", 1], ["file", 2]
+    for name, strength in (("rank 32", 1.0), ("rank 16", job.strength)):
+        strengths = {"strength_model": strength, "strength_clip": strength}
+        nodes[name] = "LoraLoader", {"model": model, "clip": clip, "lora_name": file_name(name), **strengths}
+        model, clip = [name, 0], [name, 1]
+    if job.skips:
+        nodes["cache"], model = ("DynoCache", {"model": model, **_forced_skips(job)}), ["cache", 0]
+    if job.quality:
+        nodes["speed up"] = "DynoSpeedUp", {"model": model, "vae": vae, "clip": clip, "quality": job.quality}
+        model, vae, clip = (["speed up", slot] for slot in range(3))
+    size, texts = {"width": job.side, "height": job.side, "batch_size": 1}, ["text", "negative"]
+    conditioning = {"positive": [texts[0], 0], "negative": [texts[1], 0]}
+    if job.controlnet:
+        hint = {"control_net": ["controlnet", 0], "image": ["hint", 0], "start_percent": 0.0, "end_percent": 1.0}
+        nodes["controlnet"] = "ControlNetLoader", {"control_net_name": file_name("sdxl")}
+        nodes["hint"] = "EmptyImage", size | {"color": 0x808080}
+        nodes["guided"] = "ControlNetApplyAdvanced", conditioning | hint | {"strength": 0.1}
+        conditioning = {"positive": ["guided", 0], "negative": ["guided", 1]}
+    sampling = {"seed": number, "steps": job.steps, "cfg": 7.0, "sampler_name": "euler_ancestral", "denoise": 1.0}
+    given = {"model": ["profiler", 0], "latent_image": ["latent", 0], "scheduler": "normal"}
+    nodes |= {
+        "text": ("CLIPTextEncode", {"clip": clip, "text": f"a lighthouse on a rocky coast at dusk, picture {number}"}),
+        "negative": ("CLIPTextEncode", {"clip": clip, "text": "blurry, watermark"}),
+        "latent": ("EmptyLatentImage", size),
+        "profiler": ("DynoProfiler", {"model": model}),
+        "sampler": ("KSampler", given | conditioning | sampling),
+        "decode": ("VAEDecode", {"samples": ["sampler", 0], "vae": vae}),
+        "save": ("DynoSaveImage" if job.quality else "SaveImage", {"images": ["decode", 0], "filename_prefix": "sdxl"}),
+    }
+    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+
+
+def timed(contender: Contender, job: Job, number: int | None = None) -> dict[str, Any]:
+    number = next(_numbers) if number is None else number
+    history, reports = contender.run(prompt_for(job, number))
+    stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
+    (run,), (saved,) = reports[0]["runs"], history["outputs"]["save"]["images"]
+    with Image.open(contender.server.base / "output" / saved["subfolder"] / saved["filename"]) as picture:
+        pixels = zlib.crc32(picture.tobytes())
+    return {f"{node['id']}_ms": node["ms"] for node in run["nodes"]} | {
+        "ms": stamps["execution_success"] - stamps["execution_start"],
+        "step_ms": run["statistics"]["computed_median_ms"],
+        "skipped_steps": sum(step["cached"] for step in run["steps"]),
+        "traced": (run["compile"] or {}).get("graphs") or 0,
+        "replayed_blocks": (run["compile"] or {}).get("replayed_blocks") or 0,
+        "number": number,
+        "picture": pixels,
+    }
+
+
+def kernels(contender: Contender, job: Job) -> dict[str, float]:
+    """The milliseconds of each kernel and copy in one step."""
+    prompt = prompt_for(job._replace(steps=4), next(_numbers))
+    del prompt["decode"], prompt["save"]
+    prompt["profiler"] = {"class_type": "BenchBusy", "inputs": prompt["profiler"]["inputs"] | {"step": 4}}
+    prompt["kernels"] = {"class_type": "BenchKernels", "inputs": {"latent": ["sampler", 0]}}
+    return contender.run(prompt)[0]["outputs"]["kernels"]["bench"][0]
+
+
+def _row(contender: Contender, job: Job, prompts: int = PROMPTS) -> dict[str, Any]:
+    first, *_ = (timed(contender, job._replace(steps=4, skips=min(job.skips, 2))) for _ in range(WARM_UPS))
+    runs = [timed(contender, job) for _ in range(prompts)]
+    keys = "ms", "step_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
+    row = {key: float(statistics.median(run[key] for run in runs)) for key in keys} | contender.what_ran()
+    row |= {key: runs[-1][key] for key in ("skipped_steps", "replayed_blocks")}
+    row |= {"prompts_ms": [run["ms"] for run in runs], "main_memory_gib": contender.own_bytes() / GIB}
+    if job.quality and not job.skips:
+        row["same_picture"] = timed(contender, job._replace(steps=4), first["number"])["picture"] == first["picture"]
+    return row
+
+
+def _traced_after(contender: Contender, job: Job) -> dict[str, int]:
+    changes = {"a change of LoRA": {"strength": 0.5}, "a larger size": {"side": job.side * 3 // 2}}
+    return {name: timed(contender, job._replace(steps=2, **change))["traced"] for name, change in changes.items()}
+
+
+def _whole_gpu(rig: Rig, base: Job, say: Any) -> dict[str, Any]:
+    stock, dyno, same = rig.contenders["stock"], rig.contenders["dyno"], base._replace(quality="same")
+    first = {"stock": base, "dyno": same}
+    rig.together(list(first), lambda contender: timed(contender, first[contender.name]._replace(steps=2)))
+    for name, contender, job in (("stock", stock, base), ("same", dyno, same)):
+        say("SDXL", name, _row(contender, job) | {"busy_ms": sum(kernels(contender, job).values())})
+    for name, contender, job in (("stock", stock, base), ("same", dyno, same)):
+        say("SDXL with a ControlNet", name, _row(contender, job._replace(controlnet=True)))
+    traced = _traced_after(dyno, same)
+    say("SDXL", "close", _row(dyno, base._replace(quality="close")))
+    skips = int(base.steps * unet_cache.share_skipped("euler_ancestral"))
+    say("SDXL", "draft", _row(dyno, base._replace(quality="draft", skips=skips)))
+    return traced
+
+
+def measure(scratch: Path | None, tiny: bool, cards: Sequence[int] = CARDS_GIB[:2]) -> dict[str, Any]:
+    """`tiny` is the true network at a tiny size of picture, since the host knows SDXL at no other width."""
+    base, card, times = Job(side=64, steps=4) if tiny else Job(), Card(), dict[str, dict[str, Any]]()
+
+    def say(title: str, name: str, row: dict[str, Any]) -> None:
+        times.setdefault(title, {})[name] = row
+        rig.say(f"{title}, {name}", **row)
+
+    with closing(Rig(architectures.SDXL, None, scratch, ())) as rig:
+        for name in ("stock", "dyno", "stock on a card", "same on a card"):
+            rig.start(name, [])
+        write_sdxl(rig.models, rig.architecture)
+        rig.wait()
+        traced = _whole_gpu(rig, base, say)
+        for name in ("stock", "dyno"):
+            rig.stop(name)
+        for name, job in (("stock", base), ("same", base._replace(quality="same"))):
+            for was, gib in itertools.pairwise([0, *cards]):
+                card.be(gib, was)
+                say(f"SDXL on {gib} GiB", name, _row(rig.contenders[f"{name} on a card"], job, 2))
+            rig.stop(f"{name} on a card")
+        card.be(0, 0)
+    return {"times": times, "traced_after": traced}

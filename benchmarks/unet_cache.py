@@ -1,0 +1,1 @@
+def share_skipped(sampler): return 0.6

@@ -1,0 +1,192 @@
+"""Dyno Compile on all of a UNet, held to the stock model. Without a GPU, CUDA graphs are modelled, and the quicker
+layers run their plain references."""
+
+import comfy.hooks
+import comfy.model_management
+import comfy.ops
+import pytest
+import torch
+from zoo import ZOO
+
+from comfyui_dyno.nodes.blocks.discovery import find_blocks
+from comfyui_dyno.nodes.kernels import vae as reference
+from comfyui_dyno.nodes.kernels.selfcheck import Verdict, afresh
+from comfyui_dyno.nodes.levers import conv_layers
+from comfyui_dyno.nodes.levers.attention.node import DynoAttention
+from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, cuda_graphs, regional, text_projections
+from comfyui_dyno.nodes.levers.compile.node import DynoCompile
+from comfyui_dyno.nodes.making.nodes import DynoQuantize
+from comfyui_dyno.profiling.quality import relative_error
+from support import unets
+from support.graphs import Graph, model_cuda_graphs
+from support.models import dense_model, lora, weights_of, with_lora
+from support.profiles import before_each_call, findings, lever, profile
+from support.unets import SDXL
+
+pytestmark = pytest.mark.also_gpu
+GPU = torch.cuda.is_available()
+ROUNDING = 1e-4
+SAMPLING = {"steps": 4, "cfg": 2.0}
+_kinds, _real_check = {}, convolutions.check  # each kind of block is traced once for the whole file
+
+
+@pytest.fixture(autouse=True)
+def norms(monkeypatch):
+    """For each call of the fused norm, whether its input was channels-last."""
+    model_cuda_graphs(monkeypatch)
+    monkeypatch.setattr(regional, "_kinds", _kinds)
+    monkeypatch.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    kernels, seen = conv_layers._kernels() if GPU else reference, []
+    group_norm = kernels.group_norm
+    monkeypatch.setattr(kernels, "group_norm", lambda x, *rest: seen.append(x.stride(1) == 1) or group_norm(x, *rest))
+    monkeypatch.setattr(conv_layers, "_kernels", lambda: kernels)
+    for module in (conv_layers, convolutions):
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)
+    monkeypatch.setattr(convolutions, "check", lambda *_: Verdict("passed"))  # float32 may lose its race
+    return seen
+
+
+def sped_up(model, **inputs):
+    return lever(DynoCompile, lever(DynoAttention, model), **inputs)
+
+
+def blocks_in(model):
+    return len(find_blocks(model.model.diffusion_model))
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl", pytest.param("sdxl_refiner", marks=pytest.mark.gpu)])
+def test_every_block_is_replayed_and_gives_the_stock_picture(norms, family):
+    unet = ZOO[family]
+    model = unet.patcher(dict(unet.weights()))
+    first = unet.sample(sped_up(model), **SAMPLING)
+    assert norms and all(norms)
+    picture, run = profile(unet, sped_up(model), **SAMPLING)
+    assert run["compile"]["replayed_blocks"] == 4 * blocks_in(model) and torch.equal(picture, first)
+    assert torch.equal(picture, unet.sample(sped_up(model, cuda_graphs=False), **SAMPLING))
+    assert relative_error(picture, unet.sample(model, **SAMPLING)) < ROUNDING
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("family", ["sd15", "sdxl"])
+def test_in_sixteen_bits_it_is_as_close_to_float32_as_stock(monkeypatch, family, dtype):
+    monkeypatch.setattr(convolutions, "check", _real_check)
+    unet, weights = ZOO[family].changed(((1, 4, 36, 28),), ZOO[family].context), dict(ZOO[family].weights())
+    exact, model = unet.sample(unet.patcher(weights), **SAMPLING), unet.patcher(weights, dtype)
+    picture, run = profile(unet, sped_up(model), **SAMPLING)
+    assert run["compile"]["replayed_blocks"] and not {"fusion_refused", "cuda_graphs_refused"} & set(findings(run))
+    assert relative_error(picture, exact) < 1.5 * relative_error(unet.sample(model, **SAMPLING), exact)
+
+
+def test_a_packed_unet_follows_a_lora_and_a_size_and_compiles_nothing_for_them(norms):
+    wide = SDXL.changed(SDXL.latents, (1, 12, 256), model_channels=128, context_dim=256)
+    weights, odd = dict(wide.weights()), wide.changed(((1, 4, 11, 14),), (1, 20, 256))
+    base, patch = lever(DynoQuantize, wide.patcher(weights), format="int8", compute="exact"), lora(weights, 0.3)
+    wide.sample(sped_up(base), steps=2, cfg=2.0)
+    for unet, model in ((wide, with_lora(base, patch)), (odd, with_lora(base, patch, 0.5))):
+        picture, run = profile(unet, sped_up(model), steps=2, cfg=2.0)
+        assert relative_error(picture, unet.sample(model, steps=2, cfg=2.0)) < ROUNDING
+        assert (run["compile"]["graphs"], run["compile"]["replayed_blocks"]) == (0, 2 * blocks_in(base))
+    assert norms
+
+
+@pytest.mark.parametrize("name", unets.PATCHES)
+def test_another_packs_patch_keeps_its_effect_and_the_rest_is_replayed(name):
+    (patched, settings), plain = unets.PATCHES[name](dense_model("sdxl")), SDXL.sample(dense_model("sdxl"), **SAMPLING)
+    expected = SDXL.sample(patched, **SAMPLING | settings)
+    assert relative_error(expected, plain) > 100 * ROUNDING
+    picture, run = profile(SDXL, sped_up(patched), **SAMPLING | settings)
+    assert relative_error(picture, expected) < ROUNDING
+    assert not run["compile"]["fallbacks"] and "cuda_graphs_refused" not in findings(run)
+    replayable = 8 if name == "tiling one way" else blocks_in(patched)
+    assert run["compile"]["replayed_blocks"] >= 2 * replayable
+
+
+def test_a_patch_on_cross_attention_leaves_self_attention_and_feed_forward_replayed():
+    model = sped_up(unets.ip_adapter(dense_model("sdxl"))[0])
+    SDXL.sample(model, **SAMPLING)
+    run = profile(SDXL, model, steps=1, cfg=2.0)[1]
+    assert run["compile"]["replayed_blocks"] == blocks_in(model) + 8  # each of its 8 transformer blocks has both
+    assert "patch runs inside them (attn2)" in findings(run)["blocks_not_compiled"]["evidence"]
+
+
+def test_a_norm_that_another_pack_has_replaced_in_its_class_is_called(monkeypatch, norms):
+    model, stock = dense_model("sdxl"), comfy.ops.disable_weight_init.GroupNorm.forward
+    SDXL.sample(sped_up(model), **SAMPLING)
+    monkeypatch.setattr(comfy.ops.disable_weight_init.GroupNorm, "forward", lambda norm, x: stock(norm, x) / 2)
+    assert relative_error(SDXL.sample(sped_up(model), **SAMPLING), SDXL.sample(model, **SAMPLING)) < ROUNDING
+
+
+@pytest.mark.parametrize("room", [text_projections.MOST_BYTES, 0])
+def test_the_texts_keys_and_values_are_computed_once_where_they_fit(monkeypatch, room):
+    def spoil(call):
+        for name, weight in model.model.named_parameters() if call == 1 else ():
+            if name.endswith(("attn2.to_k.weight", "attn2.to_v.weight")):
+                weight.zero_()
+
+    monkeypatch.setattr(text_projections, "MOST_BYTES", room)
+    model, expected = dense_model("sdxl"), SDXL.sample(dense_model("sdxl"), **SAMPLING)
+    picture = SDXL.sample(sped_up(before_each_call(model, spoil)), **SAMPLING)
+    assert (relative_error(picture, expected) < ROUNDING) == bool(room)
+
+
+def test_a_lora_that_fades_during_the_run_reaches_the_keys_and_values():
+    model, tensors = dense_model("sdxl"), lora(weights_of("sdxl"), 1.0, only=lambda name: "attn2.to_v" in name)
+    hooks, keyframes = comfy.hooks.create_hook_lora(tensors, 1.0, 0.0), comfy.hooks.HookKeyframeGroup()
+    for start, strength in ((0.0, 1.0), (0.3, 0.2)):
+        keyframes.add(comfy.hooks.HookKeyframe(strength, start, guarantee_steps=0))
+    hooks.set_keyframes_on_hooks(keyframes)
+    settings = {"steps": 4, "positive": comfy.hooks.set_hooks_for_conditioning(SDXL.conditioning(), hooks)}
+    expected = SDXL.sample(model, **settings)
+    assert relative_error(expected, SDXL.sample(model, steps=4)) > 100 * ROUNDING
+    assert relative_error(SDXL.sample(sped_up(model), **settings), expected) < ROUNDING
+
+
+def test_two_controlnets_are_replayed_and_keep_their_effect_until_they_end():
+    model, first, second = dense_model("sdxl"), unets.controlnet(), unets.controlnet(seed=1)
+    own = len(find_blocks(first.control_model))
+    for settings, calls in ((unets.guided(first, second), 8), (unets.guided(second, strength=0.5, end=0.4), 2)):
+        expected = SDXL.sample(model, **SAMPLING | settings)
+        assert relative_error(expected, SDXL.sample(model, **SAMPLING)) > 100 * ROUNDING
+        picture, run = profile(SDXL, sped_up(model), **SAMPLING | settings)
+        assert relative_error(picture, expected) < ROUNDING
+    assert run["compile"]["replayed_blocks"] == 4 * blocks_in(model) + calls * own
+    assert not any(part._compiled_call_impl for part in second.control_model.modules())
+
+
+def test_layers_that_fail_their_self_check_are_not_used(monkeypatch):
+    monkeypatch.setattr(convolutions, "check", _real_check)
+    monkeypatch.setattr(convolutions, "SAMPLE", (1, 64, 8, 8))
+    monkeypatch.setattr(conv_layers._kernels(), "group_norm", lambda x, *_: x)
+    model = dense_model("sdxl")
+    with afresh():
+        picture, run = profile(SDXL, sped_up(model), steps=2)
+    assert relative_error(picture, SDXL.sample(model, steps=2)) < ROUNDING
+    assert "was off by" in findings(run)["fusion_refused"]["evidence"]
+
+
+def test_a_cancel_during_a_recording_ends_it_cleanly(monkeypatch):
+    def cancel_once(x, *rest):
+        if Graph.recording or (GPU and torch.cuda.is_current_stream_capturing()):
+            comfy.model_management.interrupt_current_processing()
+        return group_norm(x, *rest)
+
+    model, group_norm = dense_model("sdxl"), conv_layers._kernels().group_norm
+    with monkeypatch.context() as cancelling, pytest.raises(comfy.model_management.InterruptProcessingException):
+        cancelling.setattr(conv_layers._kernels(), "group_norm", cancel_once)
+        SDXL.sample(sped_up(model), **SAMPLING)
+    picture, run = profile(SDXL, sped_up(model), **SAMPLING)
+    assert relative_error(picture, SDXL.sample(model, **SAMPLING)) < ROUNDING and run["compile"]["replayed_blocks"]
+
+
+def test_lone_blocks_share_their_memory_and_large_ones_are_called(monkeypatch):
+    model = dense_model("sdxl")
+    SDXL.sample(sped_up(model), **SAMPLING)
+    lone = [s.buffers for s in model.model.dyno_graphs.shapes.values() if not s.buffers.stream_places]
+    pieces = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for b in lone for t in b.inputs[:1]}
+    assert len(lone) == blocks_in(model) - 8 and sum(pieces.values()) < 4 * max(b.inputs[0].nbytes for b in lone)
+    comfy.model_management.unload_all_models()
+    assert not model.model.dyno_graphs.shapes
+    monkeypatch.setattr(cuda_graphs, "MOST_LONE_BYTES", 0)
+    assert profile(SDXL, sped_up(model), steps=1, cfg=2.0)[1]["compile"]["replayed_blocks"] == 8
