@@ -2,7 +2,7 @@
 
     python scripts/small_unet.py
 
-trains it again, in about a minute and a half on an H100. It predicts noise on SDXL's schedule, and like SDXL has
+trains it again, for a minute on a GPU. It predicts noise on SDXL's schedule, and like SDXL has
 three levels, with no attention in the outermost. Its latent is the picture itself.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,32 +60,52 @@ def decode(model: Any, latents: Tensor) -> Tensor:
     return (model.model.process_latent_in(latents).movedim(1, -1) / 2 + 0.5).clamp(0, 1)
 
 
-def train(steps: int, batch: int, pictures: int, device: str) -> torch.nn.Module:
+def _loss(network: torch.nn.Module, pictures: Tensor, sigmas: Tensor, batch: int) -> Tensor:
+    device = pictures.device
+    chosen, timesteps = (torch.randint(len(table), (batch,), device=device) for table in (pictures, sigmas))
+    prompts = (chosen % len(space.PROMPTS)).masked_fill(torch.rand(batch, device=device) < 0.1, -1)
+    sigma, noise = sigmas[timesteps].view(-1, 1, 1, 1), torch.randn_like(clean := pictures[chosen])
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+        answer = network((clean + sigma * noise) * (1 + sigma**2).rsqrt(), timesteps, _text(prompts), None, None, {})
+    # Unweighted, a short training would learn little of the first steps, where the noise is easy to tell.
+    return ((1 + sigma) * (answer.float() - noise).square()).mean()
+
+
+def _replayed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Python would take far longer over a step than the GPU does."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=side):
+        loss = step()
+    return lambda: graph.replay() or loss
+
+
+def train(seconds: float, batch: int, count: int, device: str) -> torch.nn.Module:
     model = NETWORK.model()
-    network, sigmas = model.diffusion_model, model.model_sampling.sigmas.to(device)
+    network, sigmas, rate = model.diffusion_model, model.model_sampling.sigmas.to(device), torch.zeros((), device=device)
     last_layers = ("out_layers.3.weight", "proj_out.weight")  # so that each block starts close to the identity
     network.load_state_dict({name: w * (0.1 if name.endswith(last_layers) else 1) for name, w in NETWORK.weights()})
     network.to(device).requires_grad_()
-    optimiser = torch.optim.AdamW(network.parameters(), lr=1.5e-3, betas=(0.9, 0.99), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min((i + 1) / 60, 1, 1.5 * (1 - i / steps)))
-    drawn = [demo_pictures.draw(space.PROMPTS[seed % len(space.PROMPTS)], seed, SIDE) for seed in range(pictures)]
-    latents, start = torch.from_numpy(np.stack(drawn)).to(device).movedim(-1, 1) / 127.5 - 1, time.perf_counter()
-    for step in range(steps):
-        chosen, timesteps = (torch.randint(count, (batch,), device=device) for count in (pictures, len(sigmas)))
-        prompts = torch.where(torch.rand(batch, device=device) < 0.1, -1, chosen % len(space.PROMPTS))
-        sigma, noise = sigmas[timesteps].view(-1, 1, 1, 1), torch.randn_like(latents[chosen])
-        noisy = ((latents[chosen] + sigma * noise) * (1 + sigma**2).rsqrt()).contiguous()
-        with torch.autocast(device, torch.bfloat16):
-            answer = network(noisy, timesteps, _text(prompts), transformer_options={})
-        # Unweighted, a short training would learn little of the first steps, where the noise is easy to tell.
-        loss = ((1 + sigma) * (answer.float() - noise).square()).mean()
-        loss.backward()
+    optimiser = torch.optim.AdamW(network.parameters(), rate, (0.9, 0.99), fused=True, capturable=device == "cuda")
+    drawn = [demo_pictures.draw(space.PROMPTS[seed % len(space.PROMPTS)], seed, SIDE) for seed in range(count)]
+    pictures = (torch.from_numpy(np.stack(drawn)).to(device).movedim(-1, 1) / 127.5 - 1).contiguous()
+
+    def learn() -> Tensor:
+        network.zero_grad()
+        (loss := _loss(network, pictures, sigmas, batch)).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimiser.step()
-        schedule.step()
-        network.zero_grad()
-        if step % 200 == 1 or step == steps - 1:
-            print(f"step {step}: loss {loss.item():.4f}, {time.perf_counter() - start:.0f} s", flush=True)
+        return loss.detach()
+
+    step, start, steps = _replayed(learn) if device == "cuda" else learn, time.perf_counter(), 0
+    while (share := (time.perf_counter() - start) / seconds) < 1:
+        rate.fill_(1.5e-3 * min((steps := steps + 1) / 60, 1, 1.5 * (1 - share)))
+        loss = step().item()
+        if steps % 200 == 1:
+            print(f"step {steps}: loss {loss:.4f}", flush=True)
     return network
 
 
@@ -100,10 +121,10 @@ def save(network: torch.nn.Module, path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=WEIGHTS)
-    parser.add_argument("--steps", type=int, default=2400)
-    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=50)
+    parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--pictures", type=int, default=12000)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    save(train(arguments.steps, arguments.batch, arguments.pictures, device), arguments.output)
+    save(train(arguments.seconds, arguments.batch, arguments.pictures, device), arguments.output)

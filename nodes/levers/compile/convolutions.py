@@ -12,7 +12,7 @@ import comfy.model_management
 import torch
 from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from ...blocks.discovery import Block
 from ...blocks.hooks import Depth, around_blocks, around_network
@@ -45,10 +45,11 @@ def check(device: torch.device, dtype: torch.dtype) -> Verdict:
     def trial() -> Trial:
         random, width = random_source(device, dtype), SAMPLE[1]
         block = ResBlock(width, 4 * width, 0.0, 2 * width, dtype=dtype, device="meta")
-        for layer in block.modules():
-            for name, like in list(layer.named_parameters(recurse=False)):
-                setattr(layer, name, Parameter(random(*like.shape) * like[0].numel() ** -0.5, False))
+        block.emb_layers[1] = torch.nn.Linear(4 * width, 2 * width, device="meta")  # the host's may have no weight yet
+        shapes = {name: like.shape for name, like in block.state_dict().items()}
+        block.load_state_dict({name: random(*s) * s[1:].numel() ** -0.5 for name, s in shapes.items()}, assign=True)
         x, step = random(*SAMPLE), random(SAMPLE[0], 4 * width)
+        block.requires_grad_(False)
         quick = partial(_through, hooks_for(list(block.modules()), device), block, (_channels_last(x), step), {})
         return Trial([(quick(), block(x, step))], quick, partial(block, x, step), calls=4)
 
