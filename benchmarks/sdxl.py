@@ -39,7 +39,9 @@ def _forced_skips(job: Job) -> dict[str, Any]:
 
 
 def prompt_for(job: Job, number: int) -> dict[str, Any]:
-    nodes: dict[str, tuple[str, dict[str, Any]]] = {"file": ("CheckpointLoaderSimple", {"ckpt_name": file_name("sdxl")})}
+    nodes: dict[str, tuple[str, dict[str, Any]]] = {
+        "file": ("CheckpointLoaderSimple", {"ckpt_name": file_name("sdxl")})
+    }
     model, clip, vae = ["file", 0], ["file", 1], ["file", 2]
     for name, strength in (("rank 32", 1.0), ("rank 16", job.strength)):
         strengths = {"strength_model": strength, "strength_clip": strength}

@@ -85,7 +85,11 @@ def _replayed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 def train(seconds: float, batch: int, count: int, device: str) -> torch.nn.Module:
     model = NETWORK.model()
-    network, sigmas, rate = model.diffusion_model, model.model_sampling.sigmas.to(device), torch.zeros((), device=device)
+    network, sigmas, rate = (
+        model.diffusion_model,
+        model.model_sampling.sigmas.to(device),
+        torch.zeros((), device=device),
+    )
     last_layers = ("out_layers.3.weight", "proj_out.weight")  # so that each block starts close to the identity
     network.load_state_dict({name: w * (0.1 if name.endswith(last_layers) else 1) for name, w in NETWORK.weights()})
     network.to(device).requires_grad_()

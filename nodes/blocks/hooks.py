@@ -26,9 +26,10 @@ class Depth(IntEnum):
     LABEL = 0
     CACHE = 1
     SURVEY = 2
-    ATTENTION = 3
-    STREAMING = 4
-    COMPILE = 5
+    REPEAT = 3
+    ATTENTION = 4
+    STREAMING = 5
+    COMPILE = 6
 
 
 def around_blocks(blocks: Iterable[Block], depth: Depth, hook: BlockHook) -> AbstractContextManager[None]:

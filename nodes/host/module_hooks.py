@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 _SLOT = "_compiled_call_impl"
+_DEPTH = itemgetter(0)
 
 # Is given the next thing to call, then the module's own arguments.
 Hook = Callable[..., Any]
@@ -52,7 +54,7 @@ def hooked(hooks: Iterable[tuple[Module, Hook]], depth: int) -> Iterator[None]:
             if not isinstance(chain := vars(module).get(_SLOT), _Chain):
                 chain = vars(module)[_SLOT] = _Chain(module)
             added.append((chain, entry := (depth, hook)))
-            chain.hooks = sorted([*chain.hooks, entry], key=lambda entry: -entry[0])
+            chain.hooks = sorted([*chain.hooks, entry], key=_DEPTH, reverse=True)
         yield
     finally:
         for chain, entry in added:

@@ -13,7 +13,7 @@ from comfyui_dyno.nodes.kernels import vae as reference
 from comfyui_dyno.nodes.kernels.selfcheck import Verdict, afresh
 from comfyui_dyno.nodes.levers import conv_layers
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
-from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, cuda_graphs, regional, text_projections
+from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, regional, text_projections
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -180,7 +180,7 @@ def test_a_cancel_during_a_recording_ends_it_cleanly(monkeypatch):
     assert relative_error(picture, SDXL.sample(model, **SAMPLING)) < ROUNDING and run["compile"]["replayed_blocks"]
 
 
-def test_lone_blocks_share_their_memory_and_large_ones_are_called(monkeypatch):
+def test_lone_blocks_share_their_memory_and_give_it_back():
     model = dense_model("sdxl")
     SDXL.sample(sped_up(model), **SAMPLING)
     lone = [s.buffers for s in model.model.dyno_graphs.shapes.values() if not s.buffers.stream_places]
@@ -188,5 +188,3 @@ def test_lone_blocks_share_their_memory_and_large_ones_are_called(monkeypatch):
     assert len(lone) == blocks_in(model) - 8 and sum(pieces.values()) < 4 * max(b.inputs[0].nbytes for b in lone)
     comfy.model_management.unload_all_models()
     assert not model.model.dyno_graphs.shapes
-    monkeypatch.setattr(cuda_graphs, "MOST_LONE_BYTES", 0)
-    assert profile(SDXL, sped_up(model), steps=1, cfg=2.0)[1]["compile"]["replayed_blocks"] == 8

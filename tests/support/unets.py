@@ -6,14 +6,13 @@ import comfy.controlnet
 import comfy.model_management
 import comfy.ops
 import node_helpers
+import nodes
 import torch
 from architectures import TINY
 from comfy.ldm.modules.attention import optimized_attention
 from comfy_extras.nodes_freelunch import FreeU_V2
 from comfy_extras.nodes_model_downscale import PatchModelAddDownscale
 from comfy_extras.nodes_pag import PerturbedAttentionGuidance
-
-import nodes
 
 SDXL = TINY["sdxl"]
 

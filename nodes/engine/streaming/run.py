@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import comfy.model_management
@@ -14,6 +14,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...blocks.arguments import by_name, options_in, outer_tensors
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
+from ...blocks.quirks import quirks_of
 from ...host import facts, other_packs
 from ...host.allocator import give_back_memory, used_and_held
 from ...host.dynamic_vram import Pager, pager_of
@@ -25,6 +26,7 @@ from ...host.torch_internals import tree_map
 from ...host.transfers import Link
 from ...host.wrappers import network_of, options_of, set_callback, wrap_model_calls
 from . import feed_forward
+from .bundle import Bundle
 from .findings import streaming_findings
 from .placement import Needs, Placement, placement_of, unstage_on_detach
 from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
@@ -50,6 +52,9 @@ class Run:
         self.squeeze, self.retries, self.calls, self.chunks = placement.squeeze, 0, 0, 1
         self.called: list[str] = []
         self.reordered = self.is_whole = False
+        # A UNet has dozens of small layers between its blocks, which the host would page one by one.
+        is_unet = any(quirks_of(block.module).is_convolutional for block in blocks)
+        self.between = placement.outside if is_unet and placement.outside_bytes else None
 
     @property
     def is_streaming(self) -> bool:
@@ -60,6 +65,16 @@ class Run:
         """CUDA graphs need weights that keep their addresses, and a plan that has room for the activations."""
         is_steady = self.pager is not None and (self.streamer.slot_span is not None or not self.is_streaming)
         return is_steady and not self.squeeze and self.chunks == 1
+
+    @property
+    def addresses(self) -> object:
+        """The same object for as long as every block keeps its place."""
+        return self.streamer.schedule
+
+    def only_on_the_card(self, block: Block) -> AbstractContextManager[None]:
+        """Around a replay that does not pass through this run's hook."""
+        self.called.append(block.name)
+        return self.streamer.on_the_card(block.name, lends=False)
 
     def clear_room_for_graphs(self) -> None:
         if self.pager is not None:
@@ -119,7 +134,8 @@ class Run:
                 self._plan(wanted)
             self.streamer.prefetch(None)
             before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
-            result = proceed(*args, **kwargs)
+            with self.streamer.at_home(self.between) if self.between else ExitStack():
+                result = proceed(*args, **kwargs)
         self.calls += 1
         self._learn(before)
         return result
@@ -135,17 +151,20 @@ class Run:
             if not self.peak <= (self.needs.activations or 0) < 2 * self.peak:
                 self.needs.activations = self.peak
 
+    def _not_lent(self) -> list[Bundle]:
+        return [bundle for bundle in self.placement.every_bundle if bundle.size and bundle is not self.between]
+
     def holds_everything(self) -> bool:
         """Whether `everything_in_place` can be had, for a network that is compiled as one."""
         if self.pager is None or self.is_streaming:
             return False
         with ExitStack() as claims:
-            return all(claims.enter_context(self.streamer.at_home(b)) for b in self.placement.every_bundle if b.size)
+            return all(claims.enter_context(self.streamer.at_home(b)) for b in self._not_lent())
 
     @contextmanager
     def everything_in_place(self) -> Iterator[None]:
         with ExitStack() as claims:
-            if not all(claims.enter_context(self.streamer.at_home(b)) for b in self.placement.every_bundle if b.size):
+            if not all(claims.enter_context(self.streamer.at_home(b)) for b in self._not_lent()):
                 raise torch.OutOfMemoryError("The model's weights no longer fit on the card.")
             self.is_whole = True
             claims.callback(setattr, self, "is_whole", False)

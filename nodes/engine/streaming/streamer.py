@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -182,7 +182,7 @@ class Streamer:
             self._fetch_into_slot(name)
 
     @contextmanager
-    def at_home(self, bundle: Bundle) -> Iterator[bool]:
+    def at_home(self, bundle: Bundle, lends: bool = True) -> Iterator[bool]:
         """Gives False if the pager has no room for it."""
         if self.pager is None or (place := self._claim_home(bundle)) is None:
             yield False
@@ -191,33 +191,33 @@ class Streamer:
         try:
             self.link.wait(home.arrival)
             home.arrival = None
-            with bundle.lent(place):
+            with bundle.lent(place) if lends else nullcontext():
                 yield True
         finally:
             self.pager.unpin(home.span)
 
     @contextmanager
-    def _in_slot(self, bundle: Bundle) -> Iterator[None]:
+    def _in_slot(self, bundle: Bundle, lends: bool) -> Iterator[None]:
         if not self.schedule.is_fetched(bundle.name):
             self._fetch_into_slot(bundle.name)
         slot = self.schedule.slot_of[bundle.name]
         self.link.wait(self.arrived[slot])
         self.arrived[slot] = None
         try:
-            with bundle.lent(self.places[bundle.name]):
+            with bundle.lent(self.places[bundle.name]) if lends else nullcontext():
                 yield
         finally:
             self.freed[slot] = self.link.computed()
 
     @contextmanager
-    def on_the_card(self, name: str) -> Iterator[None]:
-        """Around the call of that block."""
+    def on_the_card(self, name: str, lends: bool = True) -> Iterator[None]:
+        """Around the call of that block. Unless it `lends`, the layers are not told, which is enough for a replay."""
         with ExitStack() as lending:
             if (bundle := self.by_name.get(name)) is not None:
-                if name not in self.schedule.slot_of and not lending.enter_context(self.at_home(bundle)):
+                if name not in self.schedule.slot_of and not lending.enter_context(self.at_home(bundle, lends)):
                     self._give_way(bundle)
                 if name in self.schedule.slot_of:
-                    lending.enter_context(self._in_slot(bundle))
+                    lending.enter_context(self._in_slot(bundle, lends))
             yield
         self.prefetch(name)
 

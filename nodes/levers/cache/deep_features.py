@@ -17,7 +17,7 @@ from torch.nn.functional import avg_pool2d
 
 from ...blocks.hooks import Depth
 from ...host.module_hooks import hooked
-from .run import Call, read_later, relative_change
+from .run import Call, read_later
 
 WINDOW = 4  # Features are compared as means over squares this wide, in which new noise mostly cancels.
 
@@ -36,6 +36,11 @@ def deep_layers(network: Module) -> list[Module]:
 class _Track:
     shallow: Tensor | None = None
     deep: Tensor | None = None
+
+
+def _change(now: Tensor, before: Tensor) -> Tensor:
+    """Squared, so that the new noise of several steps adds up."""
+    return (now - before).square().mean() / before.square().mean()
 
 
 def _blank(layer: Module, x: Tensor, output_shape: Any) -> Tensor:
@@ -57,11 +62,11 @@ class _Pass:
         self.entries, self.skipping, self.found = 0, False, _Track()
 
     def _decide(self, x: Tensor) -> bool:
-        now = self.found.shallow = avg_pool2d(x, WINDOW, ceil_mode=True)
+        now = self.found.shallow = avg_pool2d(x, WINDOW, ceil_mode=True).float()
         before = self.call.track(_Track).shallow
         if before is None or before.shape != now.shape:
             return self.call.decide(None)
-        return self.call.decide(read_later(relative_change(now, before))())
+        return self.call.decide(read_later(_change(now, before))())
 
     def layer(self, layer: Module, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer is self.first:

@@ -8,9 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-import comfy.model_management
 import torch
-from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock, Upsample
 from torch import Tensor
 from torch.nn import Module
 
@@ -25,9 +24,13 @@ from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source
 from ..conv_layers import hooks_for
 from .block_state import behaviour_of
 from .called_functions import functions_behind
+from .cuda_graphs import MOST_INPUT_BYTES, Results
+from .repeats import Again, Repeats
 from .tally import Tally
 
 SAMPLE = (2, 320, 64, 64)  # the self-check's input, as in SDXL's second level
+
+Paddings = tuple[str | None, ...]
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -68,6 +71,11 @@ def _is_changed(modules: list[Module]) -> bool:
     return other_packs.is_patched(modules) or any(map(has_its_own_convolution, modules))
 
 
+def _paddings(modules: list[Module]) -> Paddings:
+    """Packs for seamless textures change them in mid-run."""
+    return tuple([vars(module).get("padding_mode") for module in modules])
+
+
 def _in_plain_order(proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return proceed(*args, **kwargs).contiguous()
 
@@ -75,14 +83,15 @@ def _in_plain_order(proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -
 class Convolutions:
     """Of one network, for one run."""
 
-    def __init__(self, network: Module, blocks: list[Block], tally: Tally) -> None:
+    def __init__(self, network: Module, blocks: list[Block], tally: Tally, repeats: Repeats) -> None:
         found = [block for block in blocks if quirks_of(block.module).is_convolutional]
         self.blocks = found if all(_is_usual(block.module) for block in found) else []
-        self.network, self.tally = network, tally
+        self.network, self.tally, self.repeats = network, tally, repeats
         inside = {part for block in blocks for part in block.parts} if self.blocks else set(network.modules())
         self.outside = [module for module in network.modules() if module not in inside]
         self.is_quick: bool | None = None  # None until the first call shows its type
         self.behaviours: dict[Block, Any] = {}
+        self.outer_hooks: dict[Paddings, dict[Module, Hook]] = {}
         self.is_watched = self.replays = False  # in this call
 
     @cached_property
@@ -96,23 +105,31 @@ class Convolutions:
         return functions_behind(part for block in self.blocks for part in block.parts)
 
     def _block(self, block: Block, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        comfy.model_management.throw_exception_if_processing_interrupted()  # a replay does not ask
         if _is_changed(block.parts):
             return proceed(x.contiguous(), *args, **kwargs)
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
             return _through(hooks_for(block.parts, x.device) if self.is_quick else {}, proceed, args, kwargs)
 
-        arguments, results = ((_channels_last(x) if self.is_quick else x, *args), kwargs), None
-        if self.replays:
+        def offer(replay: Again) -> None:
+            def again(tensors: list[Tensor]) -> Tensor | None:
+                return self._returned(block, replay(tensors)) if _paddings(block.parts) == paddings else None
+
+            self.repeats.offer(block, again)
+
+        arguments, paddings = ((_channels_last(x) if self.is_quick else x, *args), kwargs), _paddings(block.parts)
+        if self.replays and (4 * x.nbytes <= MOST_INPUT_BYTES or not isinstance(block.module, Upsample)):
             if block not in self.behaviours:
                 self.behaviours[block] = behaviour_of(block.parts), self._functions, self.is_quick
-            paddings = tuple(vars(part).get("padding_mode") for part in block.parts)  # tiling may end in mid-run
-            kind = f"{block.module.out_channels} channels"
-            results = self.tally.graphs.replay(block, None, kind, (self.behaviours[block], paddings), run, arguments)
+            kind, depends_on = f"{block.module.out_channels} channels", (self.behaviours[block], paddings)
+            results = self.tally.graphs.replay(block, None, kind, depends_on, run, arguments, offer=offer)
+            if (result := self._returned(block, results)) is not None:
+                return result
+        return run(*arguments).contiguous() if self.is_watched else run(*arguments)
+
+    def _returned(self, block: Block, results: Results) -> Tensor | None:
         if results is None:
-            result = run(*arguments)
-            return result.contiguous() if self.is_watched else result
+            return None
         self.tally.replays[block.stack] += 1
         return results[0].clone(memory_format=torch.contiguous_format if self.is_watched else torch.preserve_format)
 
@@ -131,7 +148,9 @@ class Convolutions:
         with ExitStack() as hooks:
             hooks.enter_context(around_blocks(self.blocks, Depth.COMPILE, self._block))
             if self.is_quick and not self.is_watched:
-                hooks.enter_context(hooked(hooks_for(self.outside, x.device).items(), depth=0))
+                if (paddings := _paddings(self.outside)) not in self.outer_hooks:
+                    self.outer_hooks[paddings] = hooks_for(self.outside, x.device)
+                hooks.enter_context(hooked(self.outer_hooks[paddings].items(), depth=0))
                 if (head := getattr(self.network, "out", None)) is not None:
                     hooks.enter_context(around_network(head, Depth.COMPILE, _in_plain_order))
             yield

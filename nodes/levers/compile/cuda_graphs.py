@@ -39,7 +39,6 @@ from .sharing import SharedGraph, Sharing
 
 # Graphs keep a block's working memory, some fifteen times its inputs. Larger blocks hide their launches anyway.
 MOST_INPUT_BYTES = 64 << 20
-MOST_LONE_BYTES = 32 << 20  # of a lone block's first input. It pays for two copies in each call
 SMALL_BYTES = 4 << 20  # of inputs, as a text's
 LEAST_FREE_BYTES = 4 << 30  # where no plan has left room for the activations
 SPARE_BYTES = 1 << 30  # beside the copy of a block that a shared graph reads
@@ -50,6 +49,8 @@ MOST_GRAPHS = 256  # for one shape
 MOST_HABITS = 4096
 NAME = "CUDA graph"
 _CANCELLED = Verdict(NAME, "the prompt was cancelled")
+
+Results = list[Tensor] | None
 
 
 @contextlib.contextmanager
@@ -179,8 +180,10 @@ class Graphs(MovesItself, Module):
 
     def _turn_to(self, replaying: bool, device: torch.device) -> None:
         """Called and replayed blocks take their working memory from different pools. Only one is kept."""
-        before, self._replaying = self._replaying, replaying
-        if replaying != before and (before is not None or not replaying or _is_short(device)):
+        if (before := self._replaying) == replaying:
+            return
+        self._replaying = replaying
+        if before is not None or not replaying or _is_short(device):
             give_back_memory(device)
             if replaying and self._placing:
                 self._placing.clear_room_for_graphs()
@@ -361,13 +364,7 @@ class Graphs(MovesItself, Module):
             return self.shapes[key]
         if (shape := self.shapes.pop(key, None)) is None:
             is_usual = all(t.device == tensors[0].device and 0 not in t.stride() for t in tensors)
-            is_large = sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES
-            if (
-                not is_usual
-                or is_large
-                or (not streams and tensors[0].nbytes > MOST_LONE_BYTES)
-                or not self._make_room()
-            ):
+            if not is_usual or sum(t.nbytes for t in tensors) > MOST_INPUT_BYTES or not self._make_room():
                 return None
             shape = _Shape(
                 buffers_for(block.module, streams, arguments) if streams else LoneBuffers(arguments, self._scratch),
@@ -390,35 +387,49 @@ class Graphs(MovesItself, Module):
         if not placing and not self.in_this_run and comfy.model_management.get_free_memory(device) < LEAST_FREE_BYTES:
             self._step_aside()
 
-    def replay(
-        self, block: Block, streams: Streams | None, kind: str, options: Hashable, run: Run, arguments: Arguments,
-        nameless: Nameless | None = None,
-    ) -> list[Tensor] | None:  # fmt: skip
-        """The block's results, in buffers that the next block overwrites. None if it has to be called.
-        `options` stands for whatever else the call depends on. Without `streams` it is a lone block, and without
-        `nameless` it shares no graph."""
+    def _is_available(self) -> bool:
         if self._placing and not self._placing.suits_graphs:
             self._step_aside()
         # A kernel capture has to see which layer launched what.
-        if self.refusal or self.lacks_room or is_profiling():
+        return not (self.refusal or self.lacks_room or is_profiling())
+
+    def _replay_again(self, key: Hashable, shape: _Shape, recording: _Recording, tensors: list[Tensor]) -> Results:
+        # After a recording, since each turn between the pools waits for the GPU.
+        if self._has_recorded or self.shapes.get(key) is not shape or not self._is_available():
+            return None
+        shape.buffers.fill(tensors, checking=False)
+        self._turn_to(True, shape.buffers.device)
+        recording.graph.replay()
+        shape.buffers.write_back(tensors, recording.written)
+        if shape.sharing:
+            shape.sharing.block_queued()
+        return shape.buffers.results
+
+    def replay(
+        self, block: Block, streams: Streams | None, kind: str, options: Hashable, run: Run, arguments: Arguments,
+        nameless: Nameless | None = None, offer: Callable[[Callable[[list[Tensor]], Results]], None] | None = None,
+    ) -> Results:  # fmt: skip
+        """The block's results, in buffers that the next block overwrites. None if it has to be called.
+        `options` stands for whatever else the call depends on. Without `streams` it is a lone block, and without
+        `nameless` it shares no graph. Once it has a graph of its own, `offer` is given a function that replays that
+        on other tensors of the same sizes."""
+        if not self._is_available():
             return None
         tensors: list[Tensor] = []
         if (form := described(arguments, tensors)) is None or not has_graphs(device := tensors[0].device):
             return None
         if (weights := weights_of(block.parts, device)) is None:
             return None
-        if (shape := self._shape((block.stack, kind, form), block, streams, arguments, tensors)) is None:
+        if (shape := self._shape(key := (block.stack, kind, form), block, streams, arguments, tensors)) is None:
             return None
         call = _Call(block, kind, options, weights, run, tensors, arguments, nameless)
         if recording := shape.graphs.get(call.graph_key):
-            if self._has_recorded:  # each turn between the pools waits for the GPU
-                return None
-            shape.buffers.fill(tensors, checking=False)
-            self._turn_to(True, device)
-            recording.graph.replay()
-            shape.buffers.write_back(tensors, recording.written)
+            again = functools.partial(self._replay_again, key, shape, recording)
             attention.sampling().races.update(recording.races)
-        elif (
+            if offer:
+                offer(again)
+            return again(tensors)
+        if (
             self._has_recorded
             or not (habits := self.habits.get(call.habit_key))
             or not self._at_a_new_size(shape, call, habits)

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....profiling.private_names import is_compiled
-from ...blocks.arguments import PLAIN, Arguments, is_data, options_in, outer_tensors, with_options
+from ...blocks.arguments import Arguments, is_data, options_in, outer_tensors, with_options
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...blocks.quirks import quirks_of
-from ...blocks.streams import known_layout, surveying
+from ...blocks.streams import Streams, known_layout, surveying
 from ...engine import streaming
 from ...host import other_packs
 from ...host.casting import casting_alike
@@ -38,8 +38,9 @@ from .block_state import behaviour_of
 from .called_functions import functions_behind
 from .compiled_kind import CompiledKind, CompileSettings
 from .convolutions import Convolutions
-from .cuda_graphs import Graphs, Nameless, suits_a_graph
+from .cuda_graphs import Graphs, Nameless, Results, suits_a_graph
 from .kept.conditions import portable
+from .repeats import Again, Repeats, constants
 from .tally import Tally
 from .text_projections import TextProjections, only_projects_its_text, taking_projections
 from .token_axes import Lengths
@@ -68,12 +69,6 @@ def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
     return _kinds[identity]
 
 
-def _constants(options: dict[str, Any]) -> Hashable:
-    """The options that compiled code could have been specialised on."""
-    plain = ((key, value) for key, value in options.items() if isinstance(value, PLAIN) and type(value) is not slice)
-    return options.get(OVERRIDE), *plain
-
-
 class _Run:
     """One network's share of a sampling run."""
 
@@ -94,7 +89,11 @@ class _Run:
             if kind and kind.kept:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
-        self.convolutions, self.texts = Convolutions(self.network, self.blocks, tally), TextProjections(patcher)
+        self.repeats = Repeats(patcher, self.network, self.blocks)
+        self.convolutions, self.texts = (
+            Convolutions(self.network, self.blocks, tally, self.repeats),
+            TextProjections(patcher),
+        )
         self.project_text = set(filter(only_projects_its_text, self.compiled))
         self.pieces: dict[Block, list[Block]] = {}  # of the blocks that another pack's code runs in
         self.behaviours: dict[Block, Hashable] = {}  # as each was in its first call, with its weights in place
@@ -138,7 +137,7 @@ class _Run:
         self.tally.slower.add(kind.name)
         return True
 
-    def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments) -> Any:
+    def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments, projects: bool) -> Any:
         """The block's result, or None if it has to be called."""
         kind, streams = self.kinds[block], self.layout.streams.get(block.stack) if self.layout else None
         if not (kind.has_run and self.layout and (isinstance(block, _Piece) or (streams and streams.is_regular))):
@@ -146,22 +145,42 @@ class _Run:
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
         if (behaviour := self.behaviours.get(block)) is None:
-            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions, block in self.project_text
-        depends_on, nameless = (behaviour, _constants(options)), None
+            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions
+        depends_on, nameless = (behaviour, projects, constants(options)), None
         if kind.traces_made < RECOMPILE_LIMIT:  # past it, Dynamo runs what it has no code for uncompiled
             anywhere = options | _NO_PLACE if _NO_PLACE.keys() <= options.keys() else options
-            nameless = Nameless((behaviour, _constants(anywhere)), partial(run, anywhere))
-        results = self.graphs.replay(block, streams, kind.title, depends_on, partial(run, options), bare, nameless)
+            nameless = Nameless((behaviour, projects, constants(anywhere)), partial(run, anywhere))
+
+        def offer(replay: Again) -> None:
+            self.repeats.offer(block, partial(self._repeated, block, streams, projects, replay))
+
+        call = partial(run, options), bare, nameless, offer
+        return self._returned(block, streams, self.graphs.replay(block, streams, kind.title, depends_on, *call))
+
+    def _returned(self, block: Block, streams: Streams | None, results: Results) -> Any:
         if results is None:
             return None
         self.tally.replays[block.stack] += 1
         return streams.returned(results) if streams else results[0].clone()
+
+    def _repeated(
+        self, block: Block, streams: Streams | None, projects: bool, replay: Again, tensors: list[Any]
+    ) -> Any:
+        if projects:
+            if (projections := self.texts.known(block, tensors[1])) is None:
+                return None
+            tensors = [tensors[0], projections]
+        if (result := self._returned(block, streams, replay(tensors))) is None:
+            return None
+        self.tally.calls[self.kinds[block]] += 1
+        return self.graphs.handed_over(block.stack, result) if block.is_last else result
 
     def _block(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # compiled layers do not ask
         if args and isinstance(view := args[0], Tensor) and view.ndim == 3 and not view.is_contiguous():
             # Wan's first block alone is given a transposed view, which would be a second graph.
             result = self._result(block, proceed, (copy := view.contiguous(), *args[1:]), kwargs)
+            self.repeats.offered = None  # it is for the copy
             if 0 not in view.stride():
                 view.copy_(copy)  # the block may have worked in place
         else:
@@ -194,10 +213,13 @@ class _Run:
             pieces = self._pieces_of(block)
             if not isinstance(block, _Piece):
                 self.tally.eager[block] = why + ". What does not touch it was still compiled" * bool(pieces)
-            with around_blocks(pieces, Depth.COMPILE, self._block):
+            with (
+                around_blocks(pieces, Depth.REPEAT, self.repeats.hook),
+                around_blocks(pieces, Depth.COMPILE, self._block),
+            ):
                 return proceed(*args, **kwargs)
         bare = with_options(module, (args, kwargs), {})
-        if projects := block in self.project_text and isinstance(kwargs.get("context"), Tensor):
+        if projects := block in self.project_text and len(args) == 1 and isinstance(kwargs.get("context"), Tensor):
             bare = bare[0], bare[1] | {"context": self.texts.of(block, kwargs["context"])}
         self.tally.count(kind, bare)
         overridden = other_packs.attention_override(options) is not None
@@ -214,7 +236,9 @@ class _Run:
 
         if is_slower():
             return proceed(*args, **kwargs)
-        replayed = self._replayed(block, options, run, bare) if alone and self._allows_replay(block, given) else None
+        replayed = (
+            self._replayed(block, options, run, bare, projects) if alone and self._allows_replay(block, given) else None
+        )
         result = run(traced, *bare) if replayed is None else replayed
         if traced is not given:  # a block may leave something in the options for those after it
             given.update({key: value for key, value in traced.items() if key != OVERRIDE})
@@ -235,12 +259,15 @@ class _Run:
             journal_of(self.model).settings["compile"] = asdict(replace(self.settings, scope="blocks"))
         if self.settings.cuda_graphs:
             self.graphs.start_call(self.device, placing)
+        self.repeats.start_call(placing)
         with ExitStack() as hooks:
             hooks.callback(self.graphs.end_call)
             hooks.callback(self.texts.end_call)
             if self.layout is None:
                 hooks.enter_context(surveying(self.network, self.blocks))
             hooks.enter_context(around_blocks(self.compiled, Depth.COMPILE, self._block))
+            if self.settings.cuda_graphs and self.graphs.shapes:
+                hooks.enter_context(around_blocks(self.blocks, Depth.REPEAT, self.repeats.hook))
             if self.convolutions.blocks:
                 # As and when the other blocks are, since each turn between called and replayed ones waits for the GPU.
                 replays = self.settings.cuda_graphs and self.layout is not None and is_capturable(options)

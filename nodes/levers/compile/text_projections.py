@@ -82,11 +82,18 @@ class TextProjections:
         self.texts.append(_Text(tokens.clone(), patches, {}))
         return self.texts[-1]
 
-    def of(self, block: Block, tokens: Tensor) -> Tensor:
+    def _text(self, tokens: Tensor) -> _Text | None:
         if self.current is None or self.current[0] is not tokens:
             self.current = tokens, self._found(tokens)
-        if (text := self.current[1]) and (known := text.projections.get(block)) is not None:
+        return self.current[1]
+
+    def known(self, block: Block, tokens: Tensor) -> Tensor | None:
+        return text.projections.get(block) if (text := self._text(tokens)) else None
+
+    def of(self, block: Block, tokens: Tensor) -> Tensor:
+        if (known := self.known(block, tokens)) is not None:
             return known
+        text = self._text(tokens)
         layers = [own_children(own_children(block.module)["attn2"])[name] for name in _HALVES]
         both = torch.cat([layer(tokens) for layer in layers], dim=-1)
         if text and both.nbytes <= self.room and weights_of(layers, tokens.device):  # or more than weights is at work

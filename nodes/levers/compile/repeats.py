@@ -1,0 +1,111 @@
+"""Replays a block as it was replayed before in this run, without asking all the questions again.
+
+Those questions walk the block's modules, and take Python longer than a quick GPU takes to run a small block. Here the
+modules of the whole network are looked over once a call, in flat lists, and nothing is lent to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from itertools import chain
+from typing import Any
+
+import comfy.model_management
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ...blocks.arguments import PLAIN, described, options_in, with_options
+from ...blocks.discovery import Block
+from ...engine.streaming import Run as Placing
+from ...host import other_packs
+from ...host.torch_modules import FORWARD_HOOKS, own_buffers, own_parameters
+from ...host.wrappers import OVERRIDE
+
+# Is given the tensors among the block's arguments. Gives the block's result, or None if it cannot be replayed now.
+Again = Callable[[list[Tensor]], Any]
+
+_GROWING = ("weight_function", "bias_function", *FORWARD_HOOKS)
+
+
+def constants(options: dict[str, Any]) -> Hashable:
+    """The options that compiled code could have been specialised on."""
+    plain = [(key, value) for key, value in options.items() if isinstance(value, PLAIN) and type(value) is not slice]
+    return options.get(OVERRIDE), *plain
+
+
+def _patches(options: dict[str, Any]) -> Hashable:
+    replaced = [(name, *places) for name, places in options.get("patches_replace", {}).items()]
+    return other_packs.patch_names(options), *replaced
+
+
+class _Witness:
+    """Shows a new hook, attribute or weight in any of the modules, and a weight that has moved."""
+
+    def __init__(self, modules: list[Module]) -> None:
+        spaces = list(map(vars, modules))
+        self.sized = [*spaces, *(own[name] for own in spaces for name in _GROWING if own.get(name) is not None)]
+        self.tables = [table for module in modules for table in (own_parameters(module), own_buffers(module)) if table]
+        self.kept = list(chain.from_iterable(map(dict.values, self.tables)))  # so that no other can take their ids
+        self.plain = [tensor for tensor in self.kept if type(tensor) in (Tensor, Parameter)]
+        self.seen = self._now()
+
+    def _now(self) -> list[int]:
+        tensors = chain.from_iterable(map(dict.values, self.tables))
+        return [*map(len, self.sized), *map(id, tensors), *map(Tensor.data_ptr, self.plain)]
+
+    def still_holds(self) -> bool:
+        return self._now() == self.seen
+
+
+class Repeats:
+    """Of one network, for one run."""
+
+    def __init__(self, patcher: Any, network: Module, blocks: list[Block]) -> None:
+        self.patcher, self.network, self.blocks = patcher, network, set(blocks)
+        self.known: dict[Hashable, Again] = {}
+        self.offered: tuple[Block, Again] | None = None
+        self.placing: Placing | None = None
+        self.is_allowed: bool | None = None  # in this call. None until its first block, which follows every wrapper
+        self._witness: _Witness | None = None
+        self._is_alone, self._loaded = False, object()
+
+    def start_call(self, placing: Placing | None) -> None:
+        self.placing, self.is_allowed = placing, None
+
+    def _look(self) -> bool:
+        engine = getattr(self.patcher.model, "dyno_engine", None)
+        loaded = getattr(self.patcher.model, "current_weight_patches_uuid", None), engine and engine.bound
+        if self._witness is None or loaded != self._loaded or not self._witness.still_holds():
+            self.known, self._loaded = {}, loaded
+            self._witness = _Witness([part for block in self.blocks for part in block.parts])
+            # Another pack's code in one module could change the others in mid-call.
+            modules = list(self.network.modules())
+            self._is_alone = not (other_packs.is_patched(modules) or other_packs.has_own_logic(modules))
+        return self._is_alone and not self.patcher.hook_patches
+
+    def offer(self, block: Block, again: Again) -> None:
+        """By whoever has just replayed the block."""
+        self.offered = block, again
+
+    def hook(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        comfy.model_management.throw_exception_if_processing_interrupted()  # a replay does not ask
+        if self.is_allowed is None:
+            self.is_allowed = self._look()
+        module, tensors, placing = block.module, list[Tensor](), self.placing
+        options, addresses = options_in(module, (args, kwargs)), placing and placing.addresses
+        form = described(with_options(module, (args, kwargs), {}), tensors) if self.is_allowed else None
+        if form is None or other_packs.attention_override(options):
+            return proceed(*args, **kwargs)
+        key = block, module, form, constants(options), _patches(options), addresses
+        if again := self.known.get(key):
+            if placing is None or block not in self.blocks:  # a piece of a block has its weights in place already
+                result = again(tensors)
+            else:
+                with placing.only_on_the_card(block):
+                    result = again(tensors) if placing.addresses is addresses else None
+            if result is not None:
+                return result
+        self.offered = None
+        result = proceed(*args, **kwargs)
+        if self.offered and self.offered[0] is block:
+            self.known[key] = self.offered[1]
+        return result
