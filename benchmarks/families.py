@@ -1,4 +1,4 @@
-"""A step of Wan and SDXL after the stock loader, at each quality of Dyno Speed Up."""
+"""A step of Wan after the stock loader, at each quality of Dyno Speed Up."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ class Family(NamedTuple):
 _WAN = architectures.WAN_14B
 FAMILIES = {
     "Wan 14B, 8 of 40 blocks, bf16": Family(replace(_WAN, settings=_WAN.settings | {"num_layers": 8}), "bf16", 1.0, 4),
-    "SDXL, bf16, CFG 7": Family(architectures.SDXL, "bf16", 7.0, 10),
 }
 TINY = {"Wan, tiny": Family(architectures.TINY["wan"], "bf16", 2.0, 3)}
 

@@ -21,6 +21,7 @@ import by_card
 import families
 import headline
 import making
+import sdxl
 import torch
 from gpu_tests import RTX_CARDS, TestRun
 from headline import STOCK, SetUp
@@ -155,6 +156,11 @@ class Parts:
         self._without_z_images_files()
         rows = families.measure(self.arguments.scratch, self.tiny)
         return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+
+    def sdxl(self) -> dict[str, Any]:
+        self._without_z_images_files()
+        found = sdxl.measure(self.arguments.scratch, self.tiny)
+        return found | {"times": {name: with_ratios(rows) for name, rows in found["times"].items()}}
 
     def by_card(self) -> dict[str, Any]:
         self._without_z_images_files()

@@ -15,6 +15,7 @@ from paths import ROOT
 
 FILE = ROOT / "benchmarks" / "gpu_record.json"
 MOST_LOSS = 0.05
+MOST_TRACES = {"a change of LoRA": 0, "a larger size": 2}  # SDXL has two kinds of transformer block
 RELEASED = ", last release"
 OTHER_PACK = "ComfyUI-GGUF"
 CARDS_GIB = (8, 12, 16, 24)
@@ -51,6 +52,8 @@ def problems(part: dict[str, Any]) -> Iterator[str]:
     yield from [part["error"]] if "error" in part else []
     for name, outcome in part.get("tests", {}).items():
         yield from (f"{name}: {test} failed" for test in outcome["failed"])
+    for change, traces in part.get("traced_after", {}).items():
+        yield from [f"{change} compiled {traces} times"] if traces > MOST_TRACES[change] else []
     losses = {"speed_up": "stock", "against_release": "the last release", "step_against_release": "its step there"}
     for title, rows in part.get("times", {}).items():
         for name, row in ((name, row) for name, row in rows.items() if not name.endswith((RELEASED, OTHER_PACK))):
@@ -89,6 +92,19 @@ def families(record: dict[str, Any]) -> str:
         _speed_ups(f"{title}, a step", rows) for title, rows in record.get("families", {}).get("times", {}).items()
     ]
     return _table(_BY_QUALITY, lines) if lines else ""
+
+
+def sdxl(record: dict[str, Any]) -> str:
+    lines = [_speed_ups(title, rows) for title, rows in record.get("sdxl", {}).get("times", {}).items()]
+    return _table(_BY_QUALITY, lines) if lines else ""
+
+
+def sdxl_stages(record: dict[str, Any]) -> str:
+    keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms", "busy_ms"), []
+    for title, rows in record.get("sdxl", {}).get("times", {}).items():
+        for name, row in rows.items():
+            lines.append([f"{title}, {name}", *(f"{row[key]:.0f}" if key in row else "" for key in keys)])
+    return _table(["Set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "GPU busy"], lines) if lines else ""
 
 
 def prompts(record: dict[str, Any]) -> str:
@@ -142,4 +158,4 @@ def main_memory(record: dict[str, Any]) -> str:
 def gains(record: dict[str, Any]) -> list[str]:
     """The tables of docs/models.md."""
     pairs = ("same", "stock"), ("gguf, close", "stock"), ("gguf, close", OTHER_PACK)
-    return [*(by_card(record, *pair) for pair in pairs), families(record), main_memory(record)]
+    return [*(by_card(record, *pair) for pair in pairs), families(record), sdxl(record), main_memory(record)]

@@ -152,6 +152,10 @@ class Contender:
             "complaints": len(logged),
         }
 
+    def skip_log(self) -> None:
+        """What it has logged so far will not count among its complaints."""
+        self._read = len(self.server.log.read_text(errors="replace").partition("got prompt")[2])
+
     def resident_bytes(self) -> int:
         return psutil.Process(self.server.process.pid).memory_info().rss
 

@@ -4,9 +4,10 @@ euler_ancestral at CFG 7, and a saved picture."""
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,12 @@ from PIL import Image
 from record import CARDS_GIB
 from rig import GIB, Contender, Rig
 
-STEPS, WARM_UPS, PROMPTS = 25, 2, 3
+STEPS, PROMPTS = 25, 3
+# For a dry run. The host knows SDXL at no other width, but as Segmind Vega with fewer blocks.
+SHALLOW = architectures.SDXL.changed(
+    architectures.SDXL.latents, architectures.SDXL.context, transformer_depth=[0, 0, 1, 1, 2, 2],
+    transformer_depth_middle=-1, transformer_depth_output=[0, 0, 0, 1, 1, 1, 2, 2, 2],
+)  # fmt: skip
 _numbers = itertools.count()
 
 
@@ -33,9 +39,10 @@ class Job(NamedTuple):
 
 
 def _forced_skips(job: Job) -> dict[str, Any]:
-    """With random weights a cache's decisions mean nothing. This one skips two steps in three until it has enough."""
-    last = job.skips + -(-job.skips // 2)
-    return {"method": "first_block", "threshold": 10.0, "max_skips": 2, "end_percent": last / job.steps}
+    """With random weights a cache's decisions mean nothing. This one skips two steps in three, up to the last but one."""
+    first = job.steps - job.skips - math.ceil(job.skips / 2)
+    shares = {"start_percent": first / job.steps - 0.001, "end_percent": 0.99}
+    return {"method": "first_block", "threshold": 10.0, "max_skips": 2} | shares
 
 
 def prompt_for(job: Job, number: int) -> dict[str, Any]:
@@ -98,12 +105,14 @@ def kernels(contender: Contender, job: Job) -> dict[str, float]:
     del prompt["decode"], prompt["save"]
     prompt["profiler"] = {"class_type": "BenchBusy", "inputs": prompt["profiler"]["inputs"] | {"step": 4}}
     prompt["kernels"] = {"class_type": "BenchKernels", "inputs": {"latent": ["sampler", 0]}}
-    return contender.run(prompt)[0]["outputs"]["kernels"]["bench"][0]
+    found = contender.run(prompt)[0]["outputs"]["kernels"]["bench"][0]
+    contender.skip_log()  # the tracer warns of its own threads
+    return found
 
 
-def _row(contender: Contender, job: Job, prompts: int = PROMPTS) -> dict[str, Any]:
-    first, *_ = (timed(contender, job._replace(steps=4, skips=min(job.skips, 2))) for _ in range(WARM_UPS))
-    runs = [timed(contender, job) for _ in range(prompts)]
+def _row(contender: Contender, job: Job) -> dict[str, Any]:
+    first = timed(contender, job._replace(steps=4, skips=min(job.skips, 2)))
+    runs = [timed(contender, job) for _ in range(PROMPTS)]
     keys = "ms", "step_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
     row = {key: float(statistics.median(run[key] for run in runs)) for key in keys} | contender.what_ran()
     row |= {key: runs[-1][key] for key in ("skipped_steps", "replayed_blocks")}
@@ -118,41 +127,40 @@ def _traced_after(contender: Contender, job: Job) -> dict[str, int]:
     return {name: timed(contender, job._replace(steps=2, **change))["traced"] for name, change in changes.items()}
 
 
-def _whole_gpu(rig: Rig, base: Job, say: Any) -> dict[str, Any]:
-    stock, dyno, same = rig.contenders["stock"], rig.contenders["dyno"], base._replace(quality="same")
-    first = {"stock": base, "dyno": same}
-    rig.together(list(first), lambda contender: timed(contender, first[contender.name]._replace(steps=2)))
-    for name, contender, job in (("stock", stock, base), ("same", dyno, same)):
-        say("SDXL", name, _row(contender, job) | {"busy_ms": sum(kernels(contender, job).values())})
-    for name, contender, job in (("stock", stock, base), ("same", dyno, same)):
-        say("SDXL with a ControlNet", name, _row(contender, job._replace(controlnet=True)))
-    traced = _traced_after(dyno, same)
+def _whole_gpu(rig: Rig, base: Job, say: Callable[[str, str, dict[str, Any]], None]) -> dict[str, Any]:
+    jobs = {"stock": base, "same": base._replace(quality="same")}
+    for guided in (False, True):  # they load and compile side by side
+        rig.together(list(jobs), lambda c, on=guided: timed(c, jobs[c.name]._replace(steps=2, controlnet=on)))
+    for title, guided in (("SDXL", False), ("SDXL with a ControlNet", True)):
+        for name, job in jobs.items():
+            say(title, name, _row(rig.contenders[name], job._replace(controlnet=guided)))
+    dyno, skips = rig.contenders["same"], round(base.steps * unet_cache.share_skipped("euler_ancestral"))
     say("SDXL", "close", _row(dyno, base._replace(quality="close")))
-    skips = int(base.steps * unet_cache.share_skipped("euler_ancestral"))
     say("SDXL", "draft", _row(dyno, base._replace(quality="draft", skips=skips)))
-    return traced
+    for name, job in jobs.items():  # last, since the tracer leaves every later launch a little slower
+        say("SDXL", name, {"busy_ms": sum(kernels(rig.contenders[name], job).values())})
+    return _traced_after(dyno, jobs["same"])
 
 
-def measure(scratch: Path | None, tiny: bool, cards: Sequence[int] = CARDS_GIB[:2]) -> dict[str, Any]:
-    """`tiny` is the true network at a tiny size of picture, since the host knows SDXL at no other width."""
+def measure(scratch: Path | None, tiny: bool) -> dict[str, Any]:
     base, card, times = Job(side=64, steps=4) if tiny else Job(), Card(), dict[str, dict[str, Any]]()
 
     def say(title: str, name: str, row: dict[str, Any]) -> None:
-        times.setdefault(title, {})[name] = row
+        times.setdefault(title, {}).setdefault(name, {}).update(row)
         rig.say(f"{title}, {name}", **row)
 
-    with closing(Rig(architectures.SDXL, None, scratch, ())) as rig:
-        for name in ("stock", "dyno", "stock on a card", "same on a card"):
+    with closing(Rig(SHALLOW if tiny else architectures.SDXL, None, scratch, ())) as rig:
+        for name in ("stock", "same", "stock on a card", "same on a card"):
             rig.start(name, [])
         write_sdxl(rig.models, rig.architecture)
         rig.wait()
         traced = _whole_gpu(rig, base, say)
-        for name in ("stock", "dyno"):
+        for name in ("stock", "same"):
             rig.stop(name)
         for name, job in (("stock", base), ("same", base._replace(quality="same"))):
-            for was, gib in itertools.pairwise([0, *cards]):
+            for was, gib in itertools.pairwise([0, *CARDS_GIB[: 1 if tiny else 2]]):
                 card.be(gib, was)
-                say(f"SDXL on {gib} GiB", name, _row(rig.contenders[f"{name} on a card"], job, 2))
+                say(f"SDXL on {gib} GiB", name, _row(rig.contenders[f"{name} on a card"], job))
             rig.stop(f"{name} on a card")
         card.be(0, 0)
     return {"times": times, "traced_after": traced}

@@ -185,7 +185,9 @@ def _compiling(seen: _Evidence) -> Iterator[Finding]:
             "compile_wont_repay",
             "Compiling will not repay itself",
             evidence,
-            "Bypass Dyno Compile for this model.",
+            "It is paid once, and kept on disk. To leave it out, wire the other speed nodes in place of Dyno Speed Up."
+            if "speed_up" in seen.settings
+            else "Bypass Dyno Compile for this model.",
             compile["ms"] + max(0, -saved),
         )
 

@@ -12,7 +12,8 @@ These run only when they are named, and need a large GPU with nothing else on it
   small-card  each quality on 8 GiB
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
-  families    a step of Wan and SDXL at each quality
+  families    a step of Wan at each quality
+  sdxl        a whole prompt of SDXL with two LoRAs: at each quality, with a ControlNet, and on 8 and 12 GiB
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
 
@@ -41,7 +42,7 @@ import host
 
 RELEASE = "bc6f97b"
 USUAL = ("tests", "rtx", "prompt")
-PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "by-card", "quantise")
+PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "sdxl", "by-card", "quantise")
 
 
 def _parse() -> argparse.Namespace:
@@ -98,7 +99,13 @@ def check(arguments: argparse.Namespace) -> int:
             problems += own
             if not arguments.tiny and not (arguments.pytest and "tests" in entry):  # a few tests prove nothing
                 write_atomically(arguments.record, json.dumps(found, indent=1) + "\n")
-    tables = record.prompts(found), record.first_prompts(found), record.headline(found), *record.gains(found)
+    tables = (
+        record.prompts(found),
+        record.first_prompts(found),
+        record.headline(found),
+        record.sdxl_stages(found),
+        *record.gains(found),
+    )
     print(*filter(None, (*tables, "\n".join(problems))), sep="\n\n")
     return int(bool(problems))
 

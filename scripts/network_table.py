@@ -21,6 +21,7 @@ from zoo import ZOO
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
 from comfyui_dyno.nodes.blocks.streams import known_layout
 from comfyui_dyno.nodes.host.journal import Journal
+from comfyui_dyno.nodes.levers.cache.deep_features import deep_layers
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
@@ -67,6 +68,8 @@ def _first_block(architecture: Architecture, model: Any, expected: torch.Tensor,
         assert "Set method to forecast" in journal.findings[0].remedy
         return REFUSED
     network = model.model.diffusion_model
+    if deep_layers(network):
+        return "all but the outermost level"
     layout = known_layout(network, find_blocks(network))
     assert layout is not None
     return ", ".join(f"`{stack}`" for stack in layout.trunk)

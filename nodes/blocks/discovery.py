@@ -63,6 +63,10 @@ def find_blocks(network: Module, prefix: str = "") -> list[Block]:
     return list(found.values())
 
 
+def is_unet(blocks: list[Block]) -> bool:
+    return any(quirks_of(block.module).is_convolutional for block in blocks)
+
+
 def by_stack(blocks: list[Block]) -> dict[str, list[Block]]:
     stacks: dict[str, list[Block]] = {}
     for block in blocks:

@@ -91,15 +91,14 @@ def _loras(patcher: Any, layers: list[Any]) -> dict[str, Any]:
             p.hook_patches,
         )
 
-    # Dyno's streaming merges a LoRA once, into the block's pinned copy.
-    staged = getattr(vars(patcher.model).get("dyno_placement"), "staged_modules", ())
+    merged_once = getattr(vars(patcher.model).get("dyno_placement"), "modules_merged_once", ())
 
     def merges_each_step(layer: Any) -> bool:
         if hasattr(layer, "merges_each_step"):
             return layer.merges_each_step
         paged_out = getattr(layer, "weight_lowvram_function", None) and getattr(layer, "_v_signature", None) is None
         offloaded = any(getattr(f, "is_lowvram_patch", False) for f in getattr(layer, "weight_function", ()))
-        refetched = paged_out and layer not in staged and _streamed_bytes(patcher)
+        refetched = paged_out and layer not in merged_once and _streamed_bytes(patcher)
         return bool(offloaded or refetched or getattr(layer.weight, "patches", None))
 
     return {

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import copy
 import math
+import statistics
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,6 +20,7 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..blocks.discovery import find_blocks, is_unet
 from ..engine import matmul, stand_in
 from ..engine.binding import Options
 from ..engine.dispatch import QUICKEST, make_plan
@@ -84,7 +86,7 @@ def _on_the_card(source: Source, name: str, dtype: torch.dtype) -> Any:
     return twin
 
 
-def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None:
+def _race(source: Source, name: str, weight: PackedWeight, product: str, tokens: int) -> None:
     device, dtype = source.device, source.patcher.model.get_dtype_inference()
     (rows, cols), layer = weight.shape, PackedLinear(weight.shape[1], weight.shape[0], False)
     layer.adopt(store(weight))
@@ -93,7 +95,7 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None
         raise DoesNotPay("they are no quicker on your card")
 
     def trial() -> Trial:
-        x, placed = random_source(device, dtype)(TOKENS, cols), weight.to(device)
+        x, placed = random_source(device, dtype)(tokens, cols), weight.to(device)
         scale, stock = matmul.weight_scale(placed, path, dtype), _on_the_card(source, name, dtype)
 
         def ours(x: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str) -> None
 
     case = path.name, rows, cols, dtype, _stored_format(source, name)
     if refusal := self_check("8 bits for a stock layer", trial, _MAX_ERROR, device, case).refusal:
-        raise DoesNotPay(f"on this model's largest layer {refusal}")
+        raise DoesNotPay(f"on one of this model's layers {refusal}")
 
 
 def _layers(source: Source) -> tuple[list[str], bool]:
@@ -119,6 +121,15 @@ def _layers(source: Source) -> tuple[list[str], bool]:
     return large, True
 
 
+def _to_race(source: Source, names: list[str]) -> tuple[str, int]:
+    """A layer, and the tokens to try it on. A transformer's time goes into its largest. Most of a UNet's are small and
+    see few tokens, and on a quick GPU quantising their input costs more than the matmul saves."""
+    if not is_unet(find_blocks(source.patcher.model.diffusion_model)):
+        return max(names, key=lambda name: (math.prod(source.shapes[name]), name)), TOKENS
+    usual = statistics.mode(source.shapes[name] for name in names)
+    return next(name for name in names if source.shapes[name] == usual), TOKENS // 2
+
+
 def _make(source: Source, format: str, product: str) -> Any:
     names, is_copied = _layers(source)
     size = {name: math.prod(shape) for name, shape in source.shapes.items()}
@@ -128,12 +139,12 @@ def _make(source: Source, format: str, product: str) -> Any:
             f"a copy needs {needed / 2**30:.1f} GiB of main memory, and {free / 2**30:.1f} are free. "
             "Make a smaller file with Dyno Quantize"
         )
-    largest = max(set(names) & set(worth_packing(source)) or names, key=lambda name: (size[name], name))
+    raced, tokens = _to_race(source, sorted(set(names) & set(worth_packing(source)) or names))
 
     def pack(name: str, room: Tensor | None = None) -> PackedWeight:
         return encode(source.in_float32(name), format, room=room) if is_copied else _as_it_is(source, name)
 
-    _race(source, largest, pack(largest), product)
+    _race(source, raced, pack(raced), product, tokens)
     tensors, progress, threads = {}, comfy.utils.ProgressBar(len(size)), ThreadPoolExecutor(_THREADS)
     try:
         rooms = {name: threads.submit(touched_bytes, n) for name, n in size.items() if is_copied and name in names}

@@ -13,7 +13,8 @@ from comfyui_dyno.nodes.kernels import vae as reference
 from comfyui_dyno.nodes.kernels.selfcheck import Verdict, afresh
 from comfyui_dyno.nodes.levers import conv_layers
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
-from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, regional, text_projections
+from comfyui_dyno.nodes.levers.cache.node import DynoCache
+from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, cuda_graphs, regional, text_projections
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
@@ -146,12 +147,12 @@ def test_a_lora_that_fades_during_the_run_reaches_the_keys_and_values():
 def test_two_controlnets_are_replayed_and_keep_their_effect_until_they_end():
     model, first, second = dense_model("sdxl"), unets.controlnet(), unets.controlnet(seed=1)
     own = len(find_blocks(first.control_model))
-    for settings, calls in ((unets.guided(first, second), 8), (unets.guided(second, strength=0.5, end=0.4), 2)):
+    for settings in (unets.guided(first, second), unets.guided(second, strength=0.5, end=0.4)):
         expected = SDXL.sample(model, **SAMPLING | settings)
         assert relative_error(expected, SDXL.sample(model, **SAMPLING)) > 100 * ROUNDING
         picture, run = profile(SDXL, sped_up(model), **SAMPLING | settings)
         assert relative_error(picture, expected) < ROUNDING
-    assert run["compile"]["replayed_blocks"] == 4 * blocks_in(model) + calls * own
+    assert run["compile"]["replayed_blocks"] == 4 * blocks_in(model) + 2 * own
     assert not any(part._compiled_call_impl for part in second.control_model.modules())
 
 
@@ -188,3 +189,53 @@ def test_lone_blocks_share_their_memory_and_give_it_back():
     assert len(lone) == blocks_in(model) - 8 and sum(pieces.values()) < 4 * max(b.inputs[0].nbytes for b in lone)
     comfy.model_management.unload_all_models()
     assert not model.model.dyno_graphs.shapes
+
+
+def _hook(layer):
+    layer.register_forward_hook(lambda _, __, result: result * 3)
+
+
+def _new_forward(layer):
+    layer.forward = lambda x: type(layer).forward(layer, x) * 3
+
+
+def _new_weight(layer):
+    layer.weight = torch.nn.Parameter(layer.weight * 3, False)
+
+
+def _moved_weight(layer):
+    layer.weight.data = layer.weight * 3
+
+
+def _weight_function(layer):
+    layer.weight_function = [lambda weight: weight * 3]
+
+
+@pytest.mark.parametrize("change", [_hook, _new_forward, _new_weight, _moved_weight, _weight_function])
+def test_a_layer_that_is_changed_in_mid_run_is_not_replayed_as_it_was(change):
+    def changed():
+        def act(call):
+            for layer in (middle[0].emb_layers[1], middle[1].transformer_blocks[1].ff.net[2]) if call == 4 else ():
+                change(layer)
+
+        middle = (model := dense_model("sdxl")).model.diffusion_model.middle_block
+        return before_each_call(model, act)
+
+    expected = SDXL.sample(changed(), steps=6)
+    assert relative_error(expected, SDXL.sample(dense_model("sdxl"), steps=6)) > 10 * ROUNDING
+    assert relative_error(SDXL.sample(sped_up(changed()), steps=6), expected) < ROUNDING
+
+
+def test_later_steps_repeat_the_replays_without_walking_the_modules(monkeypatch):
+    model, walks, weights_of = sped_up(dense_model("sdxl")), [], cuda_graphs.weights_of
+    SDXL.sample(model, **SAMPLING)
+    monkeypatch.setattr(cuda_graphs, "weights_of", lambda *given: walks.append(1) or weights_of(*given))
+    assert profile(SDXL, model, **SAMPLING)[1]["compile"]["replayed_blocks"] == 4 * len(walks) == 4 * blocks_in(model)
+
+
+def test_first_block_skips_between_replays():
+    model = lever(DynoCache, unets.PATCHES["FreeU"](dense_model("sdxl"))[0], method="first_block", threshold=1e6)
+    settings = {"steps": 8, "sampler_name": "euler_ancestral"} | unets.guided(unets.controlnet())
+    picture, run = profile(SDXL, sped_up(model), **settings)
+    assert relative_error(picture, SDXL.sample(model, **settings)) < ROUNDING
+    assert run["compile"]["replayed_blocks"] and sum(step["cached"] for step in run["steps"]) == 5

@@ -13,7 +13,7 @@ import torch
 
 from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.profiling.quality import relative_error
-from support import encoders
+from support import encoders, unets
 from support.models import lora, nunchaku_tensors
 from support.profiles import findings
 from support.server import Server, complaints, node
@@ -121,7 +121,7 @@ def server_with(tmp_path_factory):
     @functools.cache
     def started(flags):
         base = tmp_path_factory.mktemp("wirings")
-        for folder in ("custom_nodes", "models/unet", "models/loras"):
+        for folder in ("custom_nodes", "models/unet", "models/loras", "models/controlnet"):
             (base / folder).mkdir(parents=True)
         (base / "custom_nodes" / "tiny.py").write_text(HELPER)
         for family in NETWORKS:
@@ -132,7 +132,7 @@ def server_with(tmp_path_factory):
         yield started
 
 
-def sampled(server, family, loader, file, with_lora, *levers):
+def sampled(server, family, loader, file, with_lora, *levers, controlnet=None):
     """The latent, and the prompt's history."""
     chain = [node(STOCK, unet_name=file, weight_dtype="default") if loader == STOCK else node(OURS, model_name=file)]
     chain += [node("LoraLoaderModelOnly", lora_name=f"{family}.safetensors", strength_model=1.0)] * with_lora
@@ -141,6 +141,15 @@ def sampled(server, family, loader, file, with_lora, *levers):
         prompt[link["class_type"]] = node(link["class_type"], **link["inputs"])
         prompt[link["class_type"]]["inputs"] |= {"model": [list(prompt)[-2], 0]} if i else {}
     inputs = {"model": [list(prompt)[-1], 0], "positive": ["in", 0], "negative": ["in", 1], "latent_image": ["in", 2]}
+    if controlnet:
+        prompt["net"] = node("ControlNetLoader", control_net_name=controlnet)
+        prompt["hint"] = node("EmptyImage", width=128, height=128, batch_size=1, color=0x3080C0)
+        given = {name: inputs[name] for name in ("positive", "negative")} | {
+            "control_net": ["net", 0],
+            "image": ["hint", 0],
+        }
+        prompt["guided"] = node("ControlNetApplyAdvanced", **given, strength=1.0, start_percent=0.0, end_percent=1.0)
+        inputs |= {"positive": ["guided", 0], "negative": ["guided", 1]}
     sampling = {"seed": 0, "steps": 4, "sampler_name": "euler", "scheduler": "simple"}
     # From full noise, a UNet with random weights magnifies any rounding tenfold.
     guidance = {"cfg": 1.5, "denoise": 0.4} if family == "sdxl" else {"cfg": 1.0, "denoise": 1.0}
@@ -196,6 +205,26 @@ def test_speed_up_gives_the_picture_and_no_lever_fails(server_with, wiring, reco
         assert run["compile"]["replayed_blocks"], run["findings"]
     if wiring.lora:
         assert error < relative_error(sampled(server, family, STOCK, dense, False)[0], expected) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wiring",
+    [case(Wiring("sdxl", (STOCK, "fp16"), "same", True, *how)) for how in itertools.product((False, True), repeat=2)],
+)
+def test_a_controlnet_is_sped_up_with_the_model_that_it_guides(server_with, wiring):
+    server = server_with(wiring.flags)
+    file, _ = written(server.base / "models", "sdxl", "fp16")
+    weights = unets.controlnet(NETWORKS["sdxl"]).control_model.half().state_dict()
+    guided = {"controlnet": encoders.save(server.base / "models" / "controlnet" / "sdxl.safetensors", weights).name}
+    unguided, expected = (sampled(server, "sdxl", STOCK, file, True, **how)[0] for how in ({}, guided))
+    logged, levers = server.log.stat().st_size, (node("DynoSpeedUp"), node("DynoProfiler"))
+    for _ in range(2):
+        found, history = sampled(server, "sdxl", STOCK, file, True, *levers, **guided)
+        assert relative_error(found, expected) < min(SIXTEEN_BITS, relative_error(unguided, expected) / 3)
+    run = server.report(history, "DynoProfiler")["runs"][0]
+    assert not FAULTS & set(findings(run)) and not complaints(server.log.read_bytes()[logged:].decode())
+    assert wiring.streamed or run["compile"]["replayed_blocks"] == 4 * (16 + 9)  # the UNet's blocks, and its own
 
 
 @pytest.mark.gpu

@@ -54,8 +54,10 @@ class Placement:
         return [self.outside, *self.bundles] if self.outside else self.bundles
 
     @property
-    def staged_modules(self) -> set[Module]:
-        return {module for bundle in self.bundles if bundle.staged for module in bundle.modules}
+    def modules_merged_once(self) -> set[Module]:
+        """Those whose LoRAs are in bytes that stay on the card, or in a pinned copy."""
+        at_home = {name for name, home in self.homes.items() if home.signature}
+        return {module for b in self.every_bundle if b.staged or b.name in at_home for module in b.modules}
 
     @property
     def outside_bytes(self) -> int:

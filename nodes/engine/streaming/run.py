@@ -12,9 +12,8 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...blocks.arguments import by_name, options_in, outer_tensors
-from ...blocks.discovery import Block, find_blocks
+from ...blocks.discovery import Block, find_blocks, is_unet
 from ...blocks.hooks import Depth, around_blocks, around_network
-from ...blocks.quirks import quirks_of
 from ...host import facts, other_packs
 from ...host.allocator import give_back_memory, used_and_held
 from ...host.dynamic_vram import Pager, pager_of
@@ -53,8 +52,7 @@ class Run:
         self.called: list[str] = []
         self.reordered = self.is_whole = False
         # A UNet has dozens of small layers between its blocks, which the host would page one by one.
-        is_unet = any(quirks_of(block.module).is_convolutional for block in blocks)
-        self.between = placement.outside if is_unet and placement.outside_bytes else None
+        self.between = placement.outside if is_unet(blocks) and placement.outside_bytes else None
 
     @property
     def is_streaming(self) -> bool:

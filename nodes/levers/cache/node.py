@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
@@ -12,24 +11,33 @@ from ..inputs import model_input
 from .deep_features import deep_layers
 from .first_block import REMEDY, FirstBlock, obstacle
 from .forecast import forecast
-from .run import CacheSettings, add_cache
+from .run import CacheSettings, SettingsFor, add_cache
 
 _METHODS: dict[str, Any] = {"first_block": FirstBlock, "forecast": lambda _: forecast}
 # A forecast cannot see that it has gone wrong until it computes again; first_block looks at every step.
 DEFAULT_MAX_SKIPS = {"forecast": 3, "first_block": 0}
 UNET_MAX_SKIPS = 2  # for first_block, since the outermost level shows only a part of what changes below it
+# How much new noise changes a block depends on the model. So the threshold only guards against leaps, and the first
+# steps, which settle what the picture shows, and the last are always computed.
+WITH_NEW_NOISE: dict[str, Any] = {"method": "first_block", "threshold": 0.5, "start_percent": 0.25, "end_percent": 0.99}
+FEWEST_NOISY_STEPS = 12  # a distilled model has none to spare
+
+
+def _is_unet(model: Any) -> bool:
+    return bool(deep_layers(uncompiled(model.get_model_object("diffusion_model"))))
 
 
 def _settings(
     model: Any, method: str, threshold: float, start_percent: float = 0.0, end_percent: float = 1.0, max_skips: int = 0,
     corrector: bool = True,
 ) -> CacheSettings:  # fmt: skip
-    is_unet = method == "first_block" and deep_layers(uncompiled(model.get_model_object("diffusion_model")))
-    max_skips = max_skips or (UNET_MAX_SKIPS if is_unet else DEFAULT_MAX_SKIPS[method])
+    max_skips = max_skips or (
+        UNET_MAX_SKIPS if method == "first_block" and _is_unet(model) else DEFAULT_MAX_SKIPS[method]
+    )
     return CacheSettings(method, threshold, start_percent, end_percent, max_skips, corrector and method == "forecast")
 
 
-def _cached(model: Any, settings_for: Callable[[Any], CacheSettings], may_keep_blocks_results: bool) -> Any:
+def _cached(model: Any, settings_for: SettingsFor, may_keep_blocks_results: bool) -> Any:
     model = model.clone()
     add_cache(model, settings_for, _METHODS)
     if may_keep_blocks_results:
@@ -42,8 +50,12 @@ def cached_for_any_sampler(model: Any, **inputs: Any) -> Any:
     some, `first_block` runs in its place."""
     usual = noisy = _settings(model, **inputs)
     if not obstacle(model.get_model_object("diffusion_model")):
-        noisy = _settings(model, "first_block", usual.threshold)
-    return _cached(model, lambda sampler: noisy if adds_noise(sampler) else usual, noisy is not usual)
+        noisy = _settings(model, **WITH_NEW_NOISE, max_skips=UNET_MAX_SKIPS if _is_unet(model) else 1)
+
+    def settings_for(sampler: Any, steps: int) -> CacheSettings:
+        return noisy if adds_noise(sampler) and steps >= FEWEST_NOISY_STEPS else usual
+
+    return _cached(model, settings_for, noisy is not usual)
 
 
 class DynoCache(io.ComfyNode):
@@ -71,7 +83,7 @@ class DynoCache(io.ComfyNode):
                     default="forecast",
                     optional=True,
                     tooltip="Take forecast: it predicts a step from earlier ones, and keeps the picture closer. "
-                    "first_block runs the start of the model to decide, so its skips save less.",
+                    "With an ancestral or SDE sampler it skips nothing: take first_block then.",
                 ),
                 number(
                     "threshold",
@@ -87,7 +99,8 @@ class DynoCache(io.ComfyNode):
                     min=0,
                     max=10000,
                     optional=True,
-                    tooltip="The most steps to skip in a row. 0 means 3 for forecast, and no limit for first_block.",
+                    tooltip="The most steps to skip in a row. 0 means 3 for forecast. "
+                    "For first_block it means 2 with SDXL and SD 1.5, and no limit with others.",
                 ),
                 io.Boolean.Input(
                     "corrector",
@@ -109,4 +122,4 @@ class DynoCache(io.ComfyNode):
         if method == "first_block" and (why := obstacle(model.get_model_object("diffusion_model"))):
             raise ValueError(f"first_block cannot skip this model's blocks: {why}. {REMEDY}")
         settings = _settings(model, method, threshold, start_percent, end_percent, max_skips, corrector)
-        return io.NodeOutput(_cached(model, lambda _: settings, method == "first_block"))
+        return io.NodeOutput(_cached(model, lambda *_: settings, method == "first_block"))

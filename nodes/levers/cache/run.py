@@ -39,6 +39,9 @@ class CacheSettings:
         return {name: value for name, value in asdict(self).items() if name != "corrector" or value}
 
 
+SettingsFor = Callable[[Any, int], CacheSettings]  # is given a run's sampler and its number of steps
+
+
 def relative_change(new: Tensor, old: Tensor) -> Tensor:
     return (new - old).abs().mean(dtype=torch.float32) / old.abs().mean(dtype=torch.float32)
 
@@ -139,19 +142,19 @@ class Call:
         return self.executor(*self.args, **self.kwargs)
 
 
-def decides_between_blocks(model_options: dict[str, Any], sampler: Any) -> bool:
-    return _OPTION in model_options and model_options[_OPTION](sampler).method == "first_block"
+def decides_between_blocks(model_options: dict[str, Any], sampler: Any, steps: int) -> bool:
+    return _OPTION in model_options and model_options[_OPTION](sampler, steps).method == "first_block"
 
 
 def add_cache(
     patcher: Any,
-    settings_for: Callable[[Any], CacheSettings],
+    settings_for: SettingsFor,
     methods: dict[str, Callable[[Any], Callable[[Call], Tensor]]],
 ) -> None:
-    """As each run starts, `settings_for` is given its sampler, and the method that those name the host's model."""
+    """The one of `methods` that a run's settings name is given the host's model as that run starts."""
 
     def sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        settings = settings_for(executor.class_obj)
+        settings = settings_for(executor.class_obj, len(sigmas) - 1)
         used = replace(settings, corrector=settings.corrector and sampler_name(executor.class_obj) in CORRECTED)
         run = _Run(used, sigmas, methods[used.method](guider.model_patcher.model))
         journal_of(guider.model_patcher.model).settings["cache"] = used.for_the_report()

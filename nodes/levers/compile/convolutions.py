@@ -139,6 +139,7 @@ class Convolutions:
             yield
             return
         if self.is_quick is None:
+            self.tally.has_untimed_blocks = True
             verdict = check(x.device, x.dtype) if runs_triton(x.device) else None
             self.is_quick = verdict is not None and not verdict.refusal
             self.tally.refusals |= {verdict.path: verdict} if verdict and verdict.refusal else {}

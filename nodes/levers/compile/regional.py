@@ -315,7 +315,7 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
     def sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
         model, device = guider.model_patcher.model, guider.model_patcher.load_device
         # A block cache decides between blocks, which one graph of the whole model cannot allow.
-        by_block = settings.scope == "model" and decides_between_blocks(guider.model_options, executor.class_obj)
+        by_block = decides_between_blocks(guider.model_options, executor.class_obj, len(sigmas) - 1)
         actual = replace(settings, scope="blocks") if by_block else settings
         graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
         graphs.start_run()

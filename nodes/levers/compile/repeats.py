@@ -6,7 +6,7 @@ modules of the whole network are looked over once a call, in flat lists, and not
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import comfy.model_management
@@ -23,7 +23,7 @@ from ...host.wrappers import OVERRIDE
 # Is given the tensors among the block's arguments. Gives the block's result, or None if it cannot be replayed now.
 Again = Callable[[list[Tensor]], Any]
 
-_GROWING = ("weight_function", "bias_function", *FORWARD_HOOKS)
+_FUNCTIONS = ("weight_function", "bias_function", *FORWARD_HOOKS)
 
 
 def constants(options: dict[str, Any]) -> Hashable:
@@ -41,8 +41,7 @@ class _Witness:
     """Shows a new hook, attribute or weight in any of the modules, and a weight that has moved."""
 
     def __init__(self, modules: list[Module]) -> None:
-        spaces = list(map(vars, modules))
-        self.sized = [*spaces, *(own[name] for own in spaces for name in _GROWING if own.get(name) is not None)]
+        self.spaces = list(map(vars, modules))
         self.tables = [table for module in modules for table in (own_parameters(module), own_buffers(module)) if table]
         self.kept = list(chain.from_iterable(map(dict.values, self.tables)))  # so that no other can take their ids
         self.plain = [tensor for tensor in self.kept if type(tensor) in (Tensor, Parameter)]
@@ -50,7 +49,8 @@ class _Witness:
 
     def _now(self) -> list[int]:
         tensors = chain.from_iterable(map(dict.values, self.tables))
-        return [*map(len, self.sized), *map(id, tensors), *map(Tensor.data_ptr, self.plain)]
+        in_use = (sum(map(bool, map(dict.get, self.spaces, repeat(name)))) for name in _FUNCTIONS)
+        return [*map(len, self.spaces), *in_use, *map(id, tensors), *map(Tensor.data_ptr, self.plain)]
 
     def still_holds(self) -> bool:
         return self._now() == self.seen

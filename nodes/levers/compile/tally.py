@@ -21,6 +21,7 @@ class Tally:
     def __init__(self, settings: CompileSettings, graphs: Graphs, device: torch.device) -> None:
         self.settings, self.graphs, self.device = settings, graphs, device
         self.blocks = 0
+        self.has_untimed_blocks = False  # as a UNet's convolutional ones are
         self.calls: Counter[CompiledKind] = Counter()
         self.replays: Counter[str] = Counter()
         self.sizes: dict[CompiledKind, int] = {}  # of each one's first call
@@ -67,7 +68,7 @@ class Tally:
             for kind, count in self.calls.items()
             if kind.speedup and not kind.failure and kind.speedup.holds_for(self.sizes[kind])
         ]
-        if not timed or len(timed) < len(self.calls):
+        if not timed or len(timed) < len(self.calls) or self.has_untimed_blocks:
             return {}
         # A replay launches the same kernels, so one that was timed as slower was disturbed.
         replays = sum(max(0.0, self.graphs.saved_ms.get(name, 0.0)) * count for name, count in self.replays.items())
