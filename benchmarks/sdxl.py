@@ -39,7 +39,7 @@ class Job(NamedTuple):
 
 
 def _forced_skips(job: Job) -> dict[str, Any]:
-    """With random weights a cache's decisions mean nothing. This one skips two steps in three, up to the last but one."""
+    """With random weights a cache's decisions mean nothing. This one skips two late steps in every three."""
     first = job.steps - job.skips - math.ceil(job.skips / 2)
     shares = {"start_percent": first / job.steps - 0.001, "end_percent": 0.99}
     return {"method": "first_block", "threshold": 10.0, "max_skips": 2} | shares

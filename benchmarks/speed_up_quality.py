@@ -29,7 +29,7 @@ def main(folder: Path, patches: pytest.MonkeyPatch) -> None:
     compiled = DynoSpeedUp.execute(quality.DEMO.patcher(weights)).result[0]
     quality.score("same", quality.pictures(compiled, STEPS, SEEDS), expected)
 
-    patches.setattr(choices.regional, "compiled", lambda model, _: model)  # the row above has its effect
+    patches.setattr(choices.compiling, "compiled", lambda model, _: model)  # the row above has its effect
     be = cards.pretend_for_speed_up(patches)
     for card, capability in CARDS.items():
         be(capability)

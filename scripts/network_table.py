@@ -118,6 +118,7 @@ def sentence(rows: dict[str, str]) -> str:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # with more, two calls of one network can round differently
     rows = {key: row(key) for key in sorted(ZOO, key=lambda key: ZOO[key].title.lower())}
     introduction = PAGE.read_text().partition("Both levers serve")[0]
     PAGE.write_text(f"{introduction}{sentence(rows)}\n\n{HEADER}" + "".join(f"{text}\n" for text in rows.values()))

@@ -40,6 +40,13 @@ def patches_inside_blocks(options: dict[str, Any]) -> list[str]:
     return [name for name in patch_names(options) if name not in _BETWEEN_BLOCKS]
 
 
+def runs_between_blocks(options: dict[str, Any]) -> bool:
+    """Whether their code runs inside the network's own `forward`, other than in a block."""
+    return bool(
+        _BETWEEN_BLOCKS.intersection(patch_names(options)) or get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+    )
+
+
 def attention_override(options: dict[str, Any]) -> Any:
     """Another pack's, whether or not one of Dyno's lies over it."""
     override = options.get(OVERRIDE)

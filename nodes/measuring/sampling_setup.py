@@ -14,7 +14,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..levers.cache import run as cache
-from ..levers.compile import regional
+from ..levers.compile import lever as compiling
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def without_levers(model: Any, keep_compile: bool = False) -> Any:
     model = model.clone()
     model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, cache.KEY)
     if not keep_compile:
-        model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, regional.KEY)
-        model.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, regional.STOCK_KEY)
+        model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, compiling.KEY)
+        model.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, compiling.STOCK_KEY)
     return model
 
 

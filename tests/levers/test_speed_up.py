@@ -20,6 +20,7 @@ from comfyui_dyno.nodes.levers import obstacles
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional
+from comfyui_dyno.nodes.levers.compile import lever as compiling
 from comfyui_dyno.nodes.levers.compile.speedup import Speedup, size_of
 from comfyui_dyno.nodes.levers.speed_up import choices
 from comfyui_dyno.nodes.levers.speed_up.node import DynoSpeedUp
@@ -37,7 +38,7 @@ RTX_20, RTX_30, RTX_40 = (7, 5), (8, 6), (8, 9)
 def card(monkeypatch):
     """Compile and attention are left out, unless a test takes that back."""
     be = cards.pretend_for_speed_up(monkeypatch)
-    monkeypatch.setattr(choices, "regional", SimpleNamespace(KEY=regional.KEY, compiled=lambda model, _: model))
+    monkeypatch.setattr(choices, "compiling", SimpleNamespace(KEY=compiling.KEY, compiled=lambda model, _: model))
     monkeypatch.setattr(choices, "DynoAttention", SimpleNamespace(execute=lambda m, **_: SimpleNamespace(result=[m])))
     return be
 
@@ -160,7 +161,7 @@ def test_a_model_that_has_run_with_every_lever_can_still_be_copied(card, traced,
     with monkeypatch.context() as real_clock:
         real_clock.setattr(compiled_kind, "generate_code", lambda graph, *_: graph)
         real_clock.setattr(selfcheck, "time_calls", time_calls)
-        observed(regional.compiled(levers, compiled_kind.CompileSettings()), family="wan")
+        observed(compiling.compiled(levers, compiled_kind.CompileSettings()), family="wan")
     assert "On: int8 matmuls" in sped_up(source, "close")[1]
 
 

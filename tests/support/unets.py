@@ -102,15 +102,15 @@ def _each_convolution(model):
     return [layer for layer in model.model.diffusion_model.modules() if isinstance(layer, torch.nn.Conv2d)]
 
 
-def circular_padding(model):
+def circular_padding(model, around="apply_model"):
     """Only while the noise is high, as tiling packs allow."""
 
-    def call(apply, arguments):
+    def call(proceed, *args, **kwargs):
         for layer in _each_convolution(model):
-            layer.padding_mode = "circular" if arguments["timestep"][0] > 1.5 else "zeros"
-        return apply(arguments["input"], arguments["timestep"], **arguments["c"])
+            layer.padding_mode = "circular" if args[5]["sigmas"][0] > 1 else "zeros"
+        return proceed(*args, **kwargs)
 
-    model.set_model_unet_function_wrapper(call)
+    model.add_wrapper(around, call)
     return model, {}
 
 
@@ -150,6 +150,7 @@ PATCHES = {
     "regional masks": regional_masks,
     "inpainting": inpainting,
     "circular padding": circular_padding,
+    "circular padding, set later": lambda model: circular_padding(model, "diffusion_model"),
     "tiling one way": tiling_one_way,
     "annealed text": annealed_text,
 }

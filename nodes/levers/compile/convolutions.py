@@ -47,11 +47,11 @@ def check(device: torch.device, dtype: torch.dtype) -> Verdict:
 
     def trial() -> Trial:
         random, width = random_source(device, dtype), SAMPLE[1]
+        x, step = random(*SAMPLE), random(SAMPLE[0], 4 * width)
         block = ResBlock(width, 4 * width, 0.0, 2 * width, dtype=dtype, device="meta")
         block.emb_layers[1] = torch.nn.Linear(4 * width, 2 * width, device="meta")  # the host's may have no weight yet
         shapes = {name: like.shape for name, like in block.state_dict().items()}
         block.load_state_dict({name: random(*s) * s[1:].numel() ** -0.5 for name, s in shapes.items()}, assign=True)
-        x, step = random(*SAMPLE), random(SAMPLE[0], 4 * width)
         block.requires_grad_(False)
         quick = partial(_through, hooks_for(list(block.modules()), device), block, (_channels_last(x), step), {})
         return Trial([(quick(), block(x, step))], quick, partial(block, x, step), calls=4)
@@ -89,7 +89,7 @@ class Convolutions:
         self.network, self.tally, self.repeats = network, tally, repeats
         inside = {part for block in blocks for part in block.parts} if self.blocks else set(network.modules())
         self.outside = [module for module in network.modules() if module not in inside]
-        self.is_quick: bool | None = None  # None until the first call shows its type
+        self._is_quick: bool | None = None
         self.behaviours: dict[Block, Any] = {}
         self.outer_hooks: dict[Paddings, dict[Module, Hook]] = {}
         self.is_watched = self.replays = False  # in this call
@@ -104,12 +104,20 @@ class Convolutions:
     def _functions(self) -> int:
         return functions_behind(part for block in self.blocks for part in block.parts)
 
+    def _takes_quick_layers(self, x: Tensor) -> bool:
+        if self._is_quick is None:
+            verdict = check(x.device, x.dtype) if runs_triton(x.device) else None
+            self._is_quick = verdict is not None and not verdict.refusal
+            self.tally.refusals |= {verdict.path: verdict} if verdict and verdict.refusal else {}
+        return self._is_quick
+
     def _block(self, block: Block, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if _is_changed(block.parts):
+        if self._is_theirs or _is_changed(block.parts):
             return proceed(x.contiguous(), *args, **kwargs)
+        is_quick = self._takes_quick_layers(x)
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-            return _through(hooks_for(block.parts, x.device) if self.is_quick else {}, proceed, args, kwargs)
+            return _through(hooks_for(block.parts, x.device) if is_quick else {}, proceed, args, kwargs)
 
         def offer(replay: Again) -> None:
             def again(tensors: list[Tensor]) -> Tensor | None:
@@ -117,10 +125,10 @@ class Convolutions:
 
             self.repeats.offer(block, again)
 
-        arguments, paddings = ((_channels_last(x) if self.is_quick else x, *args), kwargs), _paddings(block.parts)
+        arguments, paddings = ((_channels_last(x) if is_quick else x, *args), kwargs), _paddings(block.parts)
         if self.replays and (4 * x.nbytes <= MOST_INPUT_BYTES or not isinstance(block.module, Upsample)):
             if block not in self.behaviours:
-                self.behaviours[block] = behaviour_of(block.parts), self._functions, self.is_quick
+                self.behaviours[block] = behaviour_of(block.parts), self._functions, is_quick
             kind, depends_on = f"{block.module.out_channels} channels", (self.behaviours[block], paddings)
             results = self.tally.graphs.replay(block, None, kind, depends_on, run, arguments, offer=offer)
             if (result := self._returned(block, results)) is not None:
@@ -135,20 +143,12 @@ class Convolutions:
 
     @contextmanager
     def around_call(self, x: Tensor, options: dict[str, Any], replays: bool) -> Iterator[None]:
-        if self._is_theirs:
-            yield
-            return
-        if self.is_quick is None:
-            self.tally.has_untimed_blocks = True
-            verdict = check(x.device, x.dtype) if runs_triton(x.device) else None
-            self.is_quick = verdict is not None and not verdict.refusal
-            self.tally.refusals |= {verdict.path: verdict} if verdict and verdict.refusal else {}
-        between = set(other_packs.patch_names(options)).difference(other_packs.patches_inside_blocks(options))
-        # Another pack's `view` could fail on a tensor that is channels-last.
-        self.is_watched, self.replays = _is_changed(self.outside) or bool(between), replays
+        self.tally.has_untimed_blocks, self.replays = True, replays
+        # Another pack's `view` could fail on a tensor that is channels-last, and its wrapper could yet change a layer.
+        self.is_watched = other_packs.runs_between_blocks(options) or self._is_theirs or _is_changed(self.outside)
         with ExitStack() as hooks:
             hooks.enter_context(around_blocks(self.blocks, Depth.COMPILE, self._block))
-            if self.is_quick and not self.is_watched:
+            if not self.is_watched and self._takes_quick_layers(x):
                 if (paddings := _paddings(self.outside)) not in self.outer_hooks:
                     self.outer_hooks[paddings] = hooks_for(self.outside, x.device)
                 hooks.enter_context(hooked(self.outer_hooks[paddings].items(), depth=0))

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..inputs import model_input
 from .compiled_kind import CompileSettings
-from .regional import compiled
+from .lever import compiled
 
 
 class DynoCompile(io.ComfyNode):

@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management
-from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor
 from torch.nn import Module
 
@@ -23,34 +22,27 @@ from ...blocks.quirks import quirks_of
 from ...blocks.streams import Streams, known_layout, surveying
 from ...engine import streaming
 from ...host import other_packs
-from ...host.casting import casting_alike
 from ...host.journal import journal_of
-from ...host.overlap import overlap_steps
-from ...host.preferred_attention import layers_with_preferred_attention
 from ...host.torch_internals import recompile_limit
-from ...host.torch_modules import class_name, own_children
-from ...host.wrappers import OVERRIDE, network_of, set_callback, set_wrapper, wrap_model_calls
+from ...host.torch_modules import own_children
+from ...host.wrappers import OVERRIDE, network_of
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
-from ..attention.override import for_a_controlnet, is_capturable
-from ..cache.run import decides_between_blocks
+from ..attention.override import is_capturable
 from .block_state import behaviour_of
 from .called_functions import functions_behind
 from .compiled_kind import CompiledKind, CompileSettings
 from .convolutions import Convolutions
-from .cuda_graphs import Graphs, Nameless, Results, suits_a_graph
+from .cuda_graphs import Nameless, Results, suits_a_graph
 from .kept.conditions import portable
 from .repeats import Again, Repeats, constants
 from .tally import Tally
 from .text_projections import TextProjections, only_projects_its_text, taking_projections
 from .token_axes import Lengths
 
-KEY = "dyno.compile"
-STOCK_KEY = "torch.compile"
 RECOMPILE_LIMIT = 32
 _NO_PLACE = {"block_index": -1}  # code that has read this option would have to compile again, and so is not shared
 _OWN_LOOP = "forward_timestep_embed_patch"  # with which a pack calls a UNet's layers itself
-_CONTROLNET = "comfy.cldm.cldm.ControlNet"
 
 _kinds: dict[str, CompiledKind] = {}
 
@@ -69,7 +61,7 @@ def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
     return _kinds[identity]
 
 
-class _Run:
+class NetworkRun:
     """One network's share of a sampling run."""
 
     def __init__(self, patcher: Any, tally: Tally, control_options: dict[str, Any] | None = None) -> None:
@@ -90,11 +82,8 @@ class _Run:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
         self.repeats = Repeats(patcher, self.network, self.blocks)
-        self.convolutions, self.texts = (
-            Convolutions(self.network, self.blocks, tally, self.repeats),
-            TextProjections(patcher),
-        )
-        self.project_text = set(filter(only_projects_its_text, self.compiled))
+        self.convolutions = Convolutions(self.network, self.blocks, tally, self.repeats)
+        self.texts = TextProjections(patcher)
         self.pieces: dict[Block, list[Block]] = {}  # of the blocks that another pack's code runs in
         self.behaviours: dict[Block, Hashable] = {}  # as each was in its first call, with its weights in place
         self.lengths = Lengths()  # of this model call
@@ -103,6 +92,14 @@ class _Run:
     @cached_property
     def _functions(self) -> int:
         return functions_behind(part for block in self.compiled for part in block.parts)
+
+    @cached_property
+    def _projecting_text(self) -> set[Block]:
+        return set(filter(only_projects_its_text, self.compiled))
+
+    @property
+    def _is_unplaced(self) -> bool:
+        return self.is_dynamic and streaming.run_of(self.model) is None
 
     def _obstacle(self, block: Block, options: dict[str, Any], arguments: Arguments) -> str | None:
         if not isinstance(block, _Piece) and (names := other_packs.patches_inside_blocks(options)):
@@ -113,7 +110,7 @@ class _Run:
             return "another node has compiled them"
         if other_packs.is_patched(block.parts):
             return "another node has hooked or replaced one of their layers"
-        if self.is_dynamic and streaming.run_of(self.model) is None:
+        if self._is_unplaced:
             return "this ComfyUI pages their weights in a way that Dyno does not know"
         return None
 
@@ -189,7 +186,7 @@ class _Run:
 
     def _pieces_of(self, block: Block) -> list[Block]:
         if block not in self.pieces:
-            names = () if is_compiled(block.module) else quirks_of(block.module).pieces
+            names = () if is_compiled(block.module) or self._is_unplaced else quirks_of(block.module).pieces
             self.pieces[block] = [
                 _Piece(f"{block.name}.{name}", f"{block.stack}.{name}", block.index, False, block.module, name)
                 for name in names
@@ -212,14 +209,14 @@ class _Run:
         if why := self._obstacle(block, options, (args, kwargs)):
             pieces = self._pieces_of(block)
             if not isinstance(block, _Piece):
-                self.tally.eager[block] = why + ". What does not touch it was still compiled" * bool(pieces)
+                self.tally.eager[block] = f"{why}. The parts that it leaves alone were compiled" if pieces else why
             with (
                 around_blocks(pieces, Depth.REPEAT, self.repeats.hook),
                 around_blocks(pieces, Depth.COMPILE, self._block),
             ):
                 return proceed(*args, **kwargs)
         bare = with_options(module, (args, kwargs), {})
-        if projects := block in self.project_text and len(args) == 1 and isinstance(kwargs.get("context"), Tensor):
+        if projects := block in self._projecting_text and len(args) == 1 and isinstance(kwargs.get("context"), Tensor):
             bare = bare[0], bare[1] | {"context": self.texts.of(block, kwargs["context"])}
         self.tally.count(kind, bare)
         overridden = other_packs.attention_override(options) is not None
@@ -288,59 +285,3 @@ class _Run:
     def control_call(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with recompile_limit(RECOMPILE_LIMIT):
             return self._network(proceed, *args, **kwargs)
-
-
-def _controlnets(guider: Any) -> list[Any]:
-    """The patchers of those that are UNets, each network once."""
-    controls = (entry.get("control") for entries in guider.conds.values() for entry in entries or ())
-    patchers = {patcher.model: patcher for control in controls if control for patcher in control.get_models()}
-    device = guider.model_patcher.load_device
-    return [
-        each for network, each in patchers.items() if class_name(network) == _CONTROLNET and each.load_device == device
-    ]
-
-
-def _on_detach(patcher: Any, unpatch_all: bool) -> None:
-    if unpatch_all and (graphs := getattr(patcher.model, "dyno_graphs", None)):
-        graphs.release()
-
-
-def compiled(source: Any, settings: CompileSettings) -> Any:
-    if settings.scope == "blocks" and not find_blocks(source.get_model_object("diffusion_model")):
-        raise ValueError("This model has no repeated blocks that Dyno can find. Set scope to model.")
-    patcher = source.clone()
-    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, STOCK_KEY)
-    patcher.model_options.pop("torch_compile_kwargs", None)
-
-    def sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
-        model, device = guider.model_patcher.model, guider.model_patcher.load_device
-        # A block cache decides between blocks, which one graph of the whole model cannot allow.
-        by_block = decides_between_blocks(guider.model_options, executor.class_obj, len(sigmas) - 1)
-        actual = replace(settings, scope="blocks") if by_block else settings
-        graphs = model.dyno_graphs = getattr(model, "dyno_graphs", None) or Graphs()
-        graphs.start_run()
-        tally, journal = Tally(actual, graphs, device), journal_of(model)
-        run, options = _Run(guider.model_patcher, tally), extra_args["model_options"]["transformer_options"]
-        journal.settings["compile"] = asdict(actual)
-        if attention.chunked_is_the_default() and not layers_with_preferred_attention(run.network):
-            options.setdefault(OVERRIDE, attention.host_attention)
-        wrap_model_calls(extra_args, KEY, run.model_call)
-        try:
-            with ExitStack() as hooks:
-                hooks.enter_context(casting_alike(run.network))
-                for controlnet in _controlnets(guider):
-                    its_run = _Run(controlnet, tally, for_a_controlnet(options))
-                    hooks.enter_context(streaming.placing_controlnet(controlnet))
-                    hooks.enter_context(casting_alike(its_run.network))
-                    hooks.enter_context(around_network(its_run.network, Depth.COMPILE, its_run.control_call))
-                return executor(guider, sigmas, extra_args, *rest, **more)
-        finally:
-            journal.compile = tally.facts()
-            journal.findings += tally.findings()
-            graphs.end_run(device)
-
-    streaming.add_streaming(patcher)
-    set_wrapper(patcher, WrappersMP.SAMPLER_SAMPLE, KEY, sample)
-    set_callback(patcher, CallbacksMP.ON_DETACH, KEY, _on_detach)
-    overlap_steps(patcher)
-    return patcher

@@ -17,7 +17,7 @@ from ..attention import override
 from ..attention.node import DynoAttention
 from ..cache import run as cache
 from ..cache.node import cached_for_any_sampler
-from ..compile import regional
+from ..compile import lever as compiling
 from ..compile.compiled_kind import CompileSettings
 from ..obstacles import packed_layers
 from ..text_encoder.fast_encoder import fast_encoder
@@ -136,12 +136,12 @@ class Choices:
         return cached_for_any_sampler(model, **self._inputs("cache"))
 
     def model(self, model: Any) -> Any:
-        is_compiled = _has(model, regional.KEY) or facts.compile_wrapper(model) is not None
+        is_compiled = _has(model, compiling.KEY) or facts.compile_wrapper(model) is not None
         obstacle = None if is_compiled else obstacles.why_uncompiled(model)
         model = self._attention(self._four_bit(self._eight_bit(model, bool(obstacle))))
         if self._takes("compile", "compile", obstacle, is_compiled):
             self._turn_on("compile", "Runs after the first are quicker.")
-            model = regional.compiled(model, CompileSettings(only_if_quicker=True))
+            model = compiling.compiled(model, CompileSettings(only_if_quicker=True))
         return self._cache(model)
 
     def vae(self, vae: Any) -> Any:
