@@ -21,12 +21,9 @@ from record import CARDS_GIB
 from rig import GIB, Contender, Rig
 
 STEPS, PROMPTS = 25, 3
-# For a dry run. The host knows SDXL at no other width, but as Segmind Vega with fewer blocks.
-SHALLOW = architectures.SDXL.changed(
-    architectures.SDXL.latents, architectures.SDXL.context, transformer_depth=[0, 0, 1, 1, 2, 2],
-    transformer_depth_middle=-1, transformer_depth_output=[0, 0, 0, 1, 1, 1, 2, 2, 2],
-)  # fmt: skip
 _numbers = itertools.count()
+
+Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by its id
 
 
 class Job(NamedTuple):
@@ -36,6 +33,7 @@ class Job(NamedTuple):
     strength: float = 0.8  # of the second LoRA
     side: int = 1024
     steps: int = STEPS
+    tiny: bool = False  # the demo model in SDXL's place, to try this script
 
 
 def _forced_skips(job: Job) -> dict[str, Any]:
@@ -45,37 +43,50 @@ def _forced_skips(job: Job) -> dict[str, Any]:
     return {"method": "first_block", "threshold": 10.0, "max_skips": 2} | shares
 
 
-def prompt_for(job: Job, number: int) -> dict[str, Any]:
-    nodes: dict[str, tuple[str, dict[str, Any]]] = {
-        "file": ("CheckpointLoaderSimple", {"ckpt_name": file_name("sdxl")})
-    }
-    model, clip, vae = ["file", 0], ["file", 1], ["file", 2]
+def _with_loras(job: Job) -> tuple[Nodes, dict[str, Any]]:
+    nodes: Nodes = {"file": ("CheckpointLoaderSimple", {"ckpt_name": file_name("sdxl")})}
+    links = {"model": ["file", 0], "clip": ["file", 1]}
     for name, strength in (("rank 32", 1.0), ("rank 16", job.strength)):
         strengths = {"strength_model": strength, "strength_clip": strength}
-        nodes[name] = "LoraLoader", {"model": model, "clip": clip, "lora_name": file_name(name), **strengths}
-        model, clip = [name, 0], [name, 1]
-    if job.skips:
-        nodes["cache"], model = ("DynoCache", {"model": model, **_forced_skips(job)}), ["cache", 0]
-    if job.quality:
-        nodes["speed up"] = "DynoSpeedUp", {"model": model, "vae": vae, "clip": clip, "quality": job.quality}
-        model, vae, clip = (["speed up", slot] for slot in range(3))
-    size, texts = {"width": job.side, "height": job.side, "batch_size": 1}, ["text", "negative"]
-    conditioning = {"positive": [texts[0], 0], "negative": [texts[1], 0]}
+        nodes[name] = "LoraLoader", links | strengths | {"lora_name": file_name(name)}
+        links = {"model": [name, 0], "clip": [name, 1]}
+    return nodes, links | {"vae": ["file", 2]}
+
+
+def _conditioning(job: Job, number: int, clip: Any) -> tuple[Nodes, dict[str, Any]]:
+    size = {"width": job.side, "height": job.side, "batch_size": 1}
+    nodes: Nodes = {
+        "text": ("CLIPTextEncode", {"clip": clip, "text": f"a lighthouse on a rocky coast at dusk, picture {number}"}),
+        "negative": ("CLIPTextEncode", {"clip": clip, "text": "blurry, watermark"}),
+        "latent": ("EmptyLatentImage", size),
+    }
+    links = {"positive": ["text", 0], "negative": ["negative", 0]}
     if job.controlnet:
         hint = {"control_net": ["controlnet", 0], "image": ["hint", 0], "start_percent": 0.0, "end_percent": 1.0}
         nodes["controlnet"] = "ControlNetLoader", {"control_net_name": file_name("sdxl")}
         nodes["hint"] = "EmptyImage", size | {"color": 0x808080}
-        nodes["guided"] = "ControlNetApplyAdvanced", conditioning | hint | {"strength": 0.1}
-        conditioning = {"positive": ["guided", 0], "negative": ["guided", 1]}
+        nodes["guided"] = "ControlNetApplyAdvanced", links | hint | {"strength": 0.1}
+        links = {"positive": ["guided", 0], "negative": ["guided", 1]}
+    return nodes, links | {"latent_image": ["latent", 0]}
+
+
+def prompt_for(job: Job, number: int) -> dict[str, Any]:
+    nodes, links = _with_loras(job)
+    if job.tiny:
+        nodes, links = {"text": ("DynoDemoModel", {})}, {"model": ["text", 0], "vae": ["text", 4]}
+    if job.skips:
+        nodes["cache"], links["model"] = ("DynoCache", {"model": links["model"], **_forced_skips(job)}), ["cache", 0]
+    if job.quality:
+        nodes["speed up"] = "DynoSpeedUp", links | {"quality": job.quality}
+        links = {name: ["speed up", slot] for slot, name in enumerate(("model", "vae", "clip"))}
+    more, given = _conditioning(job, number, links.get("clip"))
+    if job.tiny:
+        more, given = {}, {name: ["text", slot] for slot, name in enumerate(given, 1)}
     sampling = {"seed": number, "steps": job.steps, "cfg": 7.0, "sampler_name": "euler_ancestral", "denoise": 1.0}
-    given = {"model": ["profiler", 0], "latent_image": ["latent", 0], "scheduler": "normal"}
-    nodes |= {
-        "text": ("CLIPTextEncode", {"clip": clip, "text": f"a lighthouse on a rocky coast at dusk, picture {number}"}),
-        "negative": ("CLIPTextEncode", {"clip": clip, "text": "blurry, watermark"}),
-        "latent": ("EmptyLatentImage", size),
-        "profiler": ("DynoProfiler", {"model": model}),
-        "sampler": ("KSampler", given | conditioning | sampling),
-        "decode": ("VAEDecode", {"samples": ["sampler", 0], "vae": vae}),
+    nodes |= more | {
+        "profiler": ("DynoProfiler", {"model": links["model"]}),
+        "sampler": ("KSampler", given | sampling | {"model": ["profiler", 0], "scheduler": "normal"}),
+        "decode": ("VAEDecode", {"samples": ["sampler", 0], "vae": links["vae"]}),
         "save": ("DynoSaveImage" if job.quality else "SaveImage", {"images": ["decode", 0], "filename_prefix": "sdxl"}),
     }
     return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
@@ -114,7 +125,7 @@ def _row(contender: Contender, job: Job) -> dict[str, Any]:
     first = timed(contender, job._replace(steps=4, skips=min(job.skips, 2)))
     runs = [timed(contender, job) for _ in range(PROMPTS)]
     keys = "ms", "step_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
-    row = {key: float(statistics.median(run[key] for run in runs)) for key in keys} | contender.what_ran()
+    row = {key: float(statistics.median(run.get(key) or 0 for run in runs)) for key in keys} | contender.what_ran()
     row |= {key: runs[-1][key] for key in ("skipped_steps", "replayed_blocks")}
     row |= {"prompts_ms": [run["ms"] for run in runs], "main_memory_gib": contender.own_bytes() / GIB}
     if job.quality and not job.skips:
@@ -143,16 +154,17 @@ def _whole_gpu(rig: Rig, base: Job, say: Callable[[str, str, dict[str, Any]], No
 
 
 def measure(scratch: Path | None, tiny: bool) -> dict[str, Any]:
-    base, card, times = Job(side=64, steps=4) if tiny else Job(), Card(), dict[str, dict[str, Any]]()
+    base, card, times = Job(steps=4, tiny=True) if tiny else Job(), Card(), dict[str, dict[str, Any]]()
 
     def say(title: str, name: str, row: dict[str, Any]) -> None:
         times.setdefault(title, {}).setdefault(name, {}).update(row)
         rig.say(f"{title}, {name}", **row)
 
-    with closing(Rig(SHALLOW if tiny else architectures.SDXL, None, scratch, ())) as rig:
+    with closing(Rig(architectures.SDXL, None, scratch, ())) as rig:
         for name in ("stock", "same", "stock on a card", "same on a card"):
             rig.start(name, [])
-        write_sdxl(rig.models, rig.architecture)
+        if not tiny:
+            write_sdxl(rig.models, rig.architecture)
         rig.wait()
         traced = _whole_gpu(rig, base, say)
         for name in ("stock", "same"):

@@ -145,7 +145,7 @@ def test_a_lora_that_fades_during_the_run_reaches_the_keys_and_values():
 
 
 def test_two_controlnets_are_replayed_and_keep_their_effect_until_they_end():
-    model, first, second = dense_model("sdxl"), unets.controlnet(), unets.controlnet(seed=1)
+    model, first, second = dense_model("sdxl"), unets.controlnet(), unets.controlnet(seed=1, union=True)
     own = len(find_blocks(first.control_model))
     for settings in (unets.guided(first, second), unets.guided(second, strength=0.5, end=0.4)):
         expected = SDXL.sample(model, **SAMPLING | settings)

@@ -21,8 +21,9 @@ def noise(*shape, seed=5):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def controlnet(architecture=SDXL, seed=0, dtype=torch.float32):
-    settings = architecture.config().unet_config | {"hint_channels": 3, "dtype": dtype}
+def controlnet(architecture=SDXL, seed=0, union=False):
+    settings = architecture.config().unet_config | {"hint_channels": 3}
+    settings |= {"union_controlnet_num_control_type": 8} if union else {}
     network = comfy.cldm.cldm.ControlNet(**settings, operations=comfy.ops.disable_weight_init)
     for number, (name, weight) in enumerate(network.state_dict().items()):
         values = noise(*weight.shape, seed=1000 * seed + number)
