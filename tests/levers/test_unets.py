@@ -6,6 +6,7 @@ import comfy.model_management
 import comfy.ops
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import ZOO
 
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
@@ -181,14 +182,22 @@ def test_a_cancel_during_a_recording_ends_it_cleanly(monkeypatch):
     assert relative_error(picture, SDXL.sample(model, **SAMPLING)) < ROUNDING and run["compile"]["replayed_blocks"]
 
 
-def test_lone_blocks_share_their_memory_and_give_it_back():
+def test_lone_blocks_share_their_memory_and_give_it_back_in_mid_run():
     model = dense_model("sdxl")
     SDXL.sample(sped_up(model), **SAMPLING)
     lone = [s.buffers for s in model.model.dyno_graphs.shapes.values() if not s.buffers.stream_places]
     pieces = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for b in lone for t in b.inputs[:1]}
     assert len(lone) == blocks_in(model) - 8 and sum(pieces.values()) < 4 * max(b.inputs[0].nbytes for b in lone)
-    comfy.model_management.unload_all_models()
-    assert not model.model.dyno_graphs.shapes
+    first = StorageWeakRef(lone[0].inputs[0].untyped_storage())
+    del lone
+
+    def run_short(call):
+        if call == 3:
+            model.model.dyno_graphs._step_aside()
+            assert first.expired()
+
+    picture, run = profile(SDXL, sped_up(before_each_call(model, run_short)), **SAMPLING)
+    assert relative_error(picture, SDXL.sample(model, **SAMPLING)) < ROUNDING and "cuda_graphs_no_room" in findings(run)
 
 
 def _hook(layer):

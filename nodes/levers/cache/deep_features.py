@@ -19,7 +19,7 @@ from ...blocks.hooks import Depth
 from ...host.module_hooks import hooked
 from .run import Call, read_later
 
-WINDOW = 3  # Features are compared as means over squares this wide, in which new noise mostly cancels.
+WINDOW = 3  # features are compared as means over squares this wide, in which new noise mostly cancels
 
 
 def deep_layers(network: Module) -> list[Module]:

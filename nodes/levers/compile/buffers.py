@@ -2,7 +2,7 @@
 
 All blocks of a list share one set, and each leaves its result there for the next. A caller must not be able to tell:
 what a block does to its arguments is passed on to the caller's tensors, and no buffer outlives the list's last block.
-A lone block hands nothing on, so all such blocks take turns in the same memory.
+A *lone* block is in no list, and its result is copied out at once, so all such blocks take turns in the same memory.
 """
 
 from __future__ import annotations

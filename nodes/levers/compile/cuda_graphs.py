@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -147,6 +148,15 @@ class _Shape:
     proven: bool = False  # in this run, since weights, LoRAs and paths can change between runs
     warm: set[Hashable] = field(default_factory=set)  # the layouts with which a block has been called in this run
     sharing: Sharing | None = None  # during a run in which its blocks are recorded
+
+
+class _Found(NamedTuple):
+    """A block's graph, which is not kept alive by this: its memory may be needed in mid-run."""
+
+    key: Hashable
+    shape: weakref.ref[_Shape]
+    graph: weakref.ref[torch.cuda.CUDAGraph]
+    written: set[int]
 
 
 class Graphs(MovesItself, Module):
@@ -393,14 +403,16 @@ class Graphs(MovesItself, Module):
         # A kernel capture has to see which layer launched what.
         return not (self.refusal or self.lacks_room or is_profiling())
 
-    def _replay_again(self, key: Hashable, shape: _Shape, recording: _Recording, tensors: list[Tensor]) -> Results:
-        # After a recording, since each turn between the pools waits for the GPU.
-        if self._has_recorded or self.shapes.get(key) is not shape or not self._is_available():
+    def _replay_again(self, found: _Found, tensors: list[Tensor]) -> Results:
+        if self._has_recorded or not self._is_available():  # each turn between the pools waits for the GPU
+            return None
+        shape, graph = self.shapes.get(found.key), found.graph()
+        if shape is None or graph is None or shape is not found.shape():
             return None
         shape.buffers.fill(tensors, checking=False)
         self._turn_to(True, shape.buffers.device)
-        recording.graph.replay()
-        shape.buffers.write_back(tensors, recording.written)
+        graph.replay()
+        shape.buffers.write_back(tensors, found.written)
         if shape.sharing:
             shape.sharing.block_queued()
         return shape.buffers.results
@@ -424,7 +436,8 @@ class Graphs(MovesItself, Module):
             return None
         call = _Call(block, kind, options, weights, run, tensors, arguments, nameless)
         if recording := shape.graphs.get(call.graph_key):
-            again = functools.partial(self._replay_again, key, shape, recording)
+            found = _Found(key, weakref.ref(shape), weakref.ref(recording.graph), recording.written)
+            again = functools.partial(self._replay_again, found)
             attention.sampling().races.update(recording.races)
             if offer:
                 offer(again)

@@ -11,7 +11,6 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...blocks.discovery import find_blocks
 from ...blocks.hooks import Depth, around_network
 from ...engine import streaming
-from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.overlap import overlap_steps
 from ...host.preferred_attention import layers_with_preferred_attention
@@ -67,11 +66,11 @@ def compiled(source: Any, settings: CompileSettings) -> Any:
         wrap_model_calls(extra_args, KEY, run.model_call)
         try:
             with ExitStack() as hooks:
-                hooks.enter_context(casting_alike(run.network))
+                hooks.enter_context(run.sampling())
                 for controlnet in _controlnets(guider):
                     its_run = NetworkRun(controlnet, tally, for_a_controlnet(options))
                     hooks.enter_context(streaming.placing_controlnet(controlnet))
-                    hooks.enter_context(casting_alike(its_run.network))
+                    hooks.enter_context(its_run.sampling())
                     hooks.enter_context(around_network(its_run.network, Depth.COMPILE, its_run.control_call))
                 return executor(guider, sigmas, extra_args, *rest, **more)
         finally:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,6 +22,7 @@ from ...blocks.quirks import quirks_of
 from ...blocks.streams import Streams, known_layout, surveying
 from ...engine import streaming
 from ...host import other_packs
+from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.torch_internals import recompile_limit
 from ...host.torch_modules import own_children
@@ -281,6 +282,14 @@ class NetworkRun:
         self.lengths = Lengths(math.prod(grid or [0]), text.shape[1] if isinstance(text, Tensor) else 0)
         with recompile_limit(RECOMPILE_LIMIT), around_network(self.network, Depth.COMPILE, self._network):
             return executor(*args, **kwargs)
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """What it holds on the card is freed at the end, and does not wait for Python to collect garbage."""
+        with casting_alike(self.network), ExitStack() as ending:
+            ending.callback(self.texts.end_run)
+            ending.callback(self.repeats.end_run)
+            yield
 
     def control_call(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with recompile_limit(RECOMPILE_LIMIT):

@@ -71,6 +71,9 @@ class Repeats:
     def start_call(self, placing: Placing | None) -> None:
         self.placing, self.is_allowed = placing, None
 
+    def end_run(self) -> None:
+        self.known, self.offered, self.placing, self._witness = {}, None, None, None
+
     def _look(self) -> bool:
         engine = getattr(self.patcher.model, "dyno_engine", None)
         loaded = getattr(self.patcher.model, "current_weight_patches_uuid", None), engine and engine.bound

@@ -102,3 +102,6 @@ class TextProjections:
 
     def end_call(self) -> None:
         self.current = None
+
+    def end_run(self) -> None:
+        self.texts = []
