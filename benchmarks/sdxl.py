@@ -17,10 +17,9 @@ import unet_cache
 from cards import Card
 from model_files import file_name, write_sdxl
 from PIL import Image
-from record import CARDS_GIB
 from rig import GIB, Contender, Rig
 
-STEPS, PROMPTS = 25, 3
+STEPS, CARD_GIB = 25, 8
 _numbers = itertools.count()
 
 Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by its id
@@ -123,7 +122,7 @@ def kernels(contender: Contender, job: Job) -> dict[str, float]:
 
 def _row(contender: Contender, job: Job) -> dict[str, Any]:
     first = timed(contender, job._replace(steps=4, skips=min(job.skips, 2)))
-    runs = [timed(contender, job) for _ in range(PROMPTS)]
+    runs = [timed(contender, job) for _ in range(3 if job.quality else 2)]
     keys = "ms", "step_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
     row = {key: float(statistics.median(run.get(key) or 0 for run in runs)) for key in keys} | contender.what_ran()
     row |= {key: runs[-1][key] for key in ("skipped_steps", "replayed_blocks")}
@@ -167,12 +166,12 @@ def measure(scratch: Path | None, tiny: bool) -> dict[str, Any]:
             write_sdxl(rig.models, rig.architecture)
         rig.wait()
         traced = _whole_gpu(rig, base, say)
+        rig.say("compiled again after", **traced)
         for name in ("stock", "same"):
             rig.stop(name)
         for name, job in (("stock", base), ("same", base._replace(quality="same"))):
-            for was, gib in itertools.pairwise([0, *CARDS_GIB[: 1 if tiny else 2]]):
-                card.be(gib, was)
-                say(f"SDXL on {gib} GiB", name, _row(rig.contenders[f"{name} on a card"], job))
+            card.be(CARD_GIB, 0)
+            say(f"SDXL on {CARD_GIB} GiB", name, _row(rig.contenders[f"{name} on a card"], job))
             rig.stop(f"{name} on a card")
         card.be(0, 0)
     return {"times": times, "traced_after": traced}

@@ -13,7 +13,7 @@ These run only when they are named, and need a large GPU with nothing else on it
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
   families    a step of Wan at each quality
-  sdxl        a whole prompt of SDXL with two LoRAs: at each quality, with a ControlNet, and on 8 and 12 GiB
+  sdxl        a whole prompt of SDXL with two LoRAs: at each quality, with a ControlNet, and on 8 GiB
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
 

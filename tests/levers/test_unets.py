@@ -157,6 +157,17 @@ def test_two_controlnets_are_replayed_and_keep_their_effect_until_they_end():
     assert not any(part._compiled_call_impl for part in second.control_model.modules())
 
 
+def test_a_unet_and_its_controlnet_that_do_not_fit_are_streamed(request):
+    def sample(prepare):
+        model = with_lora(dense_model("sdxl"), lora(weights_of("sdxl"), 0.3))
+        return profile(SDXL, prepare(model), steps=2, **unets.guided(unets.controlnet()))
+
+    expected = sample(lambda model: model)[0]
+    request.getfixturevalue("offloaded")
+    picture, run = sample(sped_up)
+    assert relative_error(picture, expected) < ROUNDING and run["memory"]["streaming"]["streamed_blocks"]
+
+
 def test_layers_that_fail_their_self_check_are_not_used(monkeypatch):
     monkeypatch.setattr(convolutions, "check", _real_check)
     monkeypatch.setattr(convolutions, "SAMPLE", (1, 64, 8, 8))
