@@ -12,7 +12,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,13 @@ import by_card
 import families
 import headline
 import making
-import sdxl
 import torch
 from gpu_tests import RTX_CARDS, TestRun
 from headline import STOCK, SetUp
 from paths import ROOT
 from record import with_ratios
 from rig import GIB, GPU, Rig
+from sdxl import Bench as SdxlBench
 
 from comfyui_dyno.nodes.host import cards, facts
 from comfyui_dyno.workflows.errors import UserError
@@ -73,12 +73,19 @@ class Parts:
         if "prompt" in wanted:
             self.headline.append(SetUp("gguf", "close", checked_out(arguments.release)))
         self._start_tests(wanted)
+        self.sdxl_bench = SdxlBench(arguments.scratch, self.tiny)
+        # Its servers would hold memory during any other part that is timed.
+        is_next = wanted - {"tests", "rtx"} <= {"sdxl", "sdxl-card"} and not wanted <= {"tests", "rtx"}
+        self.sdxl_ready = self._warm_sdxl() if is_next else None
         if wanted & {"prompt", "qualities", "small-card", "tune"}:
             self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
         if "prompt" in wanted:
             headline.start_servers(self.rig, self.headline)
         elif "qualities" in wanted:
             headline.start_with_empty_caches(self.rig, EVERY_SET_UP)
+
+    def _warm_sdxl(self) -> Future[None]:
+        return ThreadPoolExecutor(1).submit(self.sdxl_bench.warm_up)
 
     def _start_tests(self, wanted: set[str]) -> None:
         room = torch.cuda.mem_get_info()[0] // _WORKER_BYTES if GPU else 1
@@ -92,6 +99,7 @@ class Parts:
     def _alone(self) -> None:
         for run in self.runs.values():
             run.process.wait()
+        wait([self.sdxl_ready] if self.sdxl_ready else [])  # its own parts report a failure
         if self.files:
             self.files.result()
 
@@ -157,11 +165,6 @@ class Parts:
         rows = families.measure(self.arguments.scratch, self.tiny)
         return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
 
-    def sdxl(self) -> dict[str, Any]:
-        self._without_z_images_files()
-        found = sdxl.measure(self.arguments.scratch, self.tiny)
-        return found | {"times": {name: with_ratios(rows) for name, rows in found["times"].items()}}
-
     def by_card(self) -> dict[str, Any]:
         self._without_z_images_files()
         rows = by_card.measure(self.arguments.scratch, self.arguments.peer, self.tiny)
@@ -173,8 +176,21 @@ class Parts:
         making.quantise(self.rig, "z_image", 8, self.tiny)
         return dict(self.rig.results["quantise"])
 
+    def _sdxl(self) -> SdxlBench:
+        self._without_z_images_files()
+        self.sdxl_ready = self.sdxl_ready or self._warm_sdxl()
+        self.sdxl_ready.result()
+        return self.sdxl_bench
+
+    def sdxl_card(self) -> dict[str, Any]:
+        return self._sdxl().on_a_small_card()
+
+    def sdxl(self) -> dict[str, Any]:
+        return self._sdxl().on_the_whole_gpu()
+
     def close(self) -> None:
         for run in self.runs.values():
             run.stop()
         self.rig.close()
+        self.sdxl_bench.rig.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -94,14 +94,20 @@ def families(record: dict[str, Any]) -> str:
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
+def _sdxl_times(record: dict[str, Any]) -> dict[str, Rows]:
+    return {
+        title: rows for part in ("sdxl", "sdxl-card") for title, rows in record.get(part, {}).get("times", {}).items()
+    }
+
+
 def sdxl(record: dict[str, Any]) -> str:
-    lines = [_speed_ups(title, rows) for title, rows in record.get("sdxl", {}).get("times", {}).items()]
+    lines = [_speed_ups(title, rows) for title, rows in _sdxl_times(record).items()]
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
 def sdxl_stages(record: dict[str, Any]) -> str:
     keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms", "busy_ms"), []
-    for title, rows in record.get("sdxl", {}).get("times", {}).items():
+    for title, rows in _sdxl_times(record).items():
         for name, row in rows.items():
             lines.append([f"{title}, {name}", *(f"{row[key]:.0f}" if key in row else "" for key in keys)])
     return _table(["Set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "GPU busy"], lines) if lines else ""

@@ -7,8 +7,6 @@ import itertools
 import math
 import statistics
 import zlib
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +15,11 @@ import unet_cache
 from cards import Card
 from model_files import file_name, write_sdxl
 from PIL import Image
+from record import with_ratios
 from rig import GIB, Contender, Rig
 
 STEPS, CARD_GIB = 25, 8
+_ON_A_CARD = " on a card"
 _numbers = itertools.count()
 
 Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by its id
@@ -137,41 +137,47 @@ def _traced_after(contender: Contender, job: Job) -> dict[str, int]:
     return {name: timed(contender, job._replace(steps=2, **change))["traced"] for name, change in changes.items()}
 
 
-def _whole_gpu(rig: Rig, base: Job, say: Callable[[str, str, dict[str, Any]], None]) -> dict[str, Any]:
-    jobs = {"stock": base, "same": base._replace(quality="same")}
-    for guided in (False, True):  # they load and compile side by side
-        rig.together(list(jobs), lambda c, on=guided: timed(c, jobs[c.name]._replace(steps=2, controlnet=on)))
-    for title, guided in (("SDXL", False), ("SDXL with a ControlNet", True)):
-        for name, job in jobs.items():
-            say(title, name, _row(rig.contenders[name], job._replace(controlnet=guided)))
-    dyno, skips = rig.contenders["same"], round(base.steps * unet_cache.share_skipped("euler_ancestral"))
-    say("SDXL", "close", _row(dyno, base._replace(quality="close")))
-    say("SDXL", "draft", _row(dyno, base._replace(quality="draft", skips=skips)))
-    for name, job in jobs.items():  # last, since the tracer leaves every later launch a little slower
-        say("SDXL", name, {"busy_ms": sum(kernels(rig.contenders[name], job).values())})
-    return _traced_after(dyno, jobs["same"])
+class Bench:
+    """Stock ComfyUI and Dyno each have one server for the whole GPU, and one for the small card."""
 
+    def __init__(self, scratch: Path | None, tiny: bool) -> None:
+        self.rig, self.base = Rig(architectures.SDXL, None, scratch, ()), Job(steps=4, tiny=True) if tiny else Job()
+        self.jobs, self.skips = {"stock": self.base, "same": self.base._replace(quality="same")}, 0
 
-def measure(scratch: Path | None, tiny: bool) -> dict[str, Any]:
-    base, card, times = Job(steps=4, tiny=True) if tiny else Job(), Card(), dict[str, dict[str, Any]]()
+    def warm_up(self) -> None:
+        """It times nothing, so other work may go on beside it."""
+        for name in (name + card for name in self.jobs for card in ("", _ON_A_CARD)):
+            self.rig.start(name, [])
+        if not self.base.tiny:
+            write_sdxl(self.rig.models, self.rig.architecture)
+        self.skips = round(self.base.steps * unet_cache.share_skipped("euler_ancestral"))
+        self.rig.wait()
+        self.rig.together(list(self.jobs), self._load_and_compile)
 
-    def say(title: str, name: str, row: dict[str, Any]) -> None:
-        times.setdefault(title, {}).setdefault(name, {}).update(row)
-        rig.say(f"{title}, {name}", **row)
+    def _load_and_compile(self, contender: Contender) -> None:
+        for guided in (True, False):
+            timed(contender, self.jobs[contender.name]._replace(steps=2, controlnet=guided))
 
-    with closing(Rig(architectures.SDXL, None, scratch, ())) as rig:
-        for name in ("stock", "same", "stock on a card", "same on a card"):
-            rig.start(name, [])
-        if not tiny:
-            write_sdxl(rig.models, rig.architecture)
-        rig.wait()
-        traced = _whole_gpu(rig, base, say)
-        rig.say("compiled again after", **traced)
-        for name in ("stock", "same"):
-            rig.stop(name)
-        for name, job in (("stock", base), ("same", base._replace(quality="same"))):
+    def _row(self, server: str, job: Job) -> dict[str, Any]:
+        row = _row(self.rig.contenders[server], job)
+        self.rig.say(f"{server} at {job.quality or 'stock'}{', with a ControlNet' * job.controlnet}", **row)
+        return row
+
+    def on_a_small_card(self) -> dict[str, Any]:
+        card, rows = Card(), {}
+        for name, job in self.jobs.items():
             card.be(CARD_GIB, 0)
-            say(f"SDXL on {CARD_GIB} GiB", name, _row(rig.contenders[f"{name} on a card"], job))
-            rig.stop(f"{name} on a card")
+            rows[name] = self._row(name + _ON_A_CARD, job)
+            self.rig.stop(name + _ON_A_CARD)
         card.be(0, 0)
-    return {"times": times, "traced_after": traced}
+        return {"times": {f"SDXL on {CARD_GIB} GiB": with_ratios(rows)}}
+
+    def on_the_whole_gpu(self) -> dict[str, Any]:
+        plain = {name: self._row(name, job) for name, job in self.jobs.items()}
+        plain["close"] = self._row("same", self.base._replace(quality="close"))
+        plain["draft"] = self._row("same", self.base._replace(quality="draft", skips=self.skips))
+        guided = {name: self._row(name, job._replace(controlnet=True)) for name, job in self.jobs.items()}
+        for name, job in self.jobs.items():  # after the timings, which the tracer could disturb
+            plain[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job).values())
+        times = {"SDXL": with_ratios(plain), "SDXL with a ControlNet": with_ratios(guided)}
+        return {"times": times, "traced_after": _traced_after(self.rig.contenders["same"], self.jobs["same"])}

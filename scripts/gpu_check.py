@@ -13,9 +13,10 @@ These run only when they are named, and need a large GPU with nothing else on it
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
   families    a step of Wan at each quality
-  sdxl        a whole prompt of SDXL with two LoRAs: at each quality, with a ControlNet, and on 8 GiB
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
+  sdxl-card   a whole prompt of SDXL with two LoRAs, on 8 GiB
+  sdxl        that prompt on the whole GPU, at each quality and with a ControlNet
 
 It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than
 stock's or the last release's.
@@ -42,7 +43,18 @@ import host
 
 RELEASE = "bc6f97b"
 USUAL = ("tests", "rtx", "prompt")
-PARTS = (*USUAL, "qualities", "small-card", "tune", "qwen-image", "families", "sdxl", "by-card", "quantise")
+PARTS = (
+    *USUAL,
+    "qualities",
+    "small-card",
+    "tune",
+    "qwen-image",
+    "families",
+    "by-card",
+    "quantise",
+    "sdxl-card",
+    "sdxl",
+)
 
 
 def _parse() -> argparse.Namespace:

@@ -30,6 +30,8 @@ def test_a_loss_of_over_five_percent_a_warning_or_a_failed_test_is_a_problem(rec
     assert problems(record, step_ms=12.5) == ["20% slower than its step there"]
     assert problems(record, stock_ms=90.0) == ["10% slower than stock"]
     assert problems(record, complaints=2) == ["the server logged 2 warnings or errors"]
+    traced = {"a change of LoRA": 1, "a larger size": 2}
+    assert list(record.problems({"traced_after": traced})) == ["a change of LoRA compiled 1 times"]
     assert list(record.problems({"tests": {"RTX 30": {"failed": ["test_a"]}}})) == ["RTX 30: test_a failed"]
 
 
@@ -56,7 +58,7 @@ def test_the_docs_give_the_records_figures_and_it_passed(record):
     found = record.read()
     tables = {
         "README.md": [record.headline(found)],
-        "docs/benchmarks.md": [record.prompts(found), record.first_prompts(found)],
+        "docs/benchmarks.md": [record.prompts(found), record.first_prompts(found), record.sdxl_stages(found)],
         "docs/models.md": record.gains(found),
     }
     for name, its_tables in tables.items():
