@@ -84,6 +84,8 @@ def headline(record: dict[str, Any]) -> str:
         for rows in record.get(part, {}).get("times", {}).values():
             for files, name in (("bf16", "stock loaders"), ("gguf", "GGUF")):
                 lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))
+    if rows := _sdxl_times(record).get("SDXL"):
+        lines.append(_speed_ups("SDXL with two LoRAs, a whole prompt", rows))
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
