@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from chains import LEVERS, PEER, dyno, stock
 from model_files import file_name, write_encoder_and_vae, write_models
-from rig import GIB, GPU, Chain, Contender, Rig
+from rig import GIB, GPU, Chain, Contender, Rig, prompt_ms
 
 from comfyui_dyno.profiling.timers import time_calls
 
@@ -93,8 +93,7 @@ def prompts(chains: dict[str, Chain]) -> Measure:
         times, runs = [], []
         for _ in range({"dyno": 6, "stock": 4, "peer": 2}.get(name, 3)):
             history, reports = contender.run(text_to_picture(chains[name], name))
-            stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
-            times.append(stamps["execution_success"] - stamps["execution_start"])
+            times.append(prompt_ms(history))
             runs.append(reports[0]["runs"][0])
         nodes = {
             f"{key}_ms": statistics.median(n["ms"] for run in runs[1:] for n in run["nodes"] if n["id"] == key)

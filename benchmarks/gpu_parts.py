@@ -75,8 +75,8 @@ class Parts:
         self._start_tests(wanted)
         self.sdxl_bench = SdxlBench(arguments.scratch, self.tiny)
         # Its servers would hold memory during any other part that is timed.
-        is_next = wanted - {"tests", "rtx"} <= {"sdxl", "sdxl-card"} and not wanted <= {"tests", "rtx"}
-        self.sdxl_ready = self._warm_sdxl() if is_next else None
+        timed = wanted - {"tests", "rtx"}
+        self.sdxl_ready = self._warm_sdxl() if timed and timed <= {"sdxl", "sdxl-card"} else None
         if wanted & {"prompt", "qualities", "small-card", "tune"}:
             self.files = ThreadPoolExecutor(1).submit(headline.write_files, self.rig, self.tiny)
         if "prompt" in wanted:
@@ -162,8 +162,8 @@ class Parts:
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()
-        rows = families.measure(self.arguments.scratch, self.tiny)
-        return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+        family = families.TINY if self.tiny else families.WAN
+        return {"times": {family.title: with_ratios(families.measure(family, self.arguments.scratch))}}
 
     def by_card(self) -> dict[str, Any]:
         self._without_z_images_files()

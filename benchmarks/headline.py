@@ -8,7 +8,6 @@ import itertools
 import json
 import shutil
 import statistics
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +16,7 @@ import torch
 from cards import Card
 from model_files import file_name, write_encoder_and_vae, write_models, write_vae
 from paths import ROOT
-from PIL import Image
-from rig import GIB, GPU, Contender, Rig, caches_in
+from rig import GIB, GPU, Contender, Rig, caches_in, prompt_ms
 
 from comfyui_dyno.command.client import Client, new_session
 from comfyui_dyno.workflows.editor_graph import BYPASSED
@@ -112,13 +110,9 @@ class _Runner:
     def timed(self, number: int, first_word: str = "red") -> dict[str, Any]:
         """Milliseconds, of the whole and by node."""
         history, reports = self.contender.run(self._numbered(number, first_word))
-        stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
         (run,) = reports[0]["runs"]
         compiling = {key: (run["compile"] or {}).get(key) or 0 for key in ("graphs", "replayed_blocks")}
-        (saved,) = history["outputs"][self.ids["SaveImage"]]["images"]
-        with Image.open(self.contender.server.base / "output" / saved["subfolder"] / saved["filename"]) as picture:
-            pixels = zlib.crc32(picture.tobytes())
-        whole = {"all": stamps["execution_success"] - stamps["execution_start"], "picture": pixels}
+        whole = {"all": prompt_ms(history), "picture": self.contender.checksum(history, self.ids["SaveImage"])}
         step = {"step": run["statistics"]["computed_median_ms"]}
         return {node["id"]: node["ms"] for node in run["nodes"]} | whole | compiling | step
 

@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -23,6 +24,7 @@ import psutil
 import torch
 from architectures import Architecture
 from model_files import file_name
+from PIL import Image
 
 from comfyui_dyno.command.client import Client, new_session
 from comfyui_dyno.command.local_server import LocalServer
@@ -107,6 +109,12 @@ def highest(read: Callable[[], int]) -> Iterator[list[int]]:
         thread.join()
 
 
+def prompt_ms(history: dict[str, Any]) -> int:
+    """By the server's own clock."""
+    stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
+    return stamps["execution_success"] - stamps["execution_start"]
+
+
 def device_bytes() -> int:
     free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
     return total - free
@@ -152,9 +160,11 @@ class Contender:
             "complaints": len(logged),
         }
 
-    def skip_log(self) -> None:
-        """What it has logged so far will not count among its complaints."""
-        self._read = len(self.server.log.read_text(errors="replace").partition("got prompt")[2])
+    def checksum(self, history: dict[str, Any], node: str) -> int:
+        """Of the pixels that this node has saved."""
+        (saved,) = history["outputs"][node]["images"]
+        with Image.open(self.server.base / "output" / saved["subfolder"] / saved["filename"]) as picture:
+            return zlib.crc32(picture.tobytes())
 
     def resident_bytes(self) -> int:
         return psutil.Process(self.server.process.pid).memory_info().rss

@@ -6,7 +6,6 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +13,8 @@ import architectures
 import unet_cache
 from cards import Card
 from model_files import file_name, write_sdxl
-from PIL import Image
 from record import with_ratios
-from rig import GIB, Contender, Rig
+from rig import GIB, Contender, Rig, prompt_ms
 
 STEPS, CARD_GIB = 25, 8
 _ON_A_CARD = " on a card"
@@ -94,18 +92,15 @@ def prompt_for(job: Job, number: int) -> dict[str, Any]:
 def timed(contender: Contender, job: Job, number: int | None = None) -> dict[str, Any]:
     number = next(_numbers) if number is None else number
     history, reports = contender.run(prompt_for(job, number))
-    stamps = {kind: facts["timestamp"] for kind, facts in history["status"]["messages"]}
-    (run,), (saved,) = reports[0]["runs"], history["outputs"]["save"]["images"]
-    with Image.open(contender.server.base / "output" / saved["subfolder"] / saved["filename"]) as picture:
-        pixels = zlib.crc32(picture.tobytes())
+    (run,) = reports[0]["runs"]
     return {f"{node['id']}_ms": node["ms"] for node in run["nodes"]} | {
-        "ms": stamps["execution_success"] - stamps["execution_start"],
+        "ms": prompt_ms(history),
         "step_ms": run["statistics"]["computed_median_ms"],
         "skipped_steps": sum(step["cached"] for step in run["steps"]),
         "traced": (run["compile"] or {}).get("graphs") or 0,
         "replayed_blocks": (run["compile"] or {}).get("replayed_blocks") or 0,
         "number": number,
-        "picture": pixels,
+        "picture": contender.checksum(history, "save"),
     }
 
 
@@ -115,9 +110,7 @@ def kernels(contender: Contender, job: Job) -> dict[str, float]:
     del prompt["decode"], prompt["save"]
     prompt["profiler"] = {"class_type": "BenchBusy", "inputs": prompt["profiler"]["inputs"] | {"step": 4}}
     prompt["kernels"] = {"class_type": "BenchKernels", "inputs": {"latent": ["sampler", 0]}}
-    found = contender.run(prompt)[0]["outputs"]["kernels"]["bench"][0]
-    contender.skip_log()  # the tracer warns of its own threads
-    return found
+    return contender.run(prompt)[0]["outputs"]["kernels"]["bench"][0]
 
 
 def _row(contender: Contender, job: Job) -> dict[str, Any]:
@@ -177,7 +170,7 @@ class Bench:
         plain["close"] = self._row("same", self.base._replace(quality="close"))
         plain["draft"] = self._row("same", self.base._replace(quality="draft", skips=self.skips))
         guided = {name: self._row(name, job._replace(controlnet=True)) for name, job in self.jobs.items()}
-        for name, job in self.jobs.items():  # after the timings, which the tracer could disturb
+        for name, job in self.jobs.items():  # after the rows, since the tracer logs warnings and could disturb a time
             plain[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job).values())
         times = {"SDXL": with_ratios(plain), "SDXL with a ControlNet": with_ratios(guided)}
         return {"times": times, "traced_after": _traced_after(self.rig.contenders["same"], self.jobs["same"])}
