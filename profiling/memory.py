@@ -12,6 +12,7 @@ import torch
 
 Reading = dict[str, int | None]
 _WATCH_SECONDS = 0.02
+_PROCESS = psutil.Process()  # making one takes longer than reading it
 
 
 def read(device: torch.device) -> Reading:
@@ -21,7 +22,7 @@ def read(device: torch.device) -> Reading:
         from_torch, from_device = torch.cuda.memory_allocated(device), total - free
     elif device.type == "mps":
         from_torch, from_device = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
-    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": psutil.Process().memory_info().rss}
+    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": _PROCESS.memory_info().rss}
 
 
 class Peak:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
-from ..host.torch_modules import own_children
+from ..host.torch_modules import modules_in, own_children
 from ..host.wrappers import uncompiled
 from .quirks import quirks_of
 
@@ -31,7 +31,7 @@ class Block:
 
     @cached_property
     def parts(self) -> list[Module]:
-        return list(self.module.modules())
+        return modules_in(self.module)
 
     @cached_property
     def size(self) -> int:
@@ -41,7 +41,7 @@ class Block:
 
 def _is_block(module: Module) -> bool:
     only_holds = isinstance(module, (ModuleList, ModuleDict, Sequential))
-    return not only_holds and sum(hasattr(part, "in_features") for part in module.modules()) > 1
+    return not only_holds and sum(hasattr(part, "in_features") for part in modules_in(module)) > 1
 
 
 def find_blocks(network: Module, prefix: str = "") -> list[Block]:

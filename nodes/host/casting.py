@@ -10,6 +10,8 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from .torch_modules import modules_in, own_parameters
+
 
 def uncast_weights(module: Any, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if the host's casting would not change them."""
@@ -25,12 +27,16 @@ def uncast_dense_weights(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None]
     return found if found and found[0].dtype == x.dtype else None
 
 
+def _is_plain(parameter: Tensor | None) -> bool:
+    return parameter is None or (type(parameter) is torch.nn.Parameter and parameter.itemsize > 1)
+
+
 @contextmanager
 def casting_alike(network: torch.nn.Module) -> Iterator[None]:
     """The host flags the layers that it offloads, and compiled code is specialised on that flag. With it set on
     all, one graph serves wherever a layer lies. A cast that has nothing to do changes nothing."""
-    unflagged = [module for module in network.modules() if getattr(module, "comfy_cast_weights", None) is False]
-    plain = [m for m in unflagged if all(type(p) is torch.nn.Parameter and p.itemsize > 1 for p in m.parameters())]
+    unflagged = [module for module in modules_in(network) if getattr(module, "comfy_cast_weights", None) is False]
+    plain = [module for module in unflagged if all(map(_is_plain, own_parameters(module).values()))]
     for module in plain:
         vars(module)["comfy_cast_weights"] = True
     try:

@@ -17,6 +17,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ...profiling import environment
 from .allocator import driver_version
+from .torch_modules import modules_in
 
 STOCK_COMPILE = "torch.compile"
 SPEED_UP_OPTION = "dyno_speed_up"  # among a model's options: what Dyno Speed Up chose for it
@@ -56,7 +57,7 @@ def _streamed_bytes(patcher: Any) -> int:
 
 
 def _weights(patcher: Any, layers: list[Any]) -> dict[str, Any]:
-    stock = [layer for layer in layers if getattr(layer, "quant_format", None)]
+    stock = {layer for layer in layers if getattr(layer, "quant_format", None)}
     emulated = {layer.quant_format for layer in stock if layer.quant_format in getattr(layer, "_disabled_formats", ())}
     kinds = {layer.quant_format for layer in stock}
     for weight in (layer.weight for layer in layers if layer not in stock):
@@ -113,7 +114,7 @@ def _loras(patcher: Any, layers: list[Any]) -> dict[str, Any]:
 
 def describe_model(patcher: Any) -> dict[str, Any]:
     layers = [
-        m for m in patcher.model.modules() if hasattr(m, "in_features") and getattr(m, "weight", None) is not None
+        m for m in modules_in(patcher.model) if hasattr(m, "in_features") and getattr(m, "weight", None) is not None
     ]
     source = (patcher.cached_patcher_init or (None, (None,)))[1]
     return {

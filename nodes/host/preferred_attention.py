@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from torch.nn import Module
 
+from .torch_modules import modules_in, own_children
+
 
 def layers_with_preferred_attention(network: Module) -> int:
     """Those whose choice this machine can run."""
-    choices = (module._modules.get("comfy_attention") for module in network.modules())
+    choices = (own_children(module).get("comfy_attention") for module in modules_in(network))
     return sum(getattr(choice, "function", None) is not None for choice in choices)

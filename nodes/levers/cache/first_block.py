@@ -149,7 +149,7 @@ class FirstBlock:
 
     def __init__(self, model: Any) -> None:
         self.model, self.network = model, uncompiled(model.diffusion_model)
-        self.blocks = find_blocks(self.network)
+        self.blocks = [] if deep_layers(self.network) else find_blocks(self.network)
         self.layout = self._usable_layout()
         self.said: set[str] = set()
 

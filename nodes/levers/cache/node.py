@@ -23,7 +23,7 @@ WITH_NEW_NOISE: dict[str, Any] = {"method": "first_block", "threshold": 0.5, "st
 FEWEST_NOISY_STEPS = 12  # a distilled model has none to spare
 
 
-def _is_unet(model: Any) -> bool:
+def _has_deep_features(model: Any) -> bool:
     return bool(deep_layers(uncompiled(model.get_model_object("diffusion_model"))))
 
 
@@ -32,7 +32,7 @@ def _settings(
     corrector: bool = True,
 ) -> CacheSettings:  # fmt: skip
     max_skips = max_skips or (
-        UNET_MAX_SKIPS if method == "first_block" and _is_unet(model) else DEFAULT_MAX_SKIPS[method]
+        UNET_MAX_SKIPS if method == "first_block" and _has_deep_features(model) else DEFAULT_MAX_SKIPS[method]
     )
     return CacheSettings(method, threshold, start_percent, end_percent, max_skips, corrector and method == "forecast")
 
@@ -50,7 +50,7 @@ def cached_for_any_sampler(model: Any, **inputs: Any) -> Any:
     some, `first_block` runs in its place."""
     usual = noisy = _settings(model, **inputs)
     if not obstacle(model.get_model_object("diffusion_model")):
-        noisy = _settings(model, **WITH_NEW_NOISE, max_skips=UNET_MAX_SKIPS if _is_unet(model) else 1)
+        noisy = _settings(model, **WITH_NEW_NOISE, max_skips=UNET_MAX_SKIPS if _has_deep_features(model) else 1)
 
     def settings_for(sampler: Any, steps: int) -> CacheSettings:
         return noisy if adds_noise(sampler) and steps >= FEWEST_NOISY_STEPS else usual

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,12 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ...blocks.arguments import PLAIN
+from ...blocks.discovery import Block
 from ...engine.layer import PackedLinear
 from ...engine.storage import form_of, is_packed
 from ...host.dynamic_vram import BOOKKEEPING
 from ...host.torch_modules import FORWARD_HOOKS, OWN_ATTRIBUTES, as_parameter, own_buffers, own_parameters
+from .called_functions import functions_behind
 
 _PLACE = "layer_id"  # Z-Image's blocks hold their place in the list, and never read it
 _NOT_READ = OWN_ATTRIBUTES | BOOKKEEPING | {_PLACE}
@@ -93,6 +96,23 @@ def behaviour_of(modules: list[Module]) -> str:
         else:
             found += [(name, _value(vars(module)[name])) for name in sorted(vars(module).keys() - _NOT_READ)]
     return hashlib.sha256(repr(found).encode()).hexdigest()
+
+
+class Behaviours:
+    """Of one network's blocks, for one run."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks, self.known = blocks, dict[Block, Hashable]()
+
+    @cached_property
+    def _functions(self) -> int:
+        return functions_behind(part for block in self.blocks for part in block.parts)
+
+    def of(self, block: Block) -> Hashable:
+        """As it was in its first call, with its weights in place."""
+        if block not in self.known:
+            self.known[block] = behaviour_of(block.parts), self._functions
+        return self.known[block]
 
 
 @contextmanager

@@ -18,12 +18,11 @@ from ...blocks.hooks import Depth, around_blocks, around_network
 from ...blocks.quirks import CONVOLUTIONAL, quirks_of
 from ...host import other_packs
 from ...host.module_hooks import Hook, hooked
-from ...host.torch_modules import class_name, has_its_own_convolution
+from ...host.torch_modules import class_name, has_its_own_convolution, modules_in
 from ...kernels.backends import runs_triton
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source, rehearse, self_check
 from ..conv_layers import hooks_for
-from .block_state import behaviour_of
-from .called_functions import functions_behind
+from .block_state import Behaviours
 from .cuda_graphs import MOST_INPUT_BYTES, Results
 from .repeats import Again, Repeats
 from .tally import Tally
@@ -53,7 +52,7 @@ def check(device: torch.device, dtype: torch.dtype) -> Verdict:
         shapes = {name: like.shape for name, like in block.state_dict().items()}
         block.load_state_dict({name: random(*s) * s[1:].numel() ** -0.5 for name, s in shapes.items()}, assign=True)
         block.requires_grad_(False)
-        quick = partial(_through, hooks_for(list(block.modules()), device), block, (_channels_last(x), step), {})
+        quick = partial(_through, hooks_for(modules_in(block), device), block, (_channels_last(x), step), {})
         return Trial([(quick(), block(x, step))], quick, partial(block, x, step), calls=4)
 
     checked = partial(self_check, "a UNet's residual blocks", trial, MAX_KERNEL_ERROR, device, dtype)
@@ -63,8 +62,13 @@ def check(device: torch.device, dtype: torch.dtype) -> Verdict:
 
 def _is_usual(module: Any) -> bool:
     """Not a video UNet's, nor one that modulates between its norm and its SiLU."""
-    is_flat = not any(isinstance(part, torch.nn.Conv3d) for part in module.modules())
+    is_flat = not any(isinstance(part, torch.nn.Conv3d) for part in modules_in(module))
     return class_name(module) in CONVOLUTIONAL and is_flat and not getattr(module, "use_scale_shift_norm", False)
+
+
+def _outside(network: Module, blocks: list[Block]) -> list[Module]:
+    inside = {part for block in blocks for part in block.parts}
+    return [module for module in modules_in(network) if module not in inside]
 
 
 def _is_changed(modules: list[Module]) -> bool:
@@ -83,14 +87,14 @@ def _in_plain_order(proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -
 class Convolutions:
     """Of one network, for one run."""
 
-    def __init__(self, network: Module, blocks: list[Block], tally: Tally, repeats: Repeats) -> None:
+    def __init__(
+        self, network: Module, blocks: list[Block], tally: Tally, repeats: Repeats, behaviours: Behaviours
+    ) -> None:
         found = [block for block in blocks if quirks_of(block.module).is_convolutional]
         self.blocks = found if all(_is_usual(block.module) for block in found) else []
-        self.network, self.tally, self.repeats = network, tally, repeats
-        inside = {part for block in blocks for part in block.parts} if self.blocks else set(network.modules())
-        self.outside = [module for module in network.modules() if module not in inside]
+        self.network, self.tally, self.repeats, self.behaviours = network, tally, repeats, behaviours
+        self.outside = _outside(network, blocks) if self.blocks else []
         self._is_quick: bool | None = None
-        self.behaviours: dict[Block, Any] = {}
         self.outer_hooks: dict[Paddings, dict[Module, Hook]] = {}
         self.is_watched = self.replays = False  # in this call
 
@@ -99,10 +103,6 @@ class Convolutions:
         """Asked in the first call, by when other packs' wrappers have made their changes."""
         modules = self.outside + [part for block in self.blocks for part in block.parts]
         return other_packs.has_own_logic(modules) or other_packs.has_replaced_forward(modules)
-
-    @cached_property
-    def _functions(self) -> int:
-        return functions_behind(part for block in self.blocks for part in block.parts)
 
     def _takes_quick_layers(self, x: Tensor) -> bool:
         if self._is_quick is None:
@@ -127,9 +127,7 @@ class Convolutions:
 
         arguments, paddings = ((_channels_last(x) if is_quick else x, *args), kwargs), _paddings(block.parts)
         if self.replays and (4 * x.nbytes <= MOST_INPUT_BYTES or not isinstance(block.module, Upsample)):
-            if block not in self.behaviours:
-                self.behaviours[block] = behaviour_of(block.parts), self._functions, is_quick
-            kind, depends_on = f"{block.module.out_channels} channels", (self.behaviours[block], paddings)
+            kind, depends_on = f"{block.module.out_channels} channels", (self.behaviours.of(block), is_quick, paddings)
             results = self.tally.graphs.replay(block, None, kind, depends_on, run, arguments, offer=offer)
             if (result := self._returned(block, results)) is not None:
                 return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -30,15 +30,14 @@ from ...host.wrappers import OVERRIDE, network_of
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable
-from .block_state import behaviour_of
-from .called_functions import functions_behind
+from .block_state import Behaviours
 from .compiled_kind import CompiledKind, CompileSettings
 from .convolutions import Convolutions
 from .cuda_graphs import Nameless, Results, suits_a_graph
 from .kept.conditions import portable
 from .repeats import Again, Repeats, constants
 from .tally import Tally
-from .text_projections import TextProjections, only_projects_its_text, taking_projections
+from .text_projections import TextProjections, only_projecting_text, taking_projections
 from .token_axes import Lengths
 
 RECOMPILE_LIMIT = 32
@@ -82,21 +81,17 @@ class NetworkRun:
             if kind and kind.kept:
                 kind.kept.start_run()
         self.has_own_logic = {block for block in self.blocks if other_packs.has_own_logic(block.parts)}
-        self.repeats = Repeats(patcher, self.network, self.blocks)
-        self.convolutions = Convolutions(self.network, self.blocks, tally, self.repeats)
+        self.repeats = Repeats(patcher, self.blocks)
+        self.behaviours = Behaviours(self.blocks)
+        self.convolutions = Convolutions(self.network, self.blocks, tally, self.repeats, self.behaviours)
         self.texts = TextProjections(patcher)
         self.pieces: dict[Block, list[Block]] = {}  # of the blocks that another pack's code runs in
-        self.behaviours: dict[Block, Hashable] = {}  # as each was in its first call, with its weights in place
         self.lengths = Lengths()  # of this model call
         tally.blocks += len(self.blocks)
 
     @cached_property
-    def _functions(self) -> int:
-        return functions_behind(part for block in self.compiled for part in block.parts)
-
-    @cached_property
     def _projecting_text(self) -> set[Block]:
-        return set(filter(only_projects_its_text, self.compiled))
+        return only_projecting_text([block for block in self.compiled if block not in self.has_own_logic])
 
     @property
     def _is_unplaced(self) -> bool:
@@ -142,8 +137,7 @@ class NetworkRun:
             return None
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
-        if (behaviour := self.behaviours.get(block)) is None:
-            behaviour = self.behaviours[block] = behaviour_of(block.parts), self._functions
+        behaviour = self.behaviours.of(block)
         depends_on, nameless = (behaviour, projects, constants(options)), None
         if kind.traces_made < RECOMPILE_LIMIT:  # past it, Dynamo runs what it has no code for uncompiled
             anywhere = options | _NO_PLACE if _NO_PLACE.keys() <= options.keys() else options

@@ -1,7 +1,7 @@
 """Replays a block as it was replayed before in this run, without asking all the questions again.
 
-Those questions walk the block's modules, and take Python longer than a quick GPU takes to run a small block. Here the
-modules of the whole network are looked over once a call, in flat lists, and nothing is lent to them."""
+Those questions walk the block's modules, and take Python longer than a quick GPU takes to run a small block. Here they
+are only looked over, in flat lists, and nothing is lent to them."""
 
 from __future__ import annotations
 
@@ -59,31 +59,27 @@ class _Witness:
 class Repeats:
     """Of one network, for one run."""
 
-    def __init__(self, patcher: Any, network: Module, blocks: list[Block]) -> None:
-        self.patcher, self.network, self.blocks = patcher, network, set(blocks)
-        self.known: dict[Hashable, Again] = {}
+    def __init__(self, patcher: Any, blocks: list[Block]) -> None:
+        self.patcher, self.blocks = patcher, set(blocks)
+        self.known: dict[Hashable, tuple[Again, _Witness]] = {}
         self.offered: tuple[Block, Again] | None = None
         self.placing: Placing | None = None
         self.is_allowed: bool | None = None  # in this call. None until its first block, which follows every wrapper
-        self._witness: _Witness | None = None
-        self._is_alone, self._loaded = False, object()
+        self._loaded = object()
 
     def start_call(self, placing: Placing | None) -> None:
         self.placing, self.is_allowed = placing, None
 
     def end_run(self) -> None:
-        self.known, self.offered, self.placing, self._witness = {}, None, None, None
+        self.known, self.offered, self.placing = {}, None, None
 
-    def _look(self) -> bool:
+    def _follow_loras(self) -> bool:
+        """False where weight hooks change them from call to call."""
         engine = getattr(self.patcher.model, "dyno_engine", None)
         loaded = getattr(self.patcher.model, "current_weight_patches_uuid", None), engine and engine.bound
-        if self._witness is None or loaded != self._loaded or not self._witness.still_holds():
+        if loaded != self._loaded:
             self.known, self._loaded = {}, loaded
-            self._witness = _Witness([part for block in self.blocks for part in block.parts])
-            # Another pack's code in one module could change the others in mid-call.
-            modules = list(self.network.modules())
-            self._is_alone = not (other_packs.is_patched(modules) or other_packs.has_own_logic(modules))
-        return self._is_alone and not self.patcher.hook_patches
+        return not self.patcher.hook_patches
 
     def offer(self, block: Block, again: Again) -> None:
         """By whoever has just replayed the block."""
@@ -92,14 +88,16 @@ class Repeats:
     def hook(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # a replay does not ask
         if self.is_allowed is None:
-            self.is_allowed = self._look()
+            self.is_allowed = self._follow_loras()
         module, tensors, placing = block.module, list[Tensor](), self.placing
         options, addresses = options_in(module, (args, kwargs)), placing and placing.addresses
         form = described(with_options(module, (args, kwargs), {}), tensors) if self.is_allowed else None
         if form is None or other_packs.attention_override(options):
             return proceed(*args, **kwargs)
         key = block, module, form, constants(options), _patches(options), addresses
-        if again := self.known.get(key):
+        again, witness = self.known.get(key, (None, None))
+        # Just before its own replay: the GPU is then busy with the last block, and a skipped block costs nothing.
+        if again and witness and witness.still_holds():
             if placing is None or block not in self.blocks:  # a piece of a block has its weights in place already
                 result = again(tensors)
             else:
@@ -110,5 +108,5 @@ class Repeats:
         self.offered = None
         result = proceed(*args, **kwargs)
         if self.offered and self.offered[0] is block:
-            self.known[key] = self.offered[1]
+            self.known[key] = self.offered[1], _Witness(block.parts)
         return result

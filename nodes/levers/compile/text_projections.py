@@ -35,12 +35,15 @@ class _Half(Module):
 _HALVES = {"to_k": _Half(0), "to_v": _Half(1)}
 
 
-def only_projects_its_text(block: Block) -> bool:
-    module: Any = block.module
-    if class_name(module) != UNET_TRANSFORMER_BLOCK or module.attn2 is None:
-        return False
-    is_the_hosts = not (other_packs.has_own_logic(block.parts) or other_packs.has_replaced_forward(block.parts))
-    return is_the_hosts and not (module.disable_self_attn or module.switch_temporal_ca_to_sa)
+def _attends_to_text(module: Any) -> bool:
+    has_cross_attention = class_name(module) == UNET_TRANSFORMER_BLOCK and module.attn2 is not None
+    return has_cross_attention and not (module.disable_self_attn or module.switch_temporal_ca_to_sa)
+
+
+def only_projecting_text(blocks: list[Block]) -> set[Block]:
+    """Those that do nothing with the text but take their keys and values from it."""
+    found = {block for block in blocks if _attends_to_text(block.module)}
+    return set() if other_packs.has_replaced_forward(part for block in found for part in block.parts) else found
 
 
 @contextmanager
