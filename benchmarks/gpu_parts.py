@@ -183,7 +183,7 @@ class Parts:
         return self.sdxl_bench
 
     def sdxl_card(self) -> dict[str, Any]:
-        return self._sdxl().on_a_small_card()
+        return self._sdxl().on_small_cards()
 
     def sdxl(self) -> dict[str, Any]:
         return self._sdxl().on_the_whole_gpu()

@@ -13,10 +13,10 @@ import architectures
 import unet_cache
 from cards import Card
 from model_files import file_name, write_sdxl
-from record import with_ratios
+from record import CARDS_GIB, with_ratios
 from rig import GIB, Contender, Rig, prompt_ms
 
-STEPS, CARD_GIB = 25, 8
+STEPS = 25
 _ON_A_CARD = " on a card"
 _numbers = itertools.count()
 
@@ -131,7 +131,7 @@ def _traced_after(contender: Contender, job: Job) -> dict[str, int]:
 
 
 class Bench:
-    """Stock ComfyUI and Dyno each have one server for the whole GPU, and one for the small card."""
+    """Stock ComfyUI and Dyno each have one server for the whole GPU, and one for the small cards."""
 
     def __init__(self, scratch: Path | None, tiny: bool) -> None:
         self.rig, self.base = Rig(architectures.SDXL, None, scratch, ()), Job(steps=4, tiny=True) if tiny else Job()
@@ -156,14 +156,15 @@ class Bench:
         self.rig.say(f"{server} at {job.quality or 'stock'}{', with a ControlNet' * job.controlnet}", **row)
         return row
 
-    def on_a_small_card(self) -> dict[str, Any]:
-        card, rows = Card(), {}
+    def on_small_cards(self) -> dict[str, Any]:
+        card, rows = Card(), {gib: dict[str, Any]() for gib in CARDS_GIB}
         for name, job in self.jobs.items():
-            card.be(CARD_GIB, 0)
-            rows[name] = self._row(name + _ON_A_CARD, job)
+            for was, gib in itertools.pairwise([0, *CARDS_GIB]):
+                card.be(gib, was)
+                rows[gib][name] = self._row(name + _ON_A_CARD, job)
             self.rig.stop(name + _ON_A_CARD)
         card.be(0, 0)
-        return {"times": {f"SDXL on {CARD_GIB} GiB": with_ratios(rows)}}
+        return {"times": {f"SDXL on {gib} GiB": with_ratios(its_rows) for gib, its_rows in rows.items()}}
 
     def on_the_whole_gpu(self) -> dict[str, Any]:
         plain = {name: self._row(name, job) for name, job in self.jobs.items()}

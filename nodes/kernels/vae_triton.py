@@ -12,6 +12,7 @@ from .launcher import launch
 
 TILE = 64  # positions and channels, so that a load is 128 bytes in a row in either format
 MOST_CHUNKS = 256
+LEAST_TILES = 4  # in a chunk. Adding up a chunk's sums takes longer than reading one tile
 
 
 @triton.jit
@@ -117,7 +118,7 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, epsilon: fl
     x, out, layout = _dense(x)
     (positions, channels, _, channel_stride), batch = layout, len(x)
     down, across, width = -(-positions // TILE), -(-channels // TILE), channels // groups
-    tiles = -(-down // MOST_CHUNKS)  # in a chunk
+    tiles = max(LEAST_TILES, -(-down // MOST_CHUNKS))
     chunks = -(-down // tiles)
     sums, moments = (x.new_empty((batch, rows, 2, channels), dtype=torch.float32) for rows in (chunks, 1))
     launch(dyno_group_sums, (chunks, across, batch), (sums, x), (*layout, tiles, TILE), warps=8)

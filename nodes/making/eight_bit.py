@@ -104,7 +104,7 @@ def _race(source: Source, name: str, weight: PackedWeight, product: str, tokens:
         few = x[:COMPARED_ROWS]
         return Trial([(ours(few), stock(few))], partial(ours, x), partial(stock, x))
 
-    case = path.name, rows, cols, dtype, _stored_format(source, name)
+    case = path.name, tokens, rows, cols, dtype, _stored_format(source, name)
     if refusal := self_check("8 bits for a stock layer", trial, _MAX_ERROR, device, case).refusal:
         raise DoesNotPay(f"on one of this model's layers {refusal}")
 

@@ -108,6 +108,19 @@ def test_a_back_end_is_told_the_step_the_block_and_the_grid(monkeypatch, traced,
     assert blocks[-1] == last and set(told) == {(step, 3, block, grid) for step in range(3) for block in blocks}
 
 
+def test_launching_counts_in_the_race_unless_the_model_is_compiled(monkeypatch, traced):
+    def timed(call, device_only, **_):
+        return 1.0 if call.func is attention_backends.BACKENDS["efficient" if device_only else "flash"].attend else 2.0
+
+    for name in ("flash", "efficient"):
+        backend = attention_backends.Backend(name, lambda *call: _by_torch(*call), ANYWHERE)
+        monkeypatch.setitem(attention_backends.BACKENDS, name, backend)
+    monkeypatch.setattr(selfcheck, "time_calls", timed)
+    model = lever(DynoAttention, dense_model("flux"))
+    for each, quickest in ((model, "flash"), (lever(DynoCompile, model, cuda_graphs=False), "efficient")):
+        assert profile(FLUX, each, steps=1)[1]["settings"]["attention"]["chosen"] == [quickest]
+
+
 def test_a_back_end_that_refuses_a_length_that_it_was_not_raced_at_falls_back(monkeypatch):
     def picky(q, *rest):
         if q.shape[2] % 2:

@@ -1,6 +1,8 @@
 """Dyno Compile on all of a UNet, held to the stock model. Without a GPU, CUDA graphs are modelled, and the quicker
 layers run their plain references."""
 
+import itertools
+
 import comfy.hooks
 import comfy.model_management
 import comfy.ops
@@ -10,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from zoo import ZOO
 
 from comfyui_dyno.nodes.blocks.discovery import find_blocks
+from comfyui_dyno.nodes.host.torch_modules import modules_in
 from comfyui_dyno.nodes.kernels import vae as reference
 from comfyui_dyno.nodes.kernels.selfcheck import Verdict, afresh
 from comfyui_dyno.nodes.levers import conv_layers
@@ -244,6 +247,29 @@ def test_a_layer_that_is_changed_in_mid_run_is_not_replayed_as_it_was(change):
     expected = SDXL.sample(changed(), steps=6)
     assert relative_error(expected, SDXL.sample(dense_model("sdxl"), steps=6)) > 10 * ROUNDING
     assert relative_error(SDXL.sample(sped_up(changed()), steps=6), expected) < ROUNDING
+
+
+def test_a_layer_that_is_changed_in_the_middle_of_a_call_is_not_replayed_as_it_was():
+    def changed():
+        def act(h, options):
+            if options["block"] == ("input", 1) and next(calls) == 4:
+                _new_weight(middle[1].transformer_blocks[1].ff.net[2])
+            return h
+
+        model, calls = dense_model("sdxl"), itertools.count()
+        middle = model.model.diffusion_model.middle_block
+        model.set_model_input_block_patch(act)
+        return model
+
+    expected = SDXL.sample(changed(), steps=6)
+    assert relative_error(expected, SDXL.sample(dense_model("sdxl"), steps=6)) > 10 * ROUNDING
+    assert relative_error(SDXL.sample(sped_up(changed()), steps=6), expected) < ROUNDING
+
+
+def test_the_quick_walk_finds_the_modules_that_torch_finds_in_its_order():
+    network = dense_model("sdxl").model.diffusion_model
+    network.shared, network.out[1] = network.middle_block[0], None
+    assert modules_in(network) == list(network.modules())
 
 
 def test_later_steps_repeat_the_replays_without_walking_the_modules(monkeypatch):

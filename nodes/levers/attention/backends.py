@@ -112,9 +112,11 @@ def _about(tokens: int) -> int:
 
 
 def race(
-    backends: Sequence[Backend], q: Tensor, k: Tensor, v: Tensor, scale: float | None, context: Context
-) -> list[Verdict]:
-    """Those that work, quickest first, then those that do not. Times from another length are scaled to this one."""
+    backends: Sequence[Backend], q: Tensor, k: Tensor, v: Tensor, scale: float | None, context: Context,
+    device_only: bool = False,
+) -> list[Verdict]:  # fmt: skip
+    """Those that work, quickest first, then those that do not. Times from another length are scaled to this one.
+    `device_only` leaves out the time to launch them, which on a short sequence can be longer than the kernel's."""
     work = max(q.shape[2], SHORT) * max(k.shape[2], SHORT)
     heads = slice(None, None, max(1, q.shape[1] // 4))  # a few are enough, and need little memory
 
@@ -131,8 +133,8 @@ def race(
             MAX_LOSSY_ERROR if backend.lossy else MAX_ERROR,
             getattr(host.optimized_attention, "__name__", ""),
         )
-        case = q.shape[:2], q.shape[3], _about(q.shape[2]), _about(k.shape[2]), q.dtype, scale, default
-        found = self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only=False)
+        case = q.shape[:2], q.shape[3], _about(q.shape[2]), _about(k.shape[2]), q.dtype, scale, default, device_only
+        found = self_check(backend.name, partial(trial, backend), bound, q.device, case, device_only)
         return replace(found, ms=found.ms * work / found.work) if found.ms and found.work else found
 
     return sorted(map(verdict, backends), key=lambda verdict: (verdict.ms is None, verdict.ms))

@@ -45,6 +45,7 @@ class Sampling:
     races: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     context: Context = field(default_factory=Context)
     budget: Budget | None = None
+    is_compiled: bool = False  # its blocks are then replayed, or so large that the GPU never waits for a launch
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -67,7 +68,7 @@ def sampling() -> Sampling:
 def _race(q: Tensor, k: Tensor, v: Tensor, scale: float | None, choice: str, lossy: bool) -> dict[str, Any]:
     is_text = q.shape[2] <= SHORT
     backends = [b for b in entrants(choice, lossy) if b.name == choice or not (is_text and b.plans_each_length)]
-    verdicts = race(backends, q, k, v, scale, sampling().context)
+    verdicts = race(backends, q, k, v, scale, sampling().context, device_only=sampling().is_compiled)
     chosen = next((v.path for v in verdicts if not v.problem and choice in ("auto", EXACT, v.path)), None)
     return {"q": list(q.shape), "k": list(k.shape), "chosen": chosen, "tried": list(map(as_row, verdicts))}
 

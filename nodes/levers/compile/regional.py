@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -25,11 +25,11 @@ from ...host import other_packs
 from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.torch_internals import recompile_limit
-from ...host.torch_modules import own_children
+from ...host.torch_modules import class_name, modules_in, own_children, own_parameters
 from ...host.wrappers import OVERRIDE, network_of
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
-from ..attention.override import is_capturable
+from ..attention.override import is_capturable, sampling
 from .block_state import Behaviours
 from .compiled_kind import CompiledKind, CompileSettings
 from .convolutions import Convolutions
@@ -44,7 +44,7 @@ RECOMPILE_LIMIT = 32
 _NO_PLACE = {"block_index": -1}  # code that has read this option would have to compile again, and so is not shared
 _OWN_LOOP = "forward_timestep_embed_patch"  # with which a pack calls a UNet's layers itself
 
-_kinds: dict[str, CompiledKind] = {}
+_kinds: dict[Hashable, CompiledKind] = {}
 
 
 class _Piece(Block):
@@ -54,11 +54,12 @@ class _Piece(Block):
 def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
     if quirks_of(module).takes_token_counts:
         settings = replace(settings, dynamic=True)
-    layout = [(key, tuple(p.shape), p.dtype) for key, p in module.named_parameters()]
-    identity = f"{portable(type(module).__module__)} {type(module).__name__} {name} {layout} {settings}"
-    if identity not in _kinds or _kinds[identity].deserves_another_try:
-        _kinds[identity] = CompiledKind(name, identity, settings)
-    return _kinds[identity]
+    weights = (entry for part in modules_in(module) for entry in own_parameters(part).items())
+    layout = tuple([(key, weight.shape, weight.dtype) for key, weight in weights if weight is not None])
+    if (key := (class_name(module), name, layout, repr(settings))) not in _kinds or _kinds[key].deserves_another_try:
+        identity = f"{portable(type(module).__module__)} {type(module).__name__} {name} {layout} {settings}"
+        _kinds[key] = CompiledKind(name, identity, settings)
+    return _kinds[key]
 
 
 class NetworkRun:
@@ -239,6 +240,7 @@ class NetworkRun:
     def _network(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         placing, tally = streaming.run_of(self.model), self.tally
         options = options_in(self.network, (args, kwargs))
+        sampling().is_compiled = True
         if self.whole is not None and tally.not_whole is None:
             if other_packs.inside_network(self.network, options):
                 tally.not_whole = "Another node's code runs inside the network, and has to see each call"
