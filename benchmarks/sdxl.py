@@ -26,6 +26,7 @@ Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by 
 class Job(NamedTuple):
     quality: str | None = None  # None leaves Dyno Speed Up out
     controlnet: bool = False
+    image_prompt: bool = False  # a patch on every cross-attention
     skips: int = 0  # steps, at `draft`
     strength: float = 0.8  # of the second LoRA
     side: int = 1024
@@ -71,6 +72,8 @@ def prompt_for(job: Job, number: int) -> dict[str, Any]:
     nodes, links = _with_loras(job)
     if job.tiny:
         nodes, links = {"text": ("DynoDemoModel", {})}, {"model": ["text", 0], "vae": ["text", 4]}
+    if job.image_prompt:
+        nodes["patch"], links["model"] = ("BenchImagePrompt", {"model": links["model"]}), ["patch", 0]
     if job.skips:
         nodes["cache"], links["model"] = ("DynoCache", {"model": links["model"], **_forced_skips(job)}), ["cache", 0]
     if job.quality:
@@ -153,7 +156,8 @@ class Bench:
 
     def _row(self, server: str, job: Job) -> dict[str, Any]:
         row = _row(self.rig.contenders[server], job)
-        self.rig.say(f"{server} at {job.quality or 'stock'}{', with a ControlNet' * job.controlnet}", **row)
+        extras = ", with a ControlNet" * job.controlnet + ", with a patch" * job.image_prompt
+        self.rig.say(f"{server} at {job.quality or 'stock'}{extras}", **row)
         return row
 
     def on_small_cards(self) -> dict[str, Any]:
@@ -171,7 +175,10 @@ class Bench:
         plain["close"] = self._row("same", self.base._replace(quality="close"))
         plain["draft"] = self._row("same", self.base._replace(quality="draft", skips=self.skips))
         guided = {name: self._row(name, job._replace(controlnet=True)) for name, job in self.jobs.items()}
+        patched = {name: self._row(name, job._replace(image_prompt=True)) for name, job in self.jobs.items()}
         for name, job in self.jobs.items():  # after the rows, since the tracer logs warnings and could disturb a time
             plain[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job).values())
-        times = {"SDXL": with_ratios(plain), "SDXL with a ControlNet": with_ratios(guided)}
+            patched[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job._replace(image_prompt=True)).values())
+        titles = {"SDXL": plain, "SDXL with a ControlNet": guided, "SDXL with a patch like IPAdapter's": patched}
+        times = {title: with_ratios(rows) for title, rows in titles.items()}
         return {"times": times, "traced_after": _traced_after(self.rig.contenders["same"], self.jobs["same"])}

@@ -3,6 +3,8 @@ the device's figure includes other programs."""
 
 from __future__ import annotations
 
+import functools
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ import torch
 
 Reading = dict[str, int | None]
 _WATCH_SECONDS = 0.02
-_PROCESS = psutil.Process()  # making one takes longer than reading it
+_process = functools.cache(psutil.Process)  # making one takes longer than reading it
 
 
 def read(device: torch.device) -> Reading:
@@ -22,7 +24,8 @@ def read(device: torch.device) -> Reading:
         from_torch, from_device = torch.cuda.memory_allocated(device), total - free
     elif device.type == "mps":
         from_torch, from_device = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
-    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": _PROCESS.memory_info().rss}
+    resident = _process(os.getpid()).memory_info().rss
+    return {"torch_bytes": from_torch, "device_bytes": from_device, "process_bytes": resident}
 
 
 class Peak:

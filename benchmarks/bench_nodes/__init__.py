@@ -12,6 +12,7 @@ from unittest import mock
 import comfy.model_management
 import comfy.nested_tensor
 import torch
+from comfy.ldm.modules.attention import optimized_attention
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 
@@ -137,6 +138,21 @@ class BenchOffloadHalf:
 
         model = model.clone()
         model.add_wrapper("prepare_sampling", prepare)
+        return (model,)
+
+
+@_node({"model": "MODEL"}, "MODEL")
+class BenchImagePrompt:
+    """As IPAdapter does, it replaces every cross-attention of a UNet, and adds a second one over four tokens."""
+
+    def run(self, model: Any) -> Any:
+        def attend(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+            heads = options["n_heads"]
+            return optimized_attention(q, k, v, heads) + 0.1 * optimized_attention(q, k[:, :4], v[:, :4], heads)
+
+        model = model.clone()
+        for place in itertools.product(("input", "middle", "output"), range(9)):
+            model.set_model_attn2_replace(attend, *place)
         return (model,)
 
 

@@ -12,7 +12,7 @@ from .launcher import launch
 
 TILE = 64  # positions and channels, so that a load is 128 bytes in a row in either format
 MOST_CHUNKS = 256
-LEAST_TILES = 4  # in a chunk. Adding up a chunk's sums takes longer than reading one tile
+LEAST_TILES = 8  # in a chunk. Adding up a chunk's sums takes longer than reading one tile
 
 
 @triton.jit

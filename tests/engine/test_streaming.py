@@ -79,6 +79,15 @@ def test_a_lora_is_called_reapplied_only_where_no_pinned_copy_holds_it(monkeypat
 
 
 @on_the_cpu
+def test_a_lora_in_blocks_that_stay_on_the_card_is_not_called_reapplied(monkeypatch):
+    model = dense()
+    pager.small_card(monkeypatch, model, 2.0).pins = False
+    monkeypatch.setattr(facts, "_streamed_bytes", lambda patcher: 1)
+    in_blocks = {key: value for key, value in LORA.items() if "blocks." in key}
+    assert "lora_reapplied" not in findings(profile(DEEP, with_lora(model, in_blocks), steps=2)[1])
+
+
+@on_the_cpu
 def test_the_report_gives_the_bytes_and_a_size_that_really_fits(monkeypatch):
     model = dense()
     size, card = model.model_size(), pager.small_card(monkeypatch, model, 0.75)

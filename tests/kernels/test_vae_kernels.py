@@ -37,6 +37,7 @@ def assert_as_in_float64(name, x, *rest):
 )
 def test_group_norm(monkeypatch, layout, shape, dtype, mean, silu):
     monkeypatch.setattr(kernels, "MOST_CHUNKS", 2)  # so that a chunk has several tiles, as at true size
+    monkeypatch.setattr(kernels, "LEAST_TILES", 3)  # more than the second shape has
     x, weight, bias = inputs(shape, dtype, layout, mean)
     assert_as_in_float64("group_norm", x, 4, weight, bias, 0.25, silu)
 

@@ -12,6 +12,7 @@ import torch
 from architectures import TINY
 
 from comfyui_dyno.command import text
+from comfyui_dyno.nodes.host.facts import SPEED_UP_OPTION
 from comfyui_dyno.nodes.levers.attention.node import DynoAttention
 from comfyui_dyno.nodes.levers.cache.node import DynoCache
 from comfyui_dyno.nodes.levers.compile import compiled_kind, regional, speedup
@@ -209,6 +210,10 @@ def test_a_compile_that_will_not_repay_itself(generated, slow_unless_compiled, s
     generated(0.1 * slower)
     model = dense_model() if slower else slow_unless_compiled()
     assert ("compile_wont_repay" in found(lever(DynoCompile, model, cuda_graphs=False))) == slower
+    if slower:
+        model.model_options[SPEED_UP_OPTION] = {"quality": "same", "choices": []}
+        remedy = found(lever(DynoCompile, model, cuda_graphs=False))["compile_wont_repay"]["remedy"]
+        assert "Dyno Speed Up" in remedy and "Dyno Compile" not in remedy
 
 
 @pytest.mark.parametrize("quiet_calls", range(1, 6))
