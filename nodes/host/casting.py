@@ -27,8 +27,9 @@ def uncast_dense_weights(module: Any, x: Tensor) -> tuple[Tensor, Tensor | None]
     return found if found and found[0].dtype == x.dtype else None
 
 
-def _is_plain(parameter: Tensor | None) -> bool:
-    return parameter is None or (type(parameter) is torch.nn.Parameter and parameter.itemsize > 1)
+def _has_plain_weights(module: torch.nn.Module) -> bool:
+    weights = (weight for part in modules_in(module) for weight in own_parameters(part).values() if weight is not None)
+    return all(type(weight) is torch.nn.Parameter and weight.itemsize > 1 for weight in weights)
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def casting_alike(network: torch.nn.Module) -> Iterator[None]:
     """The host flags the layers that it offloads, and compiled code is specialised on that flag. With it set on
     all, one graph serves wherever a layer lies. A cast that has nothing to do changes nothing."""
     unflagged = [module for module in modules_in(network) if getattr(module, "comfy_cast_weights", None) is False]
-    plain = [module for module in unflagged if all(map(_is_plain, own_parameters(module).values()))]
+    plain = [module for module in unflagged if _has_plain_weights(module)]
     for module in plain:
         vars(module)["comfy_cast_weights"] = True
     try:

@@ -35,18 +35,17 @@ def own_children(module: Module) -> dict[str, Any]:
     return module._modules
 
 
+def _gather(module: Module, found: dict[Module, None]) -> dict[Module, None]:
+    found[module] = None
+    for child in module._modules.values():
+        if child is not None and child not in found:
+            _gather(child, found)
+    return found
+
+
 def modules_in(root: Module) -> list[Module]:
-    """As `root.modules()`, which takes five times as long. Each run walks a network's thousands several times."""
-    found: dict[Module, None] = {}
-
-    def visit(module: Module) -> None:
-        found[module] = None
-        for child in module._modules.values():
-            if child is not None and child not in found:
-                visit(child)
-
-    visit(root)
-    return list(found)
+    """As `root.modules()`, without the time that it spends on names. A run walks thousands of modules several times."""
+    return list(_gather(root, {}))
 
 
 def is_saved(module: Module, name: str) -> bool:

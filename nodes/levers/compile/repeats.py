@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management
 from torch import Tensor
@@ -56,12 +56,17 @@ class _Witness:
         return self._now() == self.seen
 
 
+class _Known(NamedTuple):
+    again: Again
+    witness: _Witness  # of the block as it was then
+
+
 class Repeats:
     """Of one network, for one run."""
 
     def __init__(self, patcher: Any, blocks: list[Block]) -> None:
         self.patcher, self.blocks = patcher, set(blocks)
-        self.known: dict[Hashable, tuple[Again, _Witness]] = {}
+        self.known: dict[Hashable, _Known] = {}
         self.offered: tuple[Block, Again] | None = None
         self.placing: Placing | None = None
         self.is_allowed: bool | None = None  # in this call. None until its first block, which follows every wrapper
@@ -95,18 +100,17 @@ class Repeats:
         if form is None or other_packs.attention_override(options):
             return proceed(*args, **kwargs)
         key = block, module, form, constants(options), _patches(options), addresses
-        again, witness = self.known.get(key, (None, None))
         # Just before its own replay: the GPU is then busy with the last block, and a skipped block costs nothing.
-        if again and witness and witness.still_holds():
+        if (known := self.known.get(key)) and known.witness.still_holds():
             if placing is None or block not in self.blocks:  # a piece of a block has its weights in place already
-                result = again(tensors)
+                result = known.again(tensors)
             else:
                 with placing.only_on_the_card(block):
-                    result = again(tensors) if placing.addresses is addresses else None
+                    result = known.again(tensors) if placing.addresses is addresses else None
             if result is not None:
                 return result
         self.offered = None
         result = proceed(*args, **kwargs)
         if self.offered and self.offered[0] is block:
-            self.known[key] = self.offered[1], _Witness(block.parts)
+            self.known[key] = _Known(self.offered[1], _Witness(block.parts))
         return result
