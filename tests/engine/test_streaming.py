@@ -69,22 +69,15 @@ def test_dense_weights_follow_their_loras_and_are_merged_once(monkeypatch, link)
 
 
 @on_the_cpu
-@pytest.mark.parametrize("pins", [True, False])
-def test_a_lora_is_called_reapplied_only_where_no_pinned_copy_holds_it(monkeypatch, pins):
+@pytest.mark.parametrize(("share", "pins", "reapplied"), [(0.6, True, False), (0.6, False, True), (2.0, False, False)])
+def test_a_lora_is_called_reapplied_only_where_neither_the_card_nor_a_pinned_copy_holds_it(
+    monkeypatch, share, pins, reapplied
+):
     model = dense()
-    pager.small_card(monkeypatch, model, 0.6).pins = pins
+    pager.small_card(monkeypatch, model, share).pins = pins
     monkeypatch.setattr(facts, "_streamed_bytes", lambda patcher: 1)  # only a dynamic patcher counts its pages
     in_blocks = {key: value for key, value in LORA.items() if "blocks." in key}
-    assert ("lora_reapplied" in findings(profile(DEEP, with_lora(model, in_blocks), steps=2)[1])) != pins
-
-
-@on_the_cpu
-def test_a_lora_in_blocks_that_stay_on_the_card_is_not_called_reapplied(monkeypatch):
-    model = dense()
-    pager.small_card(monkeypatch, model, 2.0).pins = False
-    monkeypatch.setattr(facts, "_streamed_bytes", lambda patcher: 1)
-    in_blocks = {key: value for key, value in LORA.items() if "blocks." in key}
-    assert "lora_reapplied" not in findings(profile(DEEP, with_lora(model, in_blocks), steps=2)[1])
+    assert ("lora_reapplied" in findings(profile(DEEP, with_lora(model, in_blocks), steps=2)[1])) == reapplied
 
 
 @on_the_cpu
