@@ -32,11 +32,15 @@ def _audio_and_video(arguments: dict[str, Any]) -> list[slice]:
     return [slice(start, end) for start, end, *_ in arguments["mod_segments"][-2:]]
 
 
+def replacement_in(options: dict[str, Any], name: str) -> Any:
+    """The patch, if any, that stands in for this attention in the UNet's block that is being called."""
+    by_address, place = options.get("patches_replace", {}).get(name, {}), options.get("block")
+    own = (place[0], place[1], options.get("block_index", 0)) if place is not None else None
+    return by_address.get(own if own in by_address else place)
+
+
 def _without_other_blocks_patches(options: dict[str, Any]) -> dict[str, Any]:
-    """A UNet's block works out its own address in order to look for a patch."""
-    place = options.get("block") or (None, None)
-    addresses = place, (place[0], place[1], options.get("block_index", 0))
-    is_named = any(address in each for each in options.get("patches_replace", {}).values() for address in addresses)
+    is_named = any(replacement_in(options, name) is not None for name in options.get("patches_replace", {}))
     if is_named or patches_inside_blocks({"patches": options.get("patches", {})}):
         return options
     return {key: value for key, value in options.items() if key not in _FOR_PATCHES}

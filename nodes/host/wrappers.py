@@ -14,7 +14,8 @@ _NOISY = re.compile(r"ancestral|sde|lcm|ddpm|seeds|sa_solver")
 
 
 def uncompiled(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module)
+    """Asking a module for an attribute that it lacks is slow, and this runs several times for each block."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
 
 
 def network_of(patcher: Any) -> Any:

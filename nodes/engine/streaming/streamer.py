@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -220,6 +220,14 @@ class Streamer:
                     lending.enter_context(self._in_slot(bundle, lends))
             yield
         self.prefetch(name)
+
+    def lent(self, name: str) -> AbstractContextManager[None]:
+        """Tells the layers of a block that is `on_the_card` and has not been lent."""
+        if (bundle := self.by_name.get(name)) is None:
+            return nullcontext()
+        place = self.places[name] if name in self.schedule.slot_of else self.placement.homes[name].place
+        assert place is not None
+        return bundle.lent(place)
 
     def release(self) -> None:
         """No copy is under way afterwards, so nothing can land in memory that has been given back."""

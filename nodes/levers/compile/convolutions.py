@@ -23,8 +23,8 @@ from ...kernels.backends import runs_triton
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source, rehearse, self_check
 from ..conv_layers import hooks_for
 from .block_state import Behaviours
-from .cuda_graphs import MOST_INPUT_BYTES, Results
-from .repeats import Again, Repeats
+from .cuda_graphs import MOST_INPUT_BYTES, Again, Results
+from .repeats import Repeats
 from .tally import Tally
 
 SAMPLE = (2, 320, 64, 64)  # the self-check's input, as in SDXL's second level
@@ -120,7 +120,7 @@ class Convolutions:
             return _through(hooks_for(block.parts, x.device) if is_quick else {}, proceed, args, kwargs)
 
         def offer(replay: Again) -> None:
-            def again(tensors: list[Tensor]) -> Tensor | None:
+            def again(tensors: list[Tensor], _options: dict[str, Any]) -> Tensor | None:
                 return self._returned(block, replay(tensors)) if _paddings(block.parts) == paddings else None
 
             self.repeats.offer(block, again)

@@ -52,6 +52,7 @@ NAME = "CUDA graph"
 _CANCELLED = Verdict(NAME, "the prompt was cancelled")
 
 Results = list[Tensor] | None
+Again = Callable[[list[Tensor]], Results]  # replays a graph on other tensors of the same sizes
 
 
 @contextlib.contextmanager
@@ -419,12 +420,11 @@ class Graphs(MovesItself, Module):
 
     def replay(
         self, block: Block, streams: Streams | None, kind: str, options: Hashable, run: Run, arguments: Arguments,
-        nameless: Nameless | None = None, offer: Callable[[Callable[[list[Tensor]], Results]], None] | None = None,
+        nameless: Nameless | None = None, offer: Callable[[Again], None] | None = None,
     ) -> Results:  # fmt: skip
         """The block's results, in buffers that the next block overwrites. None if it has to be called.
         `options` stands for whatever else the call depends on. Without `streams` it is a lone block, and without
-        `nameless` it shares no graph. Once it has a graph of its own, `offer` is given a function that replays that
-        on other tensors of the same sizes."""
+        `nameless` it shares no graph. Once it has a graph of its own, `offer` is given the way to replay that."""
         if not self._is_available():
             return None
         tensors: list[Tensor] = []

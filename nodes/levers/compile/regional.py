@@ -25,7 +25,7 @@ from ...host import other_packs
 from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.torch_internals import recompile_limit
-from ...host.torch_modules import class_name, modules_in, own_children, own_parameters
+from ...host.torch_modules import class_name, modules_in, own_parameters
 from ...host.wrappers import OVERRIDE, network_of
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
@@ -33,9 +33,11 @@ from ..attention.override import is_capturable, sampling
 from .block_state import Behaviours
 from .compiled_kind import CompiledKind, CompileSettings
 from .convolutions import Convolutions
-from .cuda_graphs import Nameless, Results, suits_a_graph
+from .cuda_graphs import Again, Nameless, Results, suits_a_graph
 from .kept.conditions import portable
-from .repeats import Again, Repeats, constants
+from .patched_cross_attention import HalvedCall, can_be_halved, is_only_replaced
+from .pieces import Piece, children_of, halves_of
+from .repeats import Repeats, constants
 from .tally import Tally
 from .text_projections import TextProjections, only_projecting_text, taking_projections
 from .token_axes import Lengths
@@ -43,18 +45,16 @@ from .token_axes import Lengths
 RECOMPILE_LIMIT = 32
 _NO_PLACE = {"block_index": -1}  # code that has read this option would have to compile again, and so is not shared
 _OWN_LOOP = "forward_timestep_embed_patch"  # with which a pack calls a UNet's layers itself
+_REST_COMPILED = ". The parts that it leaves alone were compiled"
 
 _kinds: dict[Hashable, CompiledKind] = {}
 
 
-class _Piece(Block):
-    """A child of a block in which another pack's code runs. That code is given a copy of its result."""
-
-
-def _kind(name: str, module: Module, settings: CompileSettings) -> CompiledKind:
-    if quirks_of(module).takes_token_counts:
+def _kind(name: str, parts: list[Module], settings: CompileSettings) -> CompiledKind:
+    """Of the first of the `parts`, which holds the others."""
+    if quirks_of(module := parts[0]).takes_token_counts:
         settings = replace(settings, dynamic=True)
-    weights = (entry for part in modules_in(module) for entry in own_parameters(part).items())
+    weights = (entry for part in parts for entry in own_parameters(part).items())
     layout = tuple([(key, weight.shape, weight.dtype) for key, weight in weights if weight is not None])
     if (key := (class_name(module), name, layout, repr(settings))) not in _kinds or _kinds[key].deserves_another_try:
         identity = f"{portable(type(module).__module__)} {type(module).__name__} {name} {layout} {settings}"
@@ -75,9 +75,10 @@ class NetworkRun:
         self.layout = known_layout(self.network, self.blocks)
         self.compiled = [block for block in self.blocks if quirks_of(block.module).worth_compiling]
         self.kinds = {
-            block: _kind(block.stack.rpartition(".")[2], block.module, self.settings) for block in self.compiled
+            block: _kind(block.stack.rpartition(".")[2], block.parts, self.settings) for block in self.compiled
         }
-        self.whole = _kind("model", self.network, self.settings) if self.settings.scope == "model" else None
+        is_whole = self.settings.scope == "model"
+        self.whole = _kind("model", modules_in(self.network), self.settings) if is_whole else None
         for kind in {*self.kinds.values(), self.whole}:
             if kind and kind.kept:
                 kind.kept.start_run()
@@ -86,7 +87,7 @@ class NetworkRun:
         self.behaviours = Behaviours(self.blocks)
         self.convolutions = Convolutions(self.network, self.blocks, tally, self.repeats, self.behaviours)
         self.texts = TextProjections(patcher)
-        self.pieces: dict[Block, list[Block]] = {}  # of the blocks that another pack's code runs in
+        self.pieces: dict[Hashable, list[Piece]] = {}  # of the blocks that another pack's code runs in
         self.lengths = Lengths()  # of this model call
         tally.blocks += len(self.blocks)
 
@@ -99,8 +100,7 @@ class NetworkRun:
         return self.is_dynamic and streaming.run_of(self.model) is None
 
     def _obstacle(self, block: Block, options: dict[str, Any], arguments: Arguments) -> str | None:
-        if not isinstance(block, _Piece) and (names := other_packs.patches_inside_blocks(options)):
-            return f"another node's patch runs inside them ({', '.join(names)})"
+        """Other than a patch."""
         if other_packs.attention_override(options) and any(map(callable, (*arguments[0], *arguments[1].values()))):
             return "they are handed a function that leads to another node's attention"
         if is_compiled(block.module):
@@ -114,7 +114,7 @@ class NetworkRun:
     def _allows_replay(self, block: Block, options: dict[str, Any]) -> bool:
         """Another pack's patch could keep a block's result, which a later replay would overwrite."""
         patches = other_packs.patch_names(options)
-        is_hidden = isinstance(block, _Piece) or (quirks_of(block.module).is_enclosed and _OWN_LOOP not in patches)
+        is_hidden = isinstance(block, Piece) or (quirks_of(block.module).is_enclosed and _OWN_LOOP not in patches)
         return self.settings.cuda_graphs and (is_hidden or not patches) and is_capturable(options)
 
     def _is_slower(self, block: Block, options: dict[str, Any], bare: Arguments) -> bool:
@@ -134,7 +134,7 @@ class NetworkRun:
     def _replayed(self, block: Block, options: dict[str, Any], run: Any, bare: Arguments, projects: bool) -> Any:
         """The block's result, or None if it has to be called."""
         kind, streams = self.kinds[block], self.layout.streams.get(block.stack) if self.layout else None
-        if not (kind.has_run and self.layout and (isinstance(block, _Piece) or (streams and streams.is_regular))):
+        if not (kind.has_run and self.layout and (isinstance(block, Piece) or (streams and streams.is_regular))):
             return None
         if kind.failure or kind.has_breaks or kind.reads_options:  # a replay would leave out Python, or a new tensor
             return None
@@ -157,7 +157,7 @@ class NetworkRun:
         return streams.returned(results) if streams else results[0].clone()
 
     def _repeated(
-        self, block: Block, streams: Streams | None, projects: bool, replay: Again, tensors: list[Any]
+        self, block: Block, streams: Streams | None, projects: bool, replay: Again, tensors: list[Any], _options: Any
     ) -> Any:
         if projects:
             if (projections := self.texts.known(block, tensors[1])) is None:
@@ -180,21 +180,29 @@ class NetworkRun:
             result = self._result(block, proceed, args, kwargs)
         return self.graphs.handed_over(block.stack, result) if block.is_last else result
 
-    def _pieces_of(self, block: Block) -> list[Block]:
-        if block not in self.pieces:
-            names = () if is_compiled(block.module) or self._is_unplaced else quirks_of(block.module).pieces
-            self.pieces[block] = [
-                _Piece(f"{block.name}.{name}", f"{block.stack}.{name}", block.index, False, block.module, name)
-                for name in names
-                if own_children(block.module).get(name) is not None
-            ]
-            for piece in self.pieces[block]:
-                kind = _kind(piece.key, piece.module, self.settings)
+    def _pieces_of(self, block: Block, cut: Callable[..., list[Piece]], *how: Any) -> list[Piece]:
+        if (key := (block, block.module, cut, *how)) not in self.pieces:
+            self.pieces[key] = cut(block, *how)
+            for piece in self.pieces[key]:
+                kind = _kind(piece.key, piece.parts, self.settings)
                 if kind.kept and kind not in self.kinds.values():
                     kind.kept.start_run()
                 self.kinds[piece] = kind
                 self.has_own_logic |= {piece} if other_packs.has_own_logic(piece.parts) else set()
-        return self.pieces[block]
+        return self.pieces[key]
+
+    def _in_halves(self, block: Block, x: Tensor, text: Tensor, options: dict[str, Any]) -> Tensor:
+        pieces = self._pieces_of(block, halves_of, is_replaced := is_only_replaced(options))
+        if not is_replaced:
+            pieces = pieces + [piece for piece in self._pieces_of(block, children_of) if piece.key == "attn2"]
+        return HalvedCall(block, pieces, self._block, self.repeats, self.texts)(x, text, options)
+
+    def _in_pieces(self, block: Block, why: str, call: Callable[[], Any]) -> Any:
+        pieces = [] if is_compiled(block.module) or self._is_unplaced else self._pieces_of(block, children_of)
+        if not isinstance(block, Piece):
+            self.tally.eager[block] = why + _REST_COMPILED * bool(pieces)
+        with around_blocks(pieces, Depth.REPEAT, self.repeats.hook), around_blocks(pieces, Depth.COMPILE, self._block):
+            return call()
 
     def _result(self, block: Block, proceed: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, kind = block.module, self.kinds[block]
@@ -202,17 +210,18 @@ class NetworkRun:
         narrowed = quirks_of(module).own_options
         options = narrowed(given) if narrowed else given
         options = options | self.added_options if self.added_options else options
-        if why := self._obstacle(block, options, (args, kwargs)):
-            pieces = self._pieces_of(block)
-            if not isinstance(block, _Piece):
-                self.tally.eager[block] = f"{why}. The parts that it leaves alone were compiled" if pieces else why
-            with (
-                around_blocks(pieces, Depth.REPEAT, self.repeats.hook),
-                around_blocks(pieces, Depth.COMPILE, self._block),
-            ):
-                return proceed(*args, **kwargs)
+        projects = block in self._projecting_text and len(args) == 1 and isinstance(kwargs.get("context"), Tensor)
+        why = self._obstacle(block, options, (args, kwargs))
+        if not isinstance(block, Piece) and (names := other_packs.patches_inside_blocks(options)):
+            is_halved = why is None and projects and can_be_halved(module, options)
+            why = f"another node's patch runs inside them ({', '.join(names)})"
+            if is_halved:
+                self.tally.eager[block] = why + _REST_COMPILED
+                return self._in_halves(block, args[0], kwargs["context"], options)
+        if why:
+            return self._in_pieces(block, why, partial(proceed, *args, **kwargs))
         bare = with_options(module, (args, kwargs), {})
-        if projects := block in self._projecting_text and len(args) == 1 and isinstance(kwargs.get("context"), Tensor):
+        if projects:
             bare = bare[0], bare[1] | {"context": self.texts.of(block, kwargs["context"])}
         self.tally.count(kind, bare)
         overridden = other_packs.attention_override(options) is not None

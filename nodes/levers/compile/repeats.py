@@ -6,6 +6,7 @@ are only looked over, in flat lists, and nothing is lent to them."""
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from ...host import other_packs
 from ...host.torch_modules import FORWARD_HOOKS, own_buffers, own_parameters
 from ...host.wrappers import OVERRIDE
 
-# Is given the tensors among the block's arguments. Gives the block's result, or None if it cannot be replayed now.
-Again = Callable[[list[Tensor]], Any]
+# Is given the tensors among the block's arguments, and its options. Gives the block's result, or None if it cannot be
+# replayed now.
+Repeat = Callable[[list[Tensor], dict[str, Any]], Any]
 
 _FUNCTIONS = ("weight_function", "bias_function", *FORWARD_HOOKS)
 
@@ -57,7 +59,7 @@ class _Witness:
 
 
 class _Known(NamedTuple):
-    again: Again
+    again: Repeat
     witness: _Witness  # of the block as it was then
 
 
@@ -67,7 +69,7 @@ class Repeats:
     def __init__(self, patcher: Any, blocks: list[Block]) -> None:
         self.patcher, self.blocks = patcher, set(blocks)
         self.known: dict[Hashable, _Known] = {}
-        self.offered: tuple[Block, Again] | None = None
+        self.offered: tuple[Block, Repeat] | None = None
         self.placing: Placing | None = None
         self.is_allowed: bool | None = None  # in this call. None until its first block, which follows every wrapper
         self._loaded = object()
@@ -86,9 +88,16 @@ class Repeats:
             self.known, self._loaded = {}, loaded
         return not self.patcher.hook_patches
 
-    def offer(self, block: Block, again: Again) -> None:
+    def offer(self, block: Block, again: Repeat) -> None:
         """By whoever has just replayed the block."""
         self.offered = block, again
+
+    def offer_for(self, block: Block) -> Repeat | None:
+        return self.offered[1] if self.offered and self.offered[0] is block else None
+
+    def lending(self, block: Block) -> AbstractContextManager[None]:
+        """Within the block's repeat, around a part of it that has to be called after all."""
+        return self.placing.streamer.lent(block.name) if self.placing else nullcontext()
 
     def hook(self, block: Block, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # a replay does not ask
@@ -103,14 +112,14 @@ class Repeats:
         # Just before its own replay: the GPU is then busy with the last block, and a skipped block costs nothing.
         if (known := self.known.get(key)) and known.witness.still_holds():
             if placing is None or block not in self.blocks:  # a piece of a block has its weights in place already
-                result = known.again(tensors)
+                result = known.again(tensors, options)
             else:
                 with placing.only_on_the_card(block):
-                    result = known.again(tensors) if placing.addresses is addresses else None
+                    result = known.again(tensors, options) if placing.addresses is addresses else None
             if result is not None:
                 return result
         self.offered = None
         result = proceed(*args, **kwargs)
-        if self.offered and self.offered[0] is block:
-            self.known[key] = _Known(self.offered[1], _Witness(block.parts))
+        if again := self.offer_for(block):
+            self.known[key] = _Known(again, _Witness(block.parts))
         return result

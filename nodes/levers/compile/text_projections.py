@@ -35,14 +35,14 @@ class _Half(Module):
 _HALVES = {"to_k": _Half(0), "to_v": _Half(1)}
 
 
-def _attends_to_text(module: Any) -> bool:
+def attends_to_text(module: Any) -> bool:
     has_cross_attention = class_name(module) == UNET_TRANSFORMER_BLOCK and module.attn2 is not None
     return has_cross_attention and not (module.disable_self_attn or module.switch_temporal_ca_to_sa)
 
 
 def only_projecting_text(blocks: list[Block]) -> set[Block]:
     """Those that do nothing with the text but take their keys and values from it."""
-    found = {block for block in blocks if _attends_to_text(block.module)}
+    found = {block for block in blocks if attends_to_text(block.module)}
     return set() if other_packs.has_replaced_forward(part for block in found for part in block.parts) else found
 
 
