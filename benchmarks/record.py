@@ -108,11 +108,12 @@ def sdxl(record: dict[str, Any]) -> str:
 
 
 def sdxl_stages(record: dict[str, Any]) -> str:
-    keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms", "busy_ms"), []
+    keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms", "patch_ms", "busy_ms"), []
     for title, rows in _sdxl_times(record).items():
         for name, row in rows.items():
-            lines.append([f"{title}, {name}", *(f"{row[key]:.0f}" if key in row else "" for key in keys)])
-    return _table(["Set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "GPU busy"], lines) if lines else ""
+            lines.append([f"{title}, {name}", *(f"{row[key]:.0f}" if row.get(key) else "" for key in keys)])
+    header = ["Set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "In the patch", "GPU busy"]
+    return _table(header, lines) if lines else ""
 
 
 def prompts(record: dict[str, Any]) -> str:

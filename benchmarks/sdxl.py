@@ -27,6 +27,7 @@ class Job(NamedTuple):
     quality: str | None = None  # None leaves Dyno Speed Up out
     controlnet: bool = False
     image_prompt: bool = False  # a patch on every cross-attention
+    waits: bool = False  # whether that patch waits for the GPU in each call
     skips: int = 0  # steps, at `draft`
     strength: float = 0.8  # of the second LoRA
     side: int = 1024
@@ -73,7 +74,8 @@ def prompt_for(job: Job, number: int) -> dict[str, Any]:
     if job.tiny:
         nodes, links = {"text": ("DynoDemoModel", {})}, {"model": ["text", 0], "vae": ["text", 4]}
     if job.image_prompt:
-        nodes["patch"], links["model"] = ("BenchImagePrompt", {"model": links["model"]}), ["patch", 0]
+        nodes["patch"] = "BenchImagePrompt", {"model": links["model"], "waits": job.waits}
+        nodes["patch time"], links["model"] = ("BenchPatchTime", {"latent": ["sampler", 0]}), ["patch", 0]
     if job.skips:
         nodes["cache"], links["model"] = ("DynoCache", {"model": links["model"], **_forced_skips(job)}), ["cache", 0]
     if job.quality:
@@ -99,6 +101,7 @@ def timed(contender: Contender, job: Job, number: int | None = None) -> dict[str
     return {f"{node['id']}_ms": node["ms"] for node in run["nodes"]} | {
         "ms": prompt_ms(history),
         "step_ms": run["statistics"]["computed_median_ms"],
+        "patch_ms": history["outputs"]["patch time"]["bench"][0] / job.steps if job.image_prompt else 0,
         "skipped_steps": sum(step["cached"] for step in run["steps"]),
         "traced": (run["compile"] or {}).get("graphs") or 0,
         "replayed_blocks": (run["compile"] or {}).get("replayed_blocks") or 0,
@@ -119,7 +122,7 @@ def kernels(contender: Contender, job: Job) -> dict[str, float]:
 def _row(contender: Contender, job: Job) -> dict[str, Any]:
     first = timed(contender, job._replace(steps=4, skips=min(job.skips, 2)))
     runs = [timed(contender, job) for _ in range(3 if job.quality else 2)]
-    keys = "ms", "step_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
+    keys = "ms", "step_ms", "patch_ms", "text_ms", "sampler_ms", "decode_ms", "save_ms"
     row = {key: float(statistics.median(run.get(key) or 0 for run in runs)) for key in keys} | contender.what_ran()
     row |= {key: runs[-1][key] for key in ("skipped_steps", "replayed_blocks")}
     row |= {"prompts_ms": [run["ms"] for run in runs], "main_memory_gib": contender.own_bytes() / GIB}
@@ -156,7 +159,9 @@ class Bench:
 
     def _row(self, server: str, job: Job) -> dict[str, Any]:
         row = _row(self.rig.contenders[server], job)
-        extras = ", with a ControlNet" * job.controlnet + ", with a patch" * job.image_prompt
+        extras = (
+            ", with a ControlNet" * job.controlnet + ", with a patch" * job.image_prompt + " that waits" * job.waits
+        )
         self.rig.say(f"{server} at {job.quality or 'stock'}{extras}", **row)
         return row
 
@@ -174,11 +179,14 @@ class Bench:
         plain = {name: self._row(name, job) for name, job in self.jobs.items()}
         plain["close"] = self._row("same", self.base._replace(quality="close"))
         plain["draft"] = self._row("same", self.base._replace(quality="draft", skips=self.skips))
-        guided = {name: self._row(name, job._replace(controlnet=True)) for name, job in self.jobs.items()}
-        patched = {name: self._row(name, job._replace(image_prompt=True)) for name, job in self.jobs.items()}
+        guided, patched, waiting = (
+            {name: self._row(name, job._replace(**change)) for name, job in self.jobs.items()}
+            for change in ({"controlnet": True}, {"image_prompt": True}, {"image_prompt": True, "waits": True})
+        )
         for name, job in self.jobs.items():  # after the rows, since the tracer logs warnings and could disturb a time
             plain[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job).values())
             patched[name]["busy_ms"] = sum(kernels(self.rig.contenders[name], job._replace(image_prompt=True)).values())
-        titles = {"SDXL": plain, "SDXL with a ControlNet": guided, "SDXL with a patch like IPAdapter's": patched}
+        titles = {"SDXL": plain, "SDXL with a ControlNet": guided, "SDXL with a patch on cross-attention": patched}
+        titles["SDXL with a patch like IPAdapter's"] = waiting
         times = {title: with_ratios(rows) for title, rows in titles.items()}
         return {"times": times, "traced_after": _traced_after(self.rig.contenders["same"], self.jobs["same"])}

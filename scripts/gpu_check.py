@@ -16,7 +16,7 @@ These run only when they are named, and need a large GPU with nothing else on it
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
   sdxl-card   a whole prompt of SDXL with two LoRAs, on 8 to 24 GiB
-  sdxl        that prompt on the whole GPU, at each quality, with a ControlNet and with a patch like IPAdapter's
+  sdxl        that prompt on the whole GPU, at each quality, with a ControlNet and with patches on cross-attention
 
 It exits 1 if a test fails, a server logs a warning, a seed gives two pictures, or a time is 5% worse than
 stock's or the last release's.

@@ -29,6 +29,7 @@ def _node(inputs: dict[str, str], *outputs: str) -> Any:
 NODE_CLASS_MAPPINGS: dict[str, Any] = {}
 _loop_ms: list[float] = []
 _python_ms: list[float] = []
+_patch_ms: list[float] = []
 _kernels_ms: dict[str, float] = {}
 
 
@@ -141,19 +142,34 @@ class BenchOffloadHalf:
         return (model,)
 
 
-@_node({"model": "MODEL"}, "MODEL")
+@_node({"model": "MODEL", "waits": "BOOLEAN"}, "MODEL")
 class BenchImagePrompt:
-    """As IPAdapter does, it replaces every cross-attention of a UNet, and adds a second one over four tokens."""
+    """As IPAdapter does, it replaces every cross-attention of a UNet, and adds a second one over four tokens. If it
+    `waits`, it also reads the noise level back from the GPU in each call, as IPAdapter Plus does."""
 
-    def run(self, model: Any) -> Any:
+    def run(self, model: Any, waits: bool) -> Any:
         def attend(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-            heads = options["n_heads"]
-            return optimized_attention(q, k, v, heads) + 0.1 * optimized_attention(q, k[:, :4], v[:, :4], heads)
+            start, heads = time.perf_counter(), options["n_heads"]
+            out = optimized_attention(q, k, v, heads)
+            if not waits or options["sigmas"][0].item() > 0:
+                out = out + 0.1 * optimized_attention(q, k[:, :4], v[:, :4], heads)
+            _patch_ms.append((time.perf_counter() - start) * 1e3)
+            return out
 
         model = model.clone()
         for place in itertools.product(("input", "middle", "output"), range(9)):
             model.set_model_attn2_replace(attend, *place)
         return (model,)
+
+
+@_node({"latent": "LATENT"})
+class BenchPatchTime:
+    """What a sampler spent inside BenchImagePrompt's patch."""
+
+    def run(self, latent: Any) -> Any:
+        total = sum(_patch_ms)
+        _patch_ms.clear()
+        return {"ui": {"bench": [total]}}
 
 
 @_node({"images": "IMAGE"})

@@ -22,7 +22,7 @@ from comfyui_dyno.nodes.levers.compile import compiled_kind, convolutions, cuda_
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
-from support import unets
+from support import pager, unets
 from support.graphs import Graph, model_cuda_graphs
 from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import before_each_call, findings, lever, profile
@@ -74,11 +74,12 @@ def test_every_block_is_replayed_and_gives_the_stock_picture(norms, family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("family", ["sd15", "sdxl"])
-def test_in_sixteen_bits_it_is_as_close_to_float32_as_stock(monkeypatch, family, dtype):
+@pytest.mark.parametrize(("family", "patch"), [("sd15", None), ("sdxl", None), ("sdxl", unets.ip_adapter)])
+def test_in_sixteen_bits_it_is_as_close_to_float32_as_stock(monkeypatch, family, patch, dtype):
     monkeypatch.setattr(convolutions, "check", _real_check)
     unet, weights = ZOO[family].changed(((1, 4, 36, 28),), ZOO[family].context), dict(ZOO[family].weights())
-    exact, model = unet.sample(unet.patcher(weights), **SAMPLING), unet.patcher(weights, dtype)
+    wide, model = (patch(each)[0] if patch else each for each in (unet.patcher(weights), unet.patcher(weights, dtype)))
+    exact = unet.sample(wide, **SAMPLING)
     picture, run = profile(unet, sped_up(model), **SAMPLING)
     assert run["compile"]["replayed_blocks"] and not {"fusion_refused", "cuda_graphs_refused"} & set(findings(run))
     assert relative_error(picture, exact) < 1.5 * relative_error(unet.sample(model, **SAMPLING), exact)
@@ -93,6 +94,8 @@ def test_a_packed_unet_follows_a_lora_and_a_size_and_compiles_nothing_for_them(n
         picture, run = profile(unet, sped_up(model), steps=2, cfg=2.0)
         assert relative_error(picture, unet.sample(model, steps=2, cfg=2.0)) < ROUNDING
         assert (run["compile"]["graphs"], run["compile"]["replayed_blocks"]) == (0, 2 * blocks_in(base))
+    patched = unets.ip_adapter(model)[0]
+    assert relative_error(odd.sample(sped_up(patched), **SAMPLING), odd.sample(patched, **SAMPLING)) < ROUNDING
     assert norms
 
 
@@ -108,12 +111,84 @@ def test_another_packs_patch_keeps_its_effect_and_the_rest_is_replayed(name):
     assert run["compile"]["replayed_blocks"] >= 2 * replayable
 
 
-def test_a_patch_on_cross_attention_leaves_self_attention_and_feed_forward_replayed():
-    model = sped_up(unets.ip_adapter(dense_model("sdxl"))[0])
+def _watched(model, kinds, seen, act=lambda: None):
+    """Patches that note all that they are given, and then spoil it. From their fifth step they give other strides."""
+
+    def note(kind, tensors, options):
+        act()
+        names = sorted(key for key in options if key not in ("optimized_attention_override", "prefetch_dynamic_vbars"))
+        place = [options[key] for key in ("block", "block_index", "n_heads", "dim_head", "activations_shape")]
+        seen.append(((kind, names, place, [t.stride() for t in tensors]), [t.clone() for t in tensors]))
+
+    def replacement(q, k, v, options):
+        note("replacement", (q, k, v), options)
+        out = unets.optimized_attention(q, k.mul_(0.5), v.mul_(2), options["n_heads"])
+        q.zero_()
+        return out if options["sigmas"][0] > 1 else out.mT.contiguous().mT
+
+    def inputs(n, k, v, options):
+        note("inputs", (n, k, v), options)
+        return n.mul_(2), *(text if options["sigmas"][0] > 1 else text[:, :3] for text in (k, -v))
+
+    def output(n, options):
+        note("output", (n,), options)
+        return n.mul_(3)
+
+    for place in (("input", 3), ("middle", 0, 1), ("output", 1, 0)) if "replacement" in kinds else ():
+        model.set_model_attn2_replace(replacement, *place)
+    for name, patch in (("attn2_patch", inputs), ("attn2_output_patch", output), ("attn1_output_patch", output)):
+        if name in kinds:
+            model.set_model_patch(patch, name)
+    return model
+
+
+CROSS_ATTENTION = [
+    ["replacement"],
+    ["attn2_patch"],
+    ["attn2_output_patch"],
+    ["replacement", "attn2_patch", "attn2_output_patch"],
+]
+
+
+@pytest.mark.parametrize("kinds", [*CROSS_ATTENTION, ["replacement", "attn1_output_patch"]], ids=" and ".join)
+def test_a_patch_on_cross_attention_is_called_just_as_the_host_calls_it(kinds):
+    hosts, ours, settings = [], [], {"steps": 6, "cfg": 2.0}
+    expected = SDXL.sample(_watched(dense_model("sdxl"), kinds, hosts), **settings)
+    picture = SDXL.sample(sped_up(_watched(dense_model("sdxl"), kinds, ours)), **settings)
+    assert relative_error(picture, expected) < ROUNDING
+    assert hosts and [call for call, _ in ours] == [call for call, _ in hosts]
+    pairs = (zip(own, stock, strict=True) for (_, own), (_, stock) in zip(ours, hosts, strict=True))
+    assert max(relative_error(*pair) for pair in itertools.chain(*pairs)) < 10 * ROUNDING
+
+
+@pytest.mark.parametrize(("patch", "pieces"), [(unets.ip_adapter, 2), (unets.attention_couple, 3)])
+def test_around_a_patch_on_cross_attention_no_layer_is_called(monkeypatch, patch, pieces):
+    model, called = sped_up(patch(dense_model("sdxl"))[0]), []
+    blocks = [block for block in find_blocks(model.model.diffusion_model) if "transformer" in block.name]
     SDXL.sample(model, **SAMPLING)
-    run = profile(SDXL, model, steps=1, cfg=2.0)[1]
-    assert run["compile"]["replayed_blocks"] == blocks_in(model) + 8  # each of its 8 transformer blocks has both
-    assert "patch runs inside them (attn2)" in findings(run)["blocks_not_compiled"]["evidence"]
+    call = torch.nn.Module._call_impl
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda m, *a, **k: called.append(m) or call(m, *a, **k))
+    run = profile(SDXL, before_each_call(model, lambda _: called.clear()), **SAMPLING)[1]
+    assert called and not set(called) & {part for block in blocks for part in block.parts}
+    assert run["compile"]["replayed_blocks"] == 4 * (blocks_in(model) + (pieces - 1) * len(blocks))
+    assert "patch runs inside them (attn2" in findings(run)["blocks_not_compiled"]["evidence"]
+
+
+@pytest.mark.parametrize("kinds", CROSS_ATTENTION[::3], ids=" and ".join)
+@pytest.mark.parametrize("share", [0.3, 2.0])
+def test_a_block_whose_graphs_go_during_its_patch_is_finished_with_its_weights(monkeypatch, kinds, share):
+    def run_short():
+        if len(ours) == len(hosts) // 2:
+            assert model.model.dyno_graphs.shapes
+            model.model.dyno_graphs._step_aside()
+
+    hosts, ours, patch = [], [], lora(weights_of("sdxl"), 0.3, only=lambda name: "transformer_blocks" in name)
+    expected = SDXL.sample(_watched(with_lora(dense_model("sdxl"), patch), kinds, hosts), steps=8)
+    model = _watched(with_lora(dense_model("sdxl"), patch), kinds, ours, run_short)
+    pager.small_card(monkeypatch, model, share)
+    picture, run = profile(SDXL, sped_up(model), steps=8)
+    assert relative_error(picture, expected) < ROUNDING and len(ours) == len(hosts)
+    assert "cuda_graphs_no_room" in findings(run) and bool(run["memory"].get("streaming")) == (share < 1)
 
 
 def test_a_norm_that_another_pack_has_replaced_in_its_class_is_called(monkeypatch, norms):
