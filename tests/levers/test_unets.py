@@ -174,6 +174,14 @@ def test_around_a_patch_on_cross_attention_no_layer_is_called(monkeypatch, patch
     assert "patch runs inside them (attn2" in findings(run)["blocks_not_compiled"]["evidence"]
 
 
+def test_regional_attention_traces_each_piece_once(monkeypatch):
+    monkeypatch.setattr(regional, "_kinds", {})
+    with afresh():
+        SDXL.sample(sped_up(unets.attention_couple(dense_model("sdxl"))[0]), **SAMPLING)
+    traces = [kind.traces_made for kind in regional._kinds.values() if kind.name == "attn2"]
+    assert traces and set(traces) == {1}
+
+
 @pytest.mark.parametrize("kinds", CROSS_ATTENTION[::3], ids=" and ".join)
 @pytest.mark.parametrize("share", [0.3, 2.0])
 def test_a_block_whose_graphs_go_during_its_patch_is_finished_with_its_weights(monkeypatch, kinds, share):

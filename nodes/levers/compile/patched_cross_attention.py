@@ -77,12 +77,11 @@ class HalvedCall:
         if not self.between:
             copies = torch.stack(self.texts.of(self.block, text).chunk(2, dim=-1))  # which the patch may change
             return replacement(x, *copies.unbind(), shown)
-        patches, keys = options.get("patches", {}), text
-        values = text if _INPUTS in patches else None
+        patches, keys, values = options.get("patches", {}), text, text
         for patch in patches.get(_INPUTS, ()):
             x, keys, values = patch(x, keys, values, shown)
-        if replacement is None:
-            x = self._piece(self.between[0], lending, (x, keys, values), options)
+        if replacement is None:  # one tensor in two places would be traced apart from the two buffers of its graph
+            x = self._piece(self.between[0], lending, (x, keys, None if values is keys else values), options)
         else:
             with lending():
                 layers, values = block.attn2, keys if values is None else values
