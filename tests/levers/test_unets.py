@@ -112,7 +112,7 @@ def test_another_packs_patch_keeps_its_effect_and_the_rest_is_replayed(name):
 
 
 def _watched(model, kinds, seen, act=lambda: None):
-    """Patches that note all that they are given, and then spoil it. From their fifth step they give other strides."""
+    """Patches that note all that they are given, and then spoil it. At low noise they give other strides and sizes."""
 
     def note(kind, tensors, options):
         act()
