@@ -13,7 +13,6 @@ from model_files import write_models
 from rig import GPU, Chain, Rig
 
 from comfyui_dyno.nodes.host.faults import reason_of
-from comfyui_dyno.nodes.kernels.attention import Sparsity
 from comfyui_dyno.nodes.levers.attention import lossy
 from comfyui_dyno.nodes.levers.attention.backends import BACKENDS
 from comfyui_dyno.nodes.levers.attention.budget import DENSITIES
@@ -48,7 +47,7 @@ def _peak_bytes(call: Callable[[], object]) -> int:
 
 
 def one_call(rig: Rig, tiny: bool) -> None:
-    """40 heads of 32,768 tokens, whose attention falls with distance. Times include quantising and choosing."""
+    """40 heads of 32,768 tokens, whose attention falls with distance. Times include quantising, grouping and choosing."""
     grid, heads = ((4, 16, 16), 2) if tiny else ((16, 32, 64), 40)
     inputs = local(grid, sharpness=14.0, heads=heads, width=128)
     dtype = torch.bfloat16 if GPU else torch.float32
@@ -63,16 +62,21 @@ def one_call(rig: Rig, tiny: bool) -> None:
         figures = {"ms": ms, "Speed-up": exact_ms / ms, "Error, %": error and 100 * error}
         rig.say(name, **figures, **{"Peak over exact": (3 * q.nbytes + _peak_bytes(call)) / exact_bytes} if GPU else {})
 
+    def attend(kernel: lossy.Kernel, density: float | None) -> torch.Tensor:
+        return kernel.attend(q, k, v, None, lossy.rank(q, k, v, None, order).select(density) if density else None)
+
     def error_at(kernel: lossy.Kernel, density: float | None) -> float:
-        return sample.error(sample.rows_of(kernel.attend(q, k, v, None, density and Sparsity(order, density))))
+        return sample.error(sample.rows_of(attend(kernel, density)))
 
     def run(kernel: lossy.Kernel, density: float | None, what: str) -> None:
-        call = partial(kernel.attend, q, k, v, None, density and Sparsity(order, density))
-        say(f"{kernel.name}, {what}", call, error_at(kernel, density))
+        say(f"{kernel.name}, {what}", partial(attend, kernel, density), error_at(kernel, density))
 
     say("exact, cuDNN" if GPU else "exact", exact)
     rig.say("the error sample", ms=time_calls(lambda: (s := Sample(q, k, v, None, 0)).error(s.rows_of(q)), DEVICE))
-    rig.say("the forecast", ms=time_calls(partial(sample.forecast, order, DENSITIES), DEVICE))
+    rig.say("grouping and choosing", ms=time_calls(lambda: lossy.rank(q, k, v, None, order).select(QUARTER), DEVICE))
+    rig.say(
+        "the forecast", ms=time_calls(partial(sample.forecast, lossy.rank(q, k, v, None, order), DENSITIES), DEVICE)
+    )
     target = None  # the first sparse kernel's error at a quarter
     for kernel in lossy.installed(q) if GPU else lossy.references():
         try:

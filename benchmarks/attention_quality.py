@@ -24,7 +24,7 @@ host.enter([] if GPU else ["--cpu", "--use-pytorch-cross-attention"])
 import skimage.data  # noqa: E402
 from transformers import AttentionInterface, AutoModel  # noqa: E402
 
-from comfyui_dyno.nodes.kernels import attention  # noqa: E402
+from comfyui_dyno.nodes.kernels import attention, sparsity  # noqa: E402
 from comfyui_dyno.nodes.levers.attention.budget import Budget, Settings  # noqa: E402
 from comfyui_dyno.nodes.levers.attention.context import Context  # noqa: E402
 from comfyui_dyno.nodes.levers.attention.token_order import token_order  # noqa: E402
@@ -87,18 +87,21 @@ def choices(model: Any, pictures: list[Tensor], side: int) -> None:
         attention.attend_into(*call[:-1], call[-1]._replace(dropped=0 * call[-1].dropped))
 
     tiles, errors = token_order(side * side + 1, (side, side), True, DEVICE), defaultdict(list)
-    rows = tiles._replace(tokens=torch.arange(side * side + 1, device=DEVICE).roll(-1))
-    quarter, kernels, precision = attention.Sparsity(tiles, 0.25), attention.REFERENCE, attention.PRECISIONS["int8+fp8"]
-    variants = {f"every block, {name}": (kernels, types, None) for name, types in attention.PRECISIONS.items()} | {
-        "a quarter": (kernels, precision, quarter),
-        "a quarter, the rest dropped": (kernels._replace(attend_into=dropping), precision, quarter),
-        "a quarter, tokens left in rows": (kernels, precision, quarter._replace(order=rows)),
-    }
+    ungrouped = sparsity.REFERENCE._replace(positions_into=lambda positions, *_: positions.zero_())
+    kernels, precision = attention.REFERENCE, attention.PRECISIONS["int8+fp8"]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         expected = exact(q, k, v)
-        for name, (*how, sparsity) in variants.items():
-            errors[name].append(relative_error(attention.attend(*how, q, k, v, None, sparsity), expected))
+        quarter, by_place = (
+            sparsity.rank(how, q, k, v, None, tiles).select(0.25) for how in (sparsity.REFERENCE, ungrouped)
+        )
+        variants = {f"every block, {name}": (kernels, types, None) for name, types in attention.PRECISIONS.items()} | {
+            "a quarter": (kernels, precision, quarter),
+            "a quarter, the rest dropped": (kernels._replace(attend_into=dropping), precision, quarter),
+            "a quarter, tokens grouped by place alone": (kernels, precision, by_place),
+        }
+        for name, (*how, selection) in variants.items():
+            errors[name].append(relative_error(attention.attend(*how, q, k, v, None, selection), expected))
         return expected
 
     for picture in pictures:
@@ -109,7 +112,7 @@ def choices(model: Any, pictures: list[Tensor], side: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--side", type=int, default=64, help="tokens along each side of the picture")
+    parser.add_argument("--side", type=int, default=96, help="tokens along each side of the picture")
     parser.add_argument("--pictures", type=int, default=len(PICTURES))
     parser.add_argument("--choices", action="store_true", help="what each part of the design is worth")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Attention with 8-bit products, over every block of keys or over those that pooled scores pick.
+"""Attention with 8-bit products, over every block of keys or over those that `sparsity` has selected.
 
 Tensors are [batch, heads, tokens, width]. `attend` is shared; `pack_into` and `attend_into` are the reference for
 the two Triton kernels, with the same roundings.
@@ -26,26 +26,6 @@ _GROUPS = 5  # the codes of a fifth of the heads are under a tenth of q, k, v an
 PRECISIONS = {"int8+fp8": FP8, "int8+fp16": torch.float16}
 
 
-class TokenOrder(NamedTuple):
-    tokens: Tensor  # the one at each place
-    free: int  # the first so many blocks may be left out. The others, and always the last, see and are seen by all
-
-
-class Sparsity(NamedTuple):
-    order: TokenOrder
-    density: float
-
-    @property
-    def kept(self) -> int:
-        """Of the free blocks of keys, for each free block of queries."""
-        return max(1, round(self.density * self.order.free))
-
-    @property
-    def share(self) -> float:
-        """Of all pairs of blocks, those that are computed."""
-        return 1 - self.order.free * (self.order.free - self.kept) / blocks_of(len(self.order.tokens)) ** 2
-
-
 class Packed(NamedTuple):
     """Keys or values, less their mean. After the tokens' blocks come blocks that hold the mean of each free one."""
 
@@ -54,10 +34,23 @@ class Packed(NamedTuple):
 
 
 class Selection(NamedTuple):
-    order: Tensor
-    ranked: Tensor  # [heads, blocks, blocks - 1]: each block of queries takes the first so many
-    dropped: Tensor  # [heads, blocks, free]: 1 where a block's mean stands in for it
-    visits: int  # for a free block of queries. The others take all
+    """Each tensor begins [batch, heads], or [heads] for the kernels. The last block of keys is always visited."""
+
+    order: Tensor  # [tokens]: the one at each place
+    ranked: Tensor  # [blocks, blocks - 1]: the blocks of keys, for each block of queries
+    dropped: Tensor  # the same shape: 1 where a block's mean stands in for it
+    visits: Tensor  # [blocks]: how many of `ranked` it takes
+    free: int  # only the first so many blocks can be dropped
+    density: float  # of their pairs, the share that was asked for
+
+    @property
+    def share(self) -> float:
+        """Of all pairs of blocks, those that are computed."""
+        return (self.visits.float().mean().item() + 1) / self.visits.shape[-1]
+
+    def of(self, heads: tuple[int | slice, slice]) -> Selection:
+        order, ranked, dropped, visits = (x[heads] for x in self[:4])
+        return Selection(order, ranked, dropped, visits, self.free, self.density)
 
 
 class Kernels(NamedTuple):
@@ -80,7 +73,8 @@ def pack_into(
     packed: Packed | None, pooled: Tensor | None, x: Tensor, mean: Tensor | None, order: Tensor | None, values: bool
 ) -> None:
     """Of `x` less `mean`, taken in `order`: each block's codes and scale, and its mean."""
-    x = (x if order is None else x[:, order]).float() - (0 if mean is None else mean[:, None])
+    x = x if order is None else x[torch.arange(len(x), device=x.device)[:, None], order]
+    x = x.float() - (0 if mean is None else mean[:, None])
     x = torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
     if pooled is not None:
         pooled[:] = x.mean(dim=2)
@@ -96,39 +90,38 @@ def attend_into(
 ) -> None:
     device, last, stored = q.device, blocks_of(keys) - 1, k.codes.shape[1]
     head, k_codes, v_codes = torch.arange(len(q), device=device)[:, None], k.codes.float(), v.codes.float()
-    order = torch.arange(q.shape[1], device=device) if selection is None else selection.order
+    order = torch.arange(q.shape[1], device=device)[None] if selection is None else selection.order
     masked = stored - last  # the last block and the means, which are visited first
-    for block, rows in enumerate(order.split(BLOCK)):
+    for block, rows in enumerate(order.split(BLOCK, dim=1)):
         visited = torch.arange(stored, device=device).roll(masked).expand(len(q), -1)
         bias = torch.full((len(q), masked * BLOCK), -math.inf, device=device)
+        is_skipped = torch.zeros_like(visited, dtype=torch.bool)
         bias[:, : keys - last * BLOCK] = 0
         if selection is not None:
-            free = selection.dropped.shape[2]
-            chosen = selection.ranked[:, block, : selection.visits if block < free else last]
-            visited = torch.cat([visited[:, :masked], chosen], dim=1)
-            bias[:, BLOCK : BLOCK + free] = (selection.dropped[:, block] * float(BLOCK)).log2()
-        x = q[:, rows].float() * (scale * math.log2(math.e))
+            free, visits = selection.free, selection.visits[:, block, None]
+            visited = torch.cat([visited[:, :masked], selection.ranked[:, block, : int(visits.max())]], dim=1)
+            is_skipped = torch.arange(visited.shape[1], device=device) >= masked + visits
+            bias[:, BLOCK : BLOCK + free] = (selection.dropped[:, block, :free] * float(BLOCK)).log2()
+        x = q[head, rows].float() * (scale * math.log2(math.e))
         q_scale = x.abs().amax(dim=2, keepdim=True).clamp(min=SMALLEST_PEAK) / LARGEST[k.codes.dtype]
         scores = k_codes[head, visited] @ narrow(x * q_scale.reciprocal(), k.codes.dtype).float().mT[:, None]
         power = v.scales[head, visited][..., None, None]
         scores = scores.mul_(k.scales[head, visited][..., None, None] * q_scale.mT[:, None]).add_(power)
         scores[:, :masked] += bias.view(len(q), -1, BLOCK, 1)
-        top = scores.amax(dim=2, keepdim=True).ceil().cummax(dim=1).values
+        top = (
+            scores.masked_fill_(is_skipped[..., None, None], -math.inf)
+            .amax(dim=2, keepdim=True)
+            .ceil()
+            .cummax(dim=1)
+            .values
+        )
         weights, fade = scores.sub_(top - HEADROOM).exp2_(), (top - top[:, -1:]).exp2()
         total = (weights.sum(dim=2, keepdim=True) * fade / power.exp2()).sum(dim=1).mT
         weights = weights.to(v.codes.dtype).float().mul_(fade).flatten(1, 2)
-        out[:, rows] = (weights.mT @ v_codes[head, visited].flatten(1, 2) / total + v_mean[:, None]).to(out.dtype)
+        out[head, rows] = (weights.mT @ v_codes[head, visited].flatten(1, 2) / total + v_mean[:, None]).to(out.dtype)
 
 
 REFERENCE = Kernels(pack_into, attend_into)
-
-
-def rank_blocks(pooled_q: Tensor, pooled_k: Tensor, free: int) -> Tensor:
-    """For each block of queries: the blocks of keys that all see, then its own, then the others by pooled score."""
-    scores = pooled_q @ pooled_k.mT
-    scores.diagonal(dim1=1, dim2=2).fill_(torch.finfo(scores.dtype).max)
-    scores[:, :, free:] = math.inf
-    return scores.argsort(dim=2, descending=True, stable=True)
 
 
 def _mean(kernels: Kernels, x: Tensor) -> Tensor:
@@ -139,31 +132,21 @@ def _mean(kernels: Kernels, x: Tensor) -> Tensor:
 
 
 def _packed(
-    kernels: Kernels, x: Tensor, mean: Tensor, dtype: torch.dtype, values: bool, order: TokenOrder | None
-) -> tuple[Packed, Tensor | None]:
+    kernels: Kernels, x: Tensor, mean: Tensor, dtype: torch.dtype, values: bool, selection: Selection | None
+) -> Packed:
     (heads, _, width), blocks = x.shape, blocks_of(x.shape[1])
-    shape = heads, blocks + (blocks_of(order.free) if order else 0)
+    shape = heads, blocks + (blocks_of(selection.free) if selection else 0)
     # Tensor cores take an 8-bit operand only if the axis that is summed over comes last in memory.
     codes = x.new_empty((*shape, BLOCK, width), dtype=dtype)
     codes = codes.view(*shape, width, BLOCK).mT if values else codes
     scales = mean.new_empty(shape)
-    pooled = mean.new_empty((heads, blocks, width)) if order else None
+    pooled = mean.new_empty((heads, blocks, width)) if selection else None
     own = Packed(codes[:, :blocks], scales[:, :blocks])
-    kernels.pack_into(own, pooled, x, mean, order.tokens if order else None, values)
-    if order and pooled is not None:
+    kernels.pack_into(own, pooled, x, mean, selection.order if selection else None, values)
+    if selection and pooled is not None:
         means = Packed(codes[:, blocks:], scales[:, blocks:])
-        kernels.pack_into(means, None, pooled[:, : order.free], None, None, values)
-    return Packed(codes, scales), pooled
-
-
-def _select(kernels: Kernels, q: Tensor, pooled_k: Tensor, sparsity: Sparsity) -> Selection:
-    (order, free), pooled_q = sparsity.order, torch.empty_like(pooled_k)
-    kernels.pack_into(None, pooled_q, q, None, order, False)
-    ranked = rank_blocks(pooled_q, pooled_k[:, :-1], free)
-    count = sparsity.kept + ranked.shape[2] - free
-    dropped = ranked.new_zeros((*ranked.shape[:2], free), dtype=torch.int8)
-    dropped[:, :free].scatter_(2, ranked[:, :free, count:], 1)
-    return Selection(order, ranked.int(), dropped, count)
+        kernels.pack_into(means, None, pooled[:, : selection.free], None, None, values)
+    return Packed(codes, scales)
 
 
 def attend(
@@ -173,18 +156,18 @@ def attend(
     k: Tensor,
     v: Tensor,
     scale: float | None,
-    sparsity: Sparsity | None = None,
+    selection: Selection | None = None,
 ) -> Tensor:
-    """With `sparsity`, queries and keys are the same tokens. The result is laid out as the queries are."""
+    """With a `selection`, queries and keys are the same tokens. The result is laid out as the queries are."""
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    scale, order = q.shape[3] ** -0.5 if scale is None else scale, sparsity.order if sparsity else None
-    out = torch.empty_like(q)
-    for heads in head_groups(q, _GROUPS):
+    scale, out = q.shape[3] ** -0.5 if scale is None else scale, torch.empty_like(q)
+    # A few queries keep the GPU busy only with many heads, and leave the room of a full result for their codes.
+    for heads in head_groups(q, _GROUPS if q.shape[2] > BLOCK else 2):
         # The softmax ignores K's mean, and V's is added back. Either would otherwise use up the codes' range.
         k_mean, v_mean = _mean(kernels, k[heads]), _mean(kernels, v[heads])
-        keys, pooled_k = _packed(kernels, k[heads], k_mean, torch.int8, False, order)
-        selection = _select(kernels, q[heads], pooled_k, sparsity) if sparsity and pooled_k is not None else None
-        values, _ = _packed(kernels, v[heads], v_mean, precision, True, order)
-        kernels.attend_into(out[heads], q[heads], keys, values, v_mean, k.shape[2], scale, selection)
-        del keys, values, selection  # before the next group's are made
+        own = selection.of(heads) if selection else None
+        keys = _packed(kernels, k[heads], k_mean, torch.int8, False, own)
+        values = _packed(kernels, v[heads], v_mean, precision, True, own)
+        kernels.attend_into(out[heads], q[heads], keys, values, v_mean, k.shape[2], scale, own)
+        del keys, values  # before the next group's are made
     return out

@@ -66,7 +66,7 @@ def dyno_attention_pack(
     token = block * BLOCK + row
     inside = token < tokens
     if order is not None:
-        token = tl.load(order + token, mask=inside, other=0)
+        token = tl.load(order + head * tokens + token, mask=inside, other=0)
     tile = tl.load(x + head * x_head + token.to(tl.int64) * x_token + col, mask=inside, other=0.0).to(tl.float32)
     if mean is not None:
         tile = tl.where(inside, tile - tl.load(mean + head * WIDTH + col), 0.0)
@@ -110,10 +110,10 @@ def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key,
     return result, new_top, total
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "stored", "free", "count"])
+@triton.jit(do_not_specialize=["queries", "keys", "stored", "free"])
 def dyno_attention(
-    out, q, k, k_scales, v, v_powers, v_mean, order, ranked, dropped,
-    scale, queries, keys, stored, free, count, q_head, q_token, out_head, out_token,
+    out, q, k, k_scales, v, v_powers, v_mean, order, ranked, dropped, counts,
+    scale, queries, keys, stored, free, q_head, q_token, out_head, out_token,
     LARGEST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
     ADA: tl.constexpr,
 ):  # fmt: skip
@@ -123,11 +123,11 @@ def dyno_attention(
     token, last = tl.minimum(place, queries - 1), (keys - 1) // BLOCK
     visits = last
     if order is not None:
-        token = tl.load(order + token)
+        token = tl.load(order + head * keys + token)
         line = head * (last + 1) + first // BLOCK
         ranked += line * last
-        dropped += line * free
-        visits = tl.where(first // BLOCK < free, count, last)
+        dropped += line * last
+        visits = tl.load(counts + line)
     x = tl.load(q + head * q_head + token.to(tl.int64)[:, None] * q_token + col).to(tl.float32)
     x *= tl.cast(scale, tl.float32)
     q_scale = tl.maximum(tl.max(tl.abs(x), axis=1), SMALLEST) / LARGEST
@@ -148,7 +148,7 @@ def dyno_attention(
             bias = tl.where(stands_in != 0, LOG2_BLOCK, bias)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias, ADA)
     for turn in range(visits * PARTS):
-        block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS)
+        block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS).to(tl.int32)
         key = turn % PARTS * KEYS + tl.arange(0, KEYS)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None, ADA)
 
@@ -173,14 +173,14 @@ def attend_into(
     out: Tensor, q: Tensor, k: Packed, v: Packed, v_mean: Tensor, keys: int, scale: float, selection: Selection | None
 ) -> None:
     (heads, queries, width), tile = q.shape, tiling(q.device, v.codes.dtype, q.shape[2])
-    order, ranked, dropped, count = selection or (None, None, None, 0)
+    *lists, free = selection[:5] if selection else (None, None, None, None, 0)
     sizes = (
-        scale * math.log2(math.e), queries, keys, k.codes.shape[1], dropped.shape[2] if selection else 0, count,
+        scale * math.log2(math.e), queries, keys, k.codes.shape[1], free,
         *q.stride()[:2], *out.stride()[:2], LARGEST[k.codes.dtype],
         tile.rows, tile.keys, attention.BLOCK // tile.keys, width, cards.capability(q.device) == cards.ADA,
     )  # fmt: skip
     stages = tile.sparse_stages if selection else tile.stages
-    tensors = out, q, *k, *v, v_mean, order, ranked, dropped
+    tensors = out, q, *k, *v, v_mean, *lists
     launch(dyno_attention, (-(-queries // tile.rows), heads, 1), tensors, sizes, tile.warps, stages)
 
 

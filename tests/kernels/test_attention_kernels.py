@@ -1,13 +1,13 @@
 """The reference and the Triton kernels are each held to attention in float64."""
 
-import itertools
 import math
 
 import pytest
 import torch
 
-from comfyui_dyno.nodes.kernels import attention
-from comfyui_dyno.nodes.kernels.attention import BLOCK, PRECISIONS, REFERENCE, Sparsity, attend
+from comfyui_dyno.nodes.kernels import attention, sparsity
+from comfyui_dyno.nodes.kernels.attention import BLOCK, PRECISIONS, REFERENCE, attend
+from comfyui_dyno.nodes.levers.attention.lossy import rank
 from comfyui_dyno.nodes.levers.attention.token_order import token_order
 from comfyui_dyno.profiling.quality import relative_error
 from support.attention import in_float64, local
@@ -25,34 +25,26 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def by_both(precision, q, k, v, scale=None, sparsity=None):
+def by_both(precision, q, k, v, scale=None, selection=None):
     """The Triton kernels' result, once it has agreed with the reference's."""
     found, expected = (
-        attend(kernels, PRECISIONS[precision], q, k, v, scale, sparsity)
+        attend(kernels, PRECISIONS[precision], q, k, v, scale, selection)
         for kernels in (attention_triton.TRITON, REFERENCE)
     )
     assert found.dtype == q.dtype and relative_error(found, expected) < (0.01 if q.is_cuda else 0.002)
     return found
 
 
-def with_means_for_the_rest(q, k, v, sparsity):
+def with_means_for_the_rest(q, k, v, selection):
     """Sparse attention as it is defined: a key in a block that is left out becomes that block's mean."""
-    order, free = sparsity.order.tokens.long(), sparsity.order.free
-    q, k, v = (x[0][:, order].double() for x in (q, k, v))
-    out, (k_means, v_means) = (
-        torch.empty_like(q),
-        (x[:, : free * BLOCK].unflatten(1, (free, BLOCK)).mean(2) for x in (k, v)),
-    )
-    for head, (block, tokens) in itertools.product(range(len(q)), enumerate(order.split(BLOCK))):
-        rows, keys, values = q[head, block * BLOCK :][:BLOCK], k[head].clone(), v[head].clone()
-        if block < free:
-            scores = k_means[head] @ rows.mean(0)
-            scores[block] = math.inf
-            left_out = scores.argsort()[: free - sparsity.kept]
-            for x, means in ((keys, k_means), (values, v_means)):
-                x[: free * BLOCK].view(free, BLOCK, -1)[left_out] = means[head, left_out, None]
-        out[head, tokens] = in_float64(rows[None, None], keys, values)[0, 0]
-    return out[None]
+    out, free = torch.empty_like(q, dtype=torch.float64), selection.free
+    for head, order in enumerate(selection.order[0].long()):
+        for tokens, dropped in zip(order.split(BLOCK), selection.dropped[0, head, :, :free].bool(), strict=True):
+            keys, values = (x[0, head, order].double() for x in (k, v))
+            for blocks in (x[: free * BLOCK].view(free, BLOCK, -1) for x in (keys, values)):
+                blocks[dropped] = blocks[dropped].mean(dim=1, keepdim=True)
+            out[0, head, tokens] = in_float64(q[:1, head, None, tokens], keys, values)[0, 0]
+    return out
 
 
 @pytest.mark.parametrize(
@@ -86,8 +78,9 @@ def test_blocks_that_are_left_out_count_by_their_means(monkeypatch, tiling):
         monkeypatch.setattr(attention_triton, "tiling", lambda *_: tiling)
     q, k, v = (x.to(DEVICE) for x in local((2, 16, 20), before=10, sharpness=3.0))
     v += k  # so that the means matter
-    sparsity = Sparsity(token_order(650, (2, 16, 20), False, DEVICE), 0.5)
-    found, expected = by_both("int8+fp16", q, k, v, None, sparsity), with_means_for_the_rest(q, k, v, sparsity)
+    selection = rank(q, k, v, None, token_order(650, (2, 16, 20), False, DEVICE)).select(0.6)
+    assert len(selection.visits[..., : selection.free].unique()) > 1
+    found, expected = by_both("int8+fp16", q, k, v, None, selection), with_means_for_the_rest(q, k, v, selection)
     assert relative_error(found, expected) < 0.01 < 0.05 < relative_error(expected, in_float64(q, k, v))
     assert relative_error(found[:, :, :10], in_float64(q, k, v)[:, :, :10]) < 0.015
 
@@ -97,9 +90,11 @@ def test_more_means_than_one_block_holds(monkeypatch):
     tokens, calls = 131 * BLOCK, []
     q, k, v = noise(3, 1, 1, tokens, 64).to(DEVICE)
     v += torch.arange(tokens, device=DEVICE)[:, None] // BLOCK - 65
-    sparsity = Sparsity(attention.TokenOrder(torch.arange(tokens, device=DEVICE).int(), 130), 0.001)
+    ungrouped = sparsity.REFERENCE._replace(positions_into=lambda positions, *_: positions.zero_())
+    order = sparsity.TokenOrder(torch.arange(tokens, device=DEVICE).int(), 130)
+    selection = sparsity.rank(ungrouped, q, k, v, None, order).select(0.001)
     kernels = REFERENCE._replace(attend_into=lambda *call: calls.append(call))
-    attend(kernels, PRECISIONS["int8+fp16"], q, k, v, None, sparsity)
+    attend(kernels, PRECISIONS["int8+fp16"], q, k, v, None, selection)
     ((out, queries, *rest),) = calls
     attention_triton.attend_into(out, queries[:, :BLOCK], *rest)
     for x in (k, v):
@@ -134,16 +129,16 @@ def test_there_is_no_order_where_the_grid_cannot_be_found():
 def test_a_videos_size_in_bfloat16_within_a_tenth_more_memory(precision, density):
     grid = 21, 30, 52
     q, k, v = (x.to(DEVICE, torch.bfloat16) for x in local(grid, sharpness=20.0, heads=10, width=128))
-    sparsity = density and Sparsity(token_order(q.shape[2], grid, False, DEVICE), density)
-    by_both(precision, q[:, :1], k[:, :1], v[:, :1], None, sparsity)
+    order, last = token_order(q.shape[2], grid, False, DEVICE), (slice(None), slice(-1, None))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    found = attend(attention_triton.TRITON, PRECISIONS[precision], q, k, v, None, sparsity)
+    selection = density and rank(q, k, v, None, order).select(density)
+    found = attend(attention_triton.TRITON, PRECISIONS[precision], q, k, v, None, selection)
     assert torch.cuda.max_memory_allocated() - before - q.nbytes <= 0.1 * 4 * q.nbytes
-    if sparsity:  # even in float64, leaving out three blocks in four puts these inputs 5% off
-        assert (
-            relative_error(found[:, -1:], with_means_for_the_rest(*(x[:, -1:] for x in (q, k, v)), sparsity))
-            < BOUNDS[precision]
-        )
+    one_head = q[last], k[last], v[last]
+    by_both(precision, *one_head, None, selection and selection.of(last))
+    if selection:  # even in float64, leaving out three blocks in four puts these inputs off
+        assert selection.share == pytest.approx(density, abs=0.02)
+        assert relative_error(found[last], with_means_for_the_rest(*one_head, selection.of(last))) < BOUNDS[precision]
     else:
         assert relative_error(found[:, :, ::301], in_float64(q[:, :, ::301], k, v)) < BOUNDS[precision]

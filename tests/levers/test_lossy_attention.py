@@ -15,7 +15,7 @@ from zoo import ZOO
 from comfyui_dyno.nodes.engine.streaming import add_streaming
 from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.nodes.kernels import attention, selfcheck
-from comfyui_dyno.nodes.kernels.attention import PRECISIONS, REFERENCE, Sparsity
+from comfyui_dyno.nodes.kernels.attention import PRECISIONS, REFERENCE
 from comfyui_dyno.nodes.levers.attention import budget as budgets
 from comfyui_dyno.nodes.levers.attention import budget_report, lossy, override
 from comfyui_dyno.nodes.levers.attention.budget import Budget, Settings
@@ -45,9 +45,9 @@ def card(monkeypatch):
     """An RTX 40, on which the reference stands in for Triton. A kernel takes the time that `card.ms` gives it."""
     card = SimpleNamespace(ms={"8bit": 8.0, "sparse": 3.0, "int8+fp16": 1.15}, gain=1.0, calls=[])
 
-    def triton(precision, q, k, v, scale, sparsity):
+    def triton(precision, q, k, v, scale, selection):
         card.calls.append(q.shape[2])
-        return attention.attend(REFERENCE, precision, q, k, v, scale, sparsity) * card.gain
+        return attention.attend(REFERENCE, precision, q, k, v, scale, selection) * card.gain
 
     def judge(path, trial, *rest):
         verdict, ms = real(path, trial._replace(candidate=None), *rest), 1.0
@@ -85,9 +85,9 @@ def said_by(budget):
 
 def test_the_forecast_is_what_each_density_then_gives():
     order, densities = token_order(TOKENS, GRID, True, torch.device("cpu")), (0.1, 0.3, 0.6)
-    sample = Sample(*DIFFUSE, 0.3, 0)
-    for density, forecast in zip(densities, sample.forecast(order, densities), strict=True):
-        out = attention.attend(REFERENCE, PRECISIONS["int8+fp16"], *DIFFUSE, 0.3, Sparsity(order, density))
+    sample, ranking = Sample(*DIFFUSE, 0.3, 0), lossy.rank(*DIFFUSE, 0.3, order)
+    for density, forecast in zip(densities, sample.forecast(ranking, densities), strict=True):
+        out = attention.attend(REFERENCE, PRECISIONS["int8+fp16"], *DIFFUSE, 0.3, ranking.select(density))
         assert forecast == pytest.approx(sample.error(sample.rows_of(out)), rel=0.02)
         assert forecast == pytest.approx(relative_error(out, in_float64(*DIFFUSE, 0.3)), rel=0.2)
 
@@ -265,9 +265,10 @@ def test_each_family_runs_in_8_bits_and_sparsely(family):
     assert 0 < relative_error(close, stock) < 0.02 and set(measured(run, "density")) == {1}
     draft, run = profile(architecture, lever(DynoAttention, model, **SPARSE))
     assert relative_error(close, stock) < relative_error(draft, stock) < 0.3
-    # Each free block of queries keeps one free block of keys. FLUX's text is allowed for at both ends.
+    # Each free block of queries keeps its own at the least. FLUX's text is allowed for at both ends.
     free, blocks = {"hunyuan_video": (4, 5), "minimax_h3": (4, 5), "flux": (3, 5)}.get(family, (3, 4))
-    assert set(measured(run, "density")) == {round(1 - free * (free - 1) / blocks**2, 5)}
+    pairs = blocks**2 - free**2 + max(free, SPARSE["density"] * free**2)
+    assert all(abs(density * blocks**2 - pairs) <= 0.5 for density in measured(run, "density"))
 
 
 @pytest.mark.parametrize("backend", BOUNDED)

@@ -33,6 +33,7 @@ from comfyui_dyno.nodes.kernels import (
     fused_triton,
     rope_triton,
     scaled_mm_triton,
+    sparsity_triton,
     vae_triton,
 )
 from comfyui_dyno.nodes.kernels.backends import triton_backend
@@ -73,20 +74,40 @@ def unpack(codec, dtype, factors=None):
 
 def attend(precision, width, sparse):
     """One head of Wan at 480p. Nothing runs, so the blocks are ranked by whatever the memory held."""
-    q = empty(1, 32760, 40, width, dtype=torch.bfloat16).transpose(1, 2)[:, :1]
-    order = attention.TokenOrder(empty(32760, dtype=torch.int32), 255)
-    sparsity = attention.Sparsity(order, 0.25) if sparse else None
-    attention.attend(attention_triton.TRITON, attention.PRECISIONS[precision], q, q, q, None, sparsity)
+    q, lists = one_head(width), (1, 1, 256, 255)
+    order, visits = (empty(*shape, dtype=torch.int32) for shape in ((1, 1, 32760), lists[:3]))
+    ranked, dropped = empty(*lists, dtype=torch.int16), empty(*lists, dtype=torch.int8)
+    selection = attention.Selection(order, ranked, dropped, visits, 255, 0.25) if sparse else None
+    attention.attend(attention_triton.TRITON, attention.PRECISIONS[precision], q, q, q, None, selection)
+
+
+def one_head(width):
+    return empty(1, 32760, 40, width, dtype=torch.bfloat16).transpose(1, 2)[:, :1]
+
+
+def choosing_launches(width):
+    x, order, means = one_head(width)[0], empty(1, 32760, dtype=torch.int32), empty(1, 255, width)
+    sparsity_triton.positions_into(order, x, order, empty(255, 2, dtype=torch.int32))
+    yield "grouping"
+    sparsity_triton.moments_into(means, means, x, order)
+    yield "the blocks' moments"
+    sparsity_triton.weights_into(*empty(2, 1, 256, 256), x, x, order, means, means, means[:, 0], 0.1)
+    yield "the blocks' weights"
+    within = empty(1, 128, 256, width, dtype=x.dtype)
+    sparsity_triton.blockwise_into(empty(1, 128, 256), within, x[:, :128], x, x, order, means[:, 0], 0.1)
+    yield "the forecast"
 
 
 def attention_launches(card, everything):
     cases = itertools.product(ATTENTION.get(card, ()), attention.WIDTHS[::-1], (True, False))
     for precision, width, sparse in itertools.islice(cases, None if everything else 1):
         attend(precision, width, sparse)
-        packing = ("V's means", "V", "Q's means", "K's means", "K") if sparse else ("V", "K")
+        packing = ("V's means", "V", "K's means", "K") if sparse else ("V", "K")
         packing += "the mean of all V", "the mean of all K"
         name = f"{'sparse ' * sparse}attention in {precision}, {width} wide"
         yield from (name, *(f"{name}: packing {what}" for what in packing))
+    for width in attention.WIDTHS if everything else attention.WIDTHS[1:] * (card == 120):  # no GPU test has its code
+        yield from (f"sparse attention, {width} wide: {what}" for what in choosing_launches(width))
 
 
 def launches(card, everything):

@@ -24,6 +24,7 @@ from .context import Context
 MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
 _CHECKED_QUERIES = 32
 SHORT = 512  # tokens. Up to here it is text, and one race serves every length
+LONGEST_RACED = 32768  # tokens. Beyond that the ranking stays as it is, and a race would take many seconds
 _LOSSLESS = re.compile(r"_(basic|sub_quad|split|xformers|pytorch|flash)$")  # of the host's functions
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -118,13 +119,15 @@ def race(
     """Those that work, quickest first, then those that do not. Times from another length are scaled to this one.
     `device_only` leaves out the time to launch them, which on a short sequence can be longer than the kernel's."""
     work = max(q.shape[2], SHORT) * max(k.shape[2], SHORT)
+    q, k, v = (x[:, :, :LONGEST_RACED] for x in (q, k, v))
+    raced = max(q.shape[2], SHORT) * max(k.shape[2], SHORT)
     heads = slice(None, None, max(1, q.shape[1] // 4))  # a few are enough, and need little memory
 
     def trial(backend: Backend) -> Trial:
         call = partial(backend.attend, q, k, v, scale, context)
         scores = q[:, heads, :_CHECKED_QUERIES].float() @ k[:, heads].float().transpose(2, 3)
         expected = (scores * (q.shape[3] ** -0.5 if scale is None else scale)).softmax(dim=3) @ v[:, heads].float()
-        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6, work=work)
+        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6, work=raced)
 
     def verdict(backend: Backend) -> Verdict:
         if constraint := backend.constraint(q):

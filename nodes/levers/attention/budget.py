@@ -7,17 +7,19 @@ plan runs, and after the last comes exact attention.
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ....tuning.levers import DEFAULT_MAX_ERROR
-from ...kernels.attention import WIDTHS, Sparsity, TokenOrder
+from ...kernels.attention import WIDTHS
 from ...kernels.selfcheck import Verdict
+from ...kernels.sparsity import Ranking, TokenOrder
 from . import lossy
 from .context import Context
 from .lossy import Kernel
@@ -55,7 +57,7 @@ class Settings:
 class AttentionPlan(NamedTuple):
     kernel: Kernel
     ms: float  # 0 for a reference, which is not timed
-    sparsity: Sparsity | None = None
+    density: float | None = None  # None for every block
 
 
 class Outcome(NamedTuple):
@@ -91,10 +93,32 @@ class Shape:
     to_skip: int = 0
 
 
-def _at(plan: AttentionPlan, sparsity: Sparsity) -> AttentionPlan:
+@dataclass
+class _Call:
+    """What its plans share, worked out when the first needs it."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None
+    step: int
+    order: TokenOrder | None
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.q, self.k, self.v, self.scale, self.step)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        assert self.order is not None
+        return lossy.rank(self.q, self.k, self.v, self.scale, self.order)
+
+
+def _at(plan: AttentionPlan, order: TokenOrder, density: float) -> AttentionPlan:
     """Its time is overstated, since quantising and choosing do not grow with the density."""
-    timed = sparsity._replace(density=lossy.TIMED_DENSITY)
-    return AttentionPlan(plan.kernel, plan.ms * max(1.0, sparsity.share / timed.share), sparsity)
+    return AttentionPlan(
+        plan.kernel, plan.ms * max(1.0, order.share(density) / order.share(lossy.TIMED_DENSITY)), density
+    )
 
 
 class Budget:
@@ -128,7 +152,7 @@ class Budget:
         paying = (plan for plan in plans if self.settings.forced or plan.ms < WORTH_TAKING * shape.exact_ms)
         return sorted(paying, key=lambda plan: plan.ms)
 
-    def _look(self, shape: Shape, layer: Layer, sample: Sample) -> list[AttentionPlan]:
+    def _look(self, shape: Shape, layer: Layer, call: _Call) -> list[AttentionPlan]:
         def rounding(kernel: Kernel) -> float:
             """A kernel that cannot show it is found out by its first result."""
             if kernel.dense and kernel.name not in layer.rounding:
@@ -136,32 +160,36 @@ class Budget:
                 layer.rounding[kernel.name] = sample.error(rows)
             return layer.rounding.get(kernel.name, 0.0)
 
-        budget = self.settings.max_error
+        budget, sample = self.settings.max_error, call.sample
         if self.settings.fixed and shape.order and shape.sparse:
-            plan = min(shape.sparse, key=lambda plan: max(budget, rounding(plan.kernel)))
-            return [_at(plan, Sparsity(shape.order, self.settings.density))]
+            plan = next((plan for plan in shape.sparse if rounding(plan.kernel) <= budget), None)
+            plan = plan or min(shape.sparse, key=lambda plan: rounding(plan.kernel))
+            return [_at(plan, shape.order, self.settings.density)]
         dense = next(([plan] for plan in shape.dense if rounding(plan.kernel) <= AIM * budget), [])
         if not (shape.order and shape.sparse):
             return dense
-        forecast = sample.forecast(shape.order, DENSITIES)
+        forecast, order = sample.forecast(call.ranking, DENSITIES), shape.order
+
+        def fitted(plan: AttentionPlan, most: float, own_error: float) -> list[AttentionPlan]:
+            fitting = (d for d, error in zip(DENSITIES, forecast, strict=True) if math.hypot(error, own_error) <= most)
+            return [_at(plan, order, density) for density in itertools.islice(fitting, 1)]
+
         plans: list[AttentionPlan] = []
-        for aim in (AIM, SPARE_AIM):
-            fitting = []
-            for plan in shape.sparse:
-                errors = (math.hypot(error, rounding(plan.kernel)) for error in forecast)
-                if density := next((d for d, e in zip(DENSITIES, errors, strict=True) if e <= aim * budget), None):
-                    fitting.append(_at(plan, Sparsity(shape.order, density)))
-            quickest = self._paying(shape, fitting)[:1]
+        for most in (AIM * budget, SPARE_AIM * budget):
+            quickest: list[AttentionPlan] = []
+            for plan in shape.sparse:  # a kernel's rounding is measured only if it could win without any
+                if self._paying(shape, quickest + fitted(plan, most, 0.0))[:1] != quickest:
+                    quickest = self._paying(shape, quickest + fitted(plan, most, rounding(plan.kernel)))[:1]
             beats_dense = quickest and (self.settings.force or not dense or quickest[0].ms < dense[0].ms)
             plans += quickest if beats_dense and quickest != plans else []
         return plans + dense
 
-    def _renew(self, shape: Shape, layer: Layer, sample: Callable[[], Sample]) -> None:
+    def _renew(self, shape: Shape, layer: Layer, call: _Call) -> None:
         step = self.context.step
         if shape.to_skip and not layer.plans:
             shape.to_skip, layer.next_look = shape.to_skip - 1, step + 1
             return
-        layer.plans = self._look(shape, layer, sample())
+        layer.plans = self._look(shape, layer, call)
         layer.next_look = 2 * step + 2  # attention changes most in the early steps
         if not layer.plans:
             layer.rounding.clear()
@@ -184,16 +212,17 @@ class Budget:
         if not (shape.dense or shape.sparse):
             return None
         layer = shape.layers.setdefault(self._layer_name(), Layer())
-        sample = functools.cache(functools.partial(Sample, q, k, v, scale, step))
+        call = _Call(q, k, v, scale, step, shape.order)
         if step >= layer.next_look:
-            self._renew(shape, layer, sample)
+            self._renew(shape, layer, call)
         while layer.plans:
-            (kernel, ms, sparsity), rows = layer.plans[0], sample()
-            out = kernel.attend(q, k, v, scale, sparsity)
+            (kernel, ms, density), rows = layer.plans[0], call.sample
+            selection = call.ranking.select(density) if density else None
+            out = kernel.attend(q, k, v, scale, selection)
             error = rows.error(rows.rows_of(out))
             if error <= self.settings.max_error or (self.settings.fixed and math.isfinite(error)):
                 over_exact = ms / shape.exact_ms if ms and shape.exact_ms else None
-                layer.note(step, Outcome(kernel.name, sparsity.share if sparsity else 1.0, error, over_exact))
+                layer.note(step, Outcome(kernel.name, selection.share if selection else 1.0, error, over_exact))
                 return out
             del out, layer.plans[0]
             self.misses += 1

@@ -5,22 +5,24 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...host import cards
-from ...kernels import attention
-from ...kernels.attention import BLOCK, PRECISIONS, REFERENCE, Sparsity, TokenOrder
+from ...kernels import attention, sparsity
+from ...kernels.attention import BLOCK, PRECISIONS, REFERENCE, Selection, blocks_of
+from ...kernels.backends import runs_triton
 from ...kernels.quantise import FP8
 from ...kernels.selfcheck import MAX_KERNEL_ERROR, Trial, Verdict, random_source, self_check
+from ...kernels.sparsity import Ranking, TokenOrder
 from . import peers
-from .backends import MAX_LOSSY_ERROR
+from .backends import LONGEST_RACED, MAX_LOSSY_ERROR
 from .sample import Sample
 
-Attend = Callable[[Tensor, Tensor, Tensor, float | None, Sparsity | None], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, float | None, Selection | None], Tensor]
 
 TIMED_DENSITY = 0.25
 _CHECKED_BLOCKS = 8
@@ -36,10 +38,18 @@ class Kernel:
     reference: Attend | None = None  # of the same arithmetic
 
 
-def _triton(precision: torch.dtype, *call: Tensor | float | Sparsity | None) -> Tensor:
+def _triton(precision: torch.dtype, *call: Tensor | float | Selection | None) -> Tensor:
     from ...kernels.attention_triton import TRITON
 
     return attention.attend(TRITON, precision, *call)  # type: ignore[arg-type]
+
+
+def rank(q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder) -> Ranking:
+    if not (q.is_cuda and q.shape[3] in attention.WIDTHS and runs_triton(q.device)):
+        return sparsity.rank(sparsity.REFERENCE, q, k, v, scale, order)
+    from ...kernels.sparsity_triton import TRITON
+
+    return sparsity.rank(TRITON, q, k, v, scale, order)
 
 
 def _own(name: str, triton: bool) -> Kernel:
@@ -76,32 +86,44 @@ def _against_float32(kernel: Kernel, like: Tensor, sparse: bool) -> tuple[Tensor
     """On noise, since a real layer that 8 bits do not suit would condemn the kernel for all the others."""
     tokens = _CHECKED_BLOCKS * BLOCK
     q, k, v = random_source(like.device, like.dtype)(3, 1, 2, tokens, like.shape[3])
-    sparsity = None
+    selection = None
     if sparse:  # each token then attends to itself, which any choice of blocks keeps
         order = torch.arange(tokens, device=like.device, dtype=torch.int32).flip(0)
-        q, sparsity = 2 * k, Sparsity(TokenOrder(order, _CHECKED_BLOCKS - 1), TIMED_DENSITY)
+        q = 2 * k
+        selection = rank(q, k, v, 0.11, TokenOrder(order, _CHECKED_BLOCKS - 1)).select(TIMED_DENSITY)
     expected = (q.float() @ k.float().mT * 0.11).softmax(dim=3) @ v.float()
-    return kernel.attend(q, k, v, 0.11, sparsity), expected
+    return kernel.attend(q, k, v, 0.11, selection), expected
 
 
 def check(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder | None) -> Verdict:
-    """Over every block, or over a quarter of them in `order`. The time includes measuring the error."""
-    sparsity = Sparsity(order, TIMED_DENSITY) if order else None
+    """Over every block, or over a quarter of them. The time includes choosing those, and measuring the error."""
+    if (tokens := q.shape[2]) > LONGEST_RACED:
+        q, k, v = (x[:, :, :LONGEST_RACED] for x in (q, k, v))
+        every = torch.arange(LONGEST_RACED, device=q.device, dtype=torch.int32)
+        order = order and TokenOrder(every, max(2, order.free * blocks_of(LONGEST_RACED) // blocks_of(tokens)))
+        verdict = check(kernel, q, k, v, scale, order)
+        return replace(verdict, ms=verdict.ms and verdict.ms * (tokens / LONGEST_RACED) ** 2)
 
     def measured() -> float:
         sample = Sample(q, k, v, scale, 0)
-        return sample.error(sample.rows_of(kernel.attend(q, k, v, scale, sparsity)))
+        selection = rank(q, k, v, scale, order).select(TIMED_DENSITY) if order else None
+        return sample.error(sample.rows_of(kernel.attend(q, k, v, scale, selection)))
 
     def trial() -> Trial:
+        selection = None
+        if order:
+            Sample(q, k, v, scale, 0).forecast(ranking := rank(q, k, v, scale, order), [TIMED_DENSITY])  # it has to run
+            selection = ranking.select(TIMED_DENSITY)
         if kernel.reference is None:
             return Trial([_against_float32(kernel, q, order is not None)], measured, calls=3)
         last = slice(-1, None), slice(-1, None)  # the head with the highest addresses
-        found = kernel.attend(q, k, v, scale, sparsity)[last].clone()
-        return Trial([(found, kernel.reference(q[last], k[last], v[last], scale, sparsity))], measured, calls=3)
+        found = kernel.attend(q, k, v, scale, selection)[last].clone()
+        expected = kernel.reference(q[last], k[last], v[last], scale, selection.of(last) if selection else None)
+        return Trial([(found, expected)], measured, calls=3)
 
     bound = MAX_KERNEL_ERROR if kernel.reference else MAX_LOSSY_ERROR
     # Lengths within 2% share a verdict, or each new prompt would pay for a race.
-    length, free = round(32 * math.log2(q.shape[2])), order and round(32 * order.free * BLOCK / q.shape[2])
+    length, free = round(32 * math.log2(tokens)), order and round(32 * order.free * BLOCK / tokens)
     case = q.shape[:2], length, q.shape[3], q.stride(1) > q.stride(2), q.dtype, scale, free
     path = f"{'sparse' if order else '8bit'}, {kernel.name}"
     return self_check(path, trial, bound, q.device, case, device_only=False)

@@ -8,7 +8,7 @@ import comfy_kitchen
 import torch
 from torch import Tensor
 
-from ...kernels.attention import BLOCK, Sparsity, head_groups
+from ...kernels.attention import BLOCK, Selection, head_groups
 
 _SOL_BLOCK = 64
 _SOL_GROUPS = 12  # it needs ordered copies of q, k and v, and gives a result of its own
@@ -20,21 +20,21 @@ def kitchen_offers(operation: str, device: torch.device, *more: int) -> bool:
     return is_available is not None and is_available(device, *more)
 
 
-def kitchen_int8(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Sparsity | None) -> Tensor:
+def kitchen_int8(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Selection | None) -> Tensor:
     return comfy_kitchen.int8_attention(q, k, v, scale=scale)
 
 
-def kitchen_sol(q: Tensor, k: Tensor, v: Tensor, scale: float | None, sparsity: Sparsity | None) -> Tensor:
-    """In Dyno's order, so that its blocks too hold neighbours, and the condition tokens are one range."""
-    assert sparsity is not None
-    out, order = torch.empty_like(q), sparsity.order.tokens.long()
-    dense = [sparsity.order.free * BLOCK // _SOL_BLOCK, -(-len(order) // _SOL_BLOCK)]
+def kitchen_sol(q: Tensor, k: Tensor, v: Tensor, scale: float | None, selection: Selection | None) -> Tensor:
+    """In Dyno's order, so that its blocks too hold like tokens, and the condition tokens are one range."""
+    assert selection is not None
+    out, dense = torch.empty_like(q), [selection.free * BLOCK // _SOL_BLOCK, -(-q.shape[2] // _SOL_BLOCK)]
     for heads in head_groups(q, _SOL_GROUPS):
-        ordered = (x[heads].transpose(0, 1).index_select(0, order)[None] for x in (q, k, v))
-        found = comfy_kitchen.sol_attn(
-            *ordered, scale=scale, sink_blocks=dense, sink_q=dense, topk_ratio=sparsity.density
-        )
-        out[heads].transpose(0, 1).index_copy_(0, order, found[0])
+        order = selection.order[heads].T.contiguous()
+        tokens_first = torch.arange(order.shape[1], device=q.device), order
+        ordered = (x[heads][tokens_first].contiguous()[None] for x in (q, k, v))
+        out[heads][tokens_first] = comfy_kitchen.sol_attn(
+            *ordered, scale=scale, sink_blocks=dense, sink_q=dense, topk_ratio=selection.density
+        )[0]
     return out
 
 
@@ -44,6 +44,6 @@ def sage(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: object) -> Ten
     return sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=scale)
 
 
-def flash(module: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Sparsity | None) -> Tensor:
+def flash(module: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Selection | None) -> Tensor:
     function = importlib.import_module(module).flash_attn_func
     return function(*(x.transpose(1, 2) for x in (q, k, v)), softmax_scale=scale).transpose(1, 2)

@@ -10,11 +10,12 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ...kernels.attention import BLOCK, Sparsity, TokenOrder, head_groups, rank_blocks
+from ...kernels.attention import BLOCK, blocks_of, head_groups
+from ...kernels.sparsity import Ranking, in_bits
 
 ROWS = 128  # of each head. A dense kernel takes as long over fewer
 _GOLDEN = (5**0.5 - 1) / 2
-_GROUPS = 10  # a forecast holds eight tensors of a head's size, in the room that the result takes afterwards
+_GROUPS = 2  # so a forecast fits in the room that the result takes afterwards
 
 
 def _stride(tokens: int) -> int:
@@ -45,37 +46,32 @@ class Sample:
         """The norm of the difference over the norm of the full rows; infinite if either is not finite."""
         return self._relative((rows - self.expected).square().sum(dim=(1, 2, 3))[:, None])[0]
 
-    def forecast(self, order: TokenOrder, densities: Sequence[float]) -> list[float]:
+    def forecast(self, ranking: Ranking, densities: Sequence[float]) -> list[float]:
         """The error that sparsity alone would give at each density, from one pass over the keys."""
-        q, free = self.q, order.free
-        kept = torch.tensor([Sparsity(order, density).kept for density in densities], device=q.device)
-        blocks = (order.tokens.argsort()[self.rows] // BLOCK).clamp(max=free)  # of the sampled rows
-        squares = self.expected.new_zeros((len(q), len(densities)))
-        for batch, heads in head_groups(q, _GROUPS):
-            squares[batch] += self._squared_errors(batch, heads, order, blocks[heads], kept)
+        order, thresholds = ranking.order.long(), ranking.thresholds(densities)
+        places = torch.arange(order.shape[2], device=order.device).expand_as(order)
+        blocks = torch.empty_like(order).scatter_(2, order, places).take_along_dim(self.rows[None], dim=2) // BLOCK
+        importance = ranking.importance[..., : ranking.free].take_along_dim(blocks[..., None], dim=2)
+        squares = self.expected.new_zeros(thresholds.shape)
+        for batch, heads in head_groups(self.q, _GROUPS):
+            dropped = importance[batch, heads, :, None] <= thresholds[batch, :, None]
+            squares[batch] += self._squared_errors((batch, heads), ranking, dropped)
         return self._relative(squares)
 
-    def _squared_errors(self, batch: int, heads: slice, order: TokenOrder, blocks: Tensor, kept: Tensor) -> Tensor:
-        def in_blocks(x: Tensor, dim: int = 1) -> Tensor:
-            return x.narrow(dim, 0, free * BLOCK).unflatten(dim, (free, BLOCK))
-
-        free, (tokens, width) = order.free, self.k.shape[2:]
-        pooled_q = in_blocks(self.q[batch, heads].index_select(1, order.tokens)).mean(dim=2, dtype=torch.float32)
-        k, v = (x[batch, heads].index_select(1, order.tokens) for x in (self.k, self.v))
-        k -= k.mean(dim=1, keepdim=True)  # which keeps the scores small enough for 16 bits
-        pooled_k, pooled_v = (in_blocks(x).mean(dim=2, dtype=torch.float32) for x in (k, v))
-        ranks = rank_blocks(pooled_q, pooled_k, free).argsort(dim=2)
-        ranks = torch.nn.functional.pad(ranks, (0, 0, 0, 1))  # rows outside the free blocks drop none
-        dropped = (ranks.take_along_dim(blocks[..., None], dim=1)[:, :, None] >= kept[:, None]).float()
-
-        queries = self.queries[batch, heads] * (width**-0.5 if self.scale is None else self.scale)
-        weights = (queries @ torch.cat([k, pooled_k.to(k.dtype)], dim=1).mT).softmax(dim=2)
-        own, stand_in = in_blocks(weights, dim=2), weights[:, :, tokens:].float() * BLOCK
-        total = weights[:, :, :tokens].sum(dim=2, dtype=torch.float32)[..., None, None]
-        # What swapping each block for its mean changes in a row's sums: [heads, rows, blocks, ...].
-        in_total = (stand_in - own.sum(dim=3, dtype=torch.float32))[..., None]
-        in_result = stand_in[..., None] * pooled_v[:, None]
-        in_result -= (own.transpose(1, 2) @ in_blocks(v)).transpose(1, 2)
-        in_total, in_result = dropped @ in_total, dropped @ in_result
-        changes = (in_result - in_total * self.expected[batch, heads, :, None]) / (total + in_total)
-        return changes.square().sum(dim=(0, 1, 3))
+    def _squared_errors(self, heads: tuple[int, slice], ranking: Ranking, dropped: Tensor) -> Tensor:
+        """`dropped` is [heads, rows, densities, free blocks]."""
+        q, k_means, v_means, free = self.queries[heads], ranking.k_means[heads], ranking.v_means[heads], ranking.free
+        shape, scale = (*q.shape[:2], blocks_of(self.k.shape[2])), in_bits(self.scale, q.shape[2])
+        within, sums, centre = q.new_empty((*shape, q.shape[2])), k_means.new_empty(shape), k_means.mean(dim=1)
+        ranking.kernels.blockwise_into(
+            sums, within, q, self.k[heads], self.v[heads], ranking.order[heads], centre, scale
+        )
+        total = (sums * math.log(2)).logsumexp(dim=2, keepdim=True) / math.log(2)
+        weights = (sums[..., :free] - total).exp2()
+        # Swapping a block for its mean changes its weight by this much, and takes away what varies within it.
+        gained = (q.float() @ (k_means - centre[:, None]).mT * scale - total).exp2() * BLOCK - weights
+        lost = (dropped * weights[:, :, None].to(q.dtype)) @ within[:, :, :free]
+        gains = dropped * gained[:, :, None]
+        changes = (gains.flatten(1, 2) @ v_means).view_as(lost) - lost
+        gain = gains.sum(dim=3, keepdim=True)
+        return ((changes - gain * self.expected[heads][:, :, None]) / (1 + gain)).square().sum(dim=(0, 1, 3))

@@ -1,4 +1,4 @@
-"""Orders a sequence so that each block holds neighbours in space and time, and condition tokens come last."""
+"""Orders a sequence so that neighbours in space and time lie together, and condition tokens come last."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...kernels.attention import BLOCK, TokenOrder, blocks_of
+from ...kernels.attention import BLOCK, blocks_of
+from ...kernels.sparsity import TokenOrder
 
 # Networks whose text, references and sound all come before the latent's own tokens.
 _GRID_COMES_LAST = {"HunyuanVideo", "MiniMaxH3Model"}
