@@ -47,7 +47,7 @@ def _peak_bytes(call: Callable[[], object]) -> int:
 
 
 def one_call(rig: Rig, tiny: bool) -> None:
-    """40 heads of 32,768 tokens, whose attention falls with distance. Times include quantising, grouping and choosing."""
+    """40 heads of 32,768 tokens, whose attention falls with distance. Times include grouping and choosing."""
     grid, heads = ((4, 16, 16), 2) if tiny else ((16, 32, 64), 40)
     inputs = local(grid, sharpness=14.0, heads=heads, width=128)
     dtype = torch.bfloat16 if GPU else torch.float32

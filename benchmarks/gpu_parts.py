@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import families
 import headline
 import making
 import torch
+import wan
 from gpu_tests import RTX_CARDS, TestRun
 from headline import STOCK, SetUp
 from paths import ROOT
@@ -162,8 +164,21 @@ class Parts:
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()
-        family = families.TINY if self.tiny else families.WAN
-        return {"times": {family.title: with_ratios(families.measure(family, self.arguments.scratch))}}
+        rows = families.measure(self.arguments.scratch, self.tiny)
+        return {"times": {title: with_ratios(its_rows) for title, its_rows in rows.items()}}
+
+    @cached_property
+    def _wan(self) -> dict[str, dict[str, Any]]:
+        """The files go on the disk whatever --scratch says, since reading them is part of the job."""
+        self._without_z_images_files()
+        sizes = [size for part, size in {"wan": "480p", "wan-720p": "720p"}.items() if part in self.arguments.parts]
+        return wan.measure(sizes, self.tiny)
+
+    def wan(self) -> dict[str, Any]:
+        return self._wan["480p"]
+
+    def wan_720p(self) -> dict[str, Any]:
+        return self._wan["720p"]
 
     def by_card(self) -> dict[str, Any]:
         self._without_z_images_files()

@@ -4,6 +4,7 @@ makes writing quick and changes nothing for the GPU: each still has its own memo
 from __future__ import annotations
 
 import functools
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import comfy.cldm.cldm
 import comfy.ops
 import gguf
+import sentencepiece
 import torch
 from architectures import Architecture, Shape, is_block_matrix
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
@@ -21,6 +23,7 @@ from comfy.ldm.wan.vae import WanVAE
 from comfy.quant_ops import QuantizedTensor
 from comfy.sdxl_clip import SDXLClipModel
 from comfy.text_encoders.llama import Qwen3_4B, Qwen25_7BVLI
+from comfy.text_encoders.wan import UMT5XXlModel
 from torch import Tensor
 
 from comfyui_dyno.nodes.formats import nunchaku
@@ -29,6 +32,7 @@ from support.encoders import NATIVE, marker
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANK = 32
+EXPERTS = ("high", "low")  # of Wan 2.2, by the noise that each is for
 Named = Iterator[tuple[str, Tensor]]
 
 
@@ -182,6 +186,12 @@ def file_name(format: str) -> str:
     return f"{format}.{'gguf' if format == 'gguf' else 'safetensors'}"
 
 
+def _forget_tensors() -> None:
+    for cache in (_normal, _bytes, _native, _ggml_blocks):
+        cache.cache_clear()
+    torch.cuda.empty_cache()
+
+
 def write_models(models: Path, architecture: Architecture, formats: list[str]) -> None:
     """`formats` may hold bf16, gguf, svdquant, lora (of rank 64), and those of `NATIVE`."""
     shapes = architecture.shapes()
@@ -194,9 +204,7 @@ def write_models(models: Path, architecture: Architecture, formats: list[str]) -
             jobs.append(pool.submit(_fill, path, pieces))
         for job in jobs:
             job.result()
-    for cache in (_normal, _bytes, _native, _ggml_blocks):
-        cache.cache_clear()
-    torch.cuda.empty_cache()
+    _forget_tensors()
 
 
 def _shapes(module: torch.nn.Module, prefix: str = "") -> dict[str, Shape]:
@@ -246,6 +254,34 @@ def write_encoder_and_vae(models: Path, kind: str = "ZImage") -> None:
     }
     _write(models / "text_encoders" / file_name("gguf"), as_in_llama_cpp)
     write_vae(models, vae)
+
+
+def _umt5() -> dict[str, Tensor]:
+    """In FP8, with a tokenizer that knows the alphabet."""
+    with torch.device("meta"):
+        shapes = _shapes(UMT5XXlModel("meta").transformer)
+    sentences = iter(["the quick brown fox jumps over a lazy dog, 0123456789"])
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_writer=(tokenizer := io.BytesIO()), model_type="char", minloglevel=2
+    )
+    return dict(_tensors(shapes, "fp8")) | {"spiece_model": torch.tensor(list(tokenizer.getvalue()), dtype=torch.uint8)}
+
+
+def write_wan(models: Path, network: Architecture, with_encoder: bool) -> None:
+    """Both of Wan 2.2's experts in FP8, a LoRA of rank 64 for each, the VAE and the text encoder."""
+    folders, shapes = {"diffusion_models": "fp8", "loras": "lora"}, network.shapes()
+    files = {
+        models / folder / file_name(expert): dict(_tensors(shapes, format))
+        for folder, format in folders.items()
+        for expert in EXPERTS
+    }
+    files |= {models / "text_encoders" / file_name("umt5"): _umt5() if with_encoder else {}}
+    for path in files:
+        path.parent.mkdir(exist_ok=True)
+    with ThreadPoolExecutor(len(files)) as pool:
+        list(pool.map(lambda path: _fill(path, _safetensors(path, files[path])), files))
+    write_vae(models, "wan")
+    _forget_tensors()
 
 
 def _lora_for(shapes: dict[str, Shape], prefix: str, rank: int) -> dict[str, Shape]:

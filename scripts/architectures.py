@@ -197,5 +197,5 @@ WAN_14B = TINY["wan"].changed(
 
 def is_block_matrix(name: str, shape: Shape) -> bool:
     """The layers that published quantised files pack."""
-    in_block = any(part in name for part in ("layers.", "refiner.", "blocks."))
+    in_block = any(part in name for part in ("layers.", "refiner.", "blocks.", "encoder.block."))
     return in_block and len(shape) == 2 and min(shape) >= 256 and shape[1] % 256 == 0 and "adaLN" not in name

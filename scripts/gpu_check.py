@@ -12,7 +12,9 @@ These run only when they are named, and need a large GPU with nothing else on it
   small-card  each quality on 8 GiB
   tune        dyno tune on that workflow
   qwen-image  a whole prompt of Qwen-Image on 12 GiB
-  families    a step of Wan at each quality
+  families    a step of Wan at 480p and 720p, at each quality
+  wan         Wan 2.2 from a picture to a video at 480p, on 12 GiB and with 32 GiB of main memory
+  wan-720p    the same at 720p
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
   quantise    calibrating and quantising Z-Image on 8 GiB
   sdxl-card   a whole prompt of SDXL with two LoRAs, on 8 to 24 GiB
@@ -50,6 +52,8 @@ PARTS = (
     "tune",
     "qwen-image",
     "families",
+    "wan",
+    "wan-720p",
     "by-card",
     "quantise",
     "sdxl-card",

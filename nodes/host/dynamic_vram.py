@@ -62,6 +62,10 @@ def _ranges(device: torch.device) -> dict[Any, bool]:
     }
 
 
+def is_in_this_prompt(patcher: Any) -> bool:
+    return bool(patcher.model.dynamic_pins[patcher.load_device].get("current_prompt"))
+
+
 @contextmanager
 def keeping_every_page(device: torch.device) -> Iterator[None]:
     """To take a page the pager waits for the GPU, which would spoil a CUDA graph that is being recorded. What a
@@ -118,6 +122,11 @@ class Pager:
         """Gives back every page from that address up. None lifts the limit."""
         self.vbar.set_watermark(self.vbar.max_size if address is None else address - self.vbar.base_addr)
 
+    def allow_up_to(self, address: int) -> None:
+        """Raises the limit that fell when its pages were taken for another model."""
+        if self.vbar.loaded_size() < address - self.vbar.base_addr:
+            self.keep_up_to(address)
+
     def _idle(self) -> list[Any]:
         return [vbar for vbar, in_use in _ranges(self.device).items() if vbar is not self.vbar and not in_use]
 
@@ -130,7 +139,7 @@ class Pager:
     def room_beside_the_prompts_models(self) -> int:
         """As `room`, but the other models that this prompt uses keep their pages."""
         loaded = [patcher for patcher in comfy.model_management.loaded_models() if patcher and patcher.is_dynamic()]
-        wanted = [p._vbar_get() for p in loaded if p.model.dynamic_pins[p.load_device].get("current_prompt")]
+        wanted = [p._vbar_get() for p in loaded if is_in_this_prompt(p)]
         return self.room() - sum(vbar.loaded_size() for vbar in self._idle() if vbar in wanted)
 
     def clear(self, size: int) -> None:

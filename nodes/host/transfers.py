@@ -10,9 +10,12 @@ from typing import Any
 import comfy.memory_management
 import comfy.model_management
 import numpy
+import psutil
 import torch
 
 Ticket = Any  # a moment on one of the two streams
+_SPARE = 2 << 30  # what the host leaves free when it pins
+_SHORT, _REFUSED = "main memory is short", "pinning is off, or the system refused it"
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -37,17 +40,26 @@ class PinRefused(Exception):
 class Pinned:
     """Bytes in main memory that the GPU can fetch by itself."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, may_evict: bool = True) -> None:
+        """`may_evict` lets the host give up pinned memory of its own for it."""
         memory = comfy.model_management
-        if not memory.ensure_pin_budget(size):
-            raise PinRefused("main memory is short")
+        # The host cannot take this back. If it ran short of its headroom, it would drop the loaders' results instead,
+        # and the next prompt would open every file again.
+        wanted = size + comfy.memory_management.RAM_CACHE_HEADROOM
+        is_over = memory.TOTAL_PINNED_MEMORY + size > memory.MAX_PINNED_MEMORY > 0
+        if not may_evict and is_over:
+            raise PinRefused(_REFUSED)
+        if not (may_evict or psutil.virtual_memory().available > wanted + _SPARE) or not memory.ensure_pin_budget(
+            wanted
+        ):
+            raise PinRefused(_SHORT)
         try:
             # torch's pinned pool would round the size up to a power of two, and never give it back.
             self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
         except RuntimeError:
-            raise PinRefused("main memory is short") from None
+            raise PinRefused(_SHORT) from None
         if not memory.ensure_pin_registerable(size) or not memory.pin_memory(self.bytes):
-            raise PinRefused("pinning is off, or the system refused it")
+            raise PinRefused(_REFUSED)
         weakref.finalize(self, memory.unpin_memory, self.bytes).atexit = False
 
 

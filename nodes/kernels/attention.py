@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,9 +37,11 @@ class Selection(NamedTuple):
     """Each tensor begins [batch, heads], or [heads] for the kernels. The last block of keys is always visited."""
 
     order: Tensor  # [tokens]: the one at each place
-    ranked: Tensor  # [blocks, blocks - 1]: the blocks of keys, for each block of queries
+    listed: Tensor  # [blocks, blocks - 1]: for each block of queries, those of keys, beginning with the ones it takes
     dropped: Tensor  # the same shape: 1 where a block's mean stands in for it
-    visits: Tensor  # [blocks]: how many of `ranked` it takes
+    visits: Tensor  # [blocks]: how many it takes
+    k_mean: Tensor  # [width], of the free blocks
+    v_mean: Tensor
     free: int  # only the first so many blocks can be dropped
     density: float  # of their pairs, the share that was asked for
 
@@ -49,8 +51,8 @@ class Selection(NamedTuple):
         return (self.visits.float().mean().item() + 1) / self.visits.shape[-1]
 
     def of(self, heads: tuple[int | slice, slice]) -> Selection:
-        order, ranked, dropped, visits = (x[heads] for x in self[:4])
-        return Selection(order, ranked, dropped, visits, self.free, self.density)
+        fields: list[Any] = [field[heads] if isinstance(field, Tensor) else field for field in self]
+        return Selection(*fields)
 
 
 class Kernels(NamedTuple):
@@ -86,20 +88,23 @@ def pack_into(
 
 
 def attend_into(
-    out: Tensor, q: Tensor, k: Packed, v: Packed, v_mean: Tensor, keys: int, scale: float, selection: Selection | None
-) -> None:
+    out: Tensor, q: Tensor, k: Packed, v: Packed, v_mean: Tensor, keys: int, scale: float, selection: Selection | None,
+    only: Iterable[int] | None = None,
+) -> None:  # fmt: skip
+    """`only` names the blocks of queries to compute."""
     device, last, stored = q.device, blocks_of(keys) - 1, k.codes.shape[1]
     head, k_codes, v_codes = torch.arange(len(q), device=device)[:, None], k.codes.float(), v.codes.float()
     order = torch.arange(q.shape[1], device=device)[None] if selection is None else selection.order
     masked = stored - last  # the last block and the means, which are visited first
-    for block, rows in enumerate(order.split(BLOCK, dim=1)):
+    for block in range(blocks_of(q.shape[1])) if only is None else only:
+        rows = order[:, block * BLOCK : (block + 1) * BLOCK]
         visited = torch.arange(stored, device=device).roll(masked).expand(len(q), -1)
         bias = torch.full((len(q), masked * BLOCK), -math.inf, device=device)
         is_skipped = torch.zeros_like(visited, dtype=torch.bool)
         bias[:, : keys - last * BLOCK] = 0
         if selection is not None:
             free, visits = selection.free, selection.visits[:, block, None]
-            visited = torch.cat([visited[:, :masked], selection.ranked[:, block, : int(visits.max())]], dim=1)
+            visited = torch.cat([visited[:, :masked], selection.listed[:, block, : int(visits.max())]], dim=1)
             is_skipped = torch.arange(visited.shape[1], device=device) >= masked + visits
             bias[:, BLOCK : BLOCK + free] = (selection.dropped[:, block, :free] * float(BLOCK)).log2()
         x = q[head, rows].float() * (scale * math.log2(math.e))
@@ -163,9 +168,9 @@ def attend(
     scale, out = q.shape[3] ** -0.5 if scale is None else scale, torch.empty_like(q)
     # A few queries keep the GPU busy only with many heads, and leave the room of a full result for their codes.
     for heads in head_groups(q, _GROUPS if q.shape[2] > BLOCK else 2):
-        # The softmax ignores K's mean, and V's is added back. Either would otherwise use up the codes' range.
-        k_mean, v_mean = _mean(kernels, k[heads]), _mean(kernels, v[heads])
         own = selection.of(heads) if selection else None
+        # The softmax ignores K's mean, and V's is added back. Either would otherwise use up the codes' range.
+        k_mean, v_mean = (own.k_mean, own.v_mean) if own else (_mean(kernels, k[heads]), _mean(kernels, v[heads]))
         keys = _packed(kernels, k[heads], k_mean, torch.int8, False, own)
         values = _packed(kernels, v[heads], v_mean, precision, True, own)
         kernels.attend_into(out[heads], q[heads], keys, values, v_mean, k.shape[2], scale, own)

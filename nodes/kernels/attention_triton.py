@@ -112,7 +112,7 @@ def _visit(result, top, total, q, q_scale, k, k_scales, v, v_powers, block, key,
 
 @triton.jit(do_not_specialize=["queries", "keys", "stored", "free"])
 def dyno_attention(
-    out, q, k, k_scales, v, v_powers, v_mean, order, ranked, dropped, counts,
+    out, q, k, k_scales, v, v_powers, v_mean, order, listed, dropped, counts,
     scale, queries, keys, stored, free, q_head, q_token, out_head, out_token,
     LARGEST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
     ADA: tl.constexpr,
@@ -125,7 +125,7 @@ def dyno_attention(
     if order is not None:
         token = tl.load(order + head * keys + token)
         line = head * (last + 1) + first // BLOCK
-        ranked += line * last
+        listed += line * last
         dropped += line * last
         visits = tl.load(counts + line)
     x = tl.load(q + head * q_head + token.to(tl.int64)[:, None] * q_token + col).to(tl.float32)
@@ -148,7 +148,7 @@ def dyno_attention(
             bias = tl.where(stands_in != 0, LOG2_BLOCK, bias)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias, ADA)
     for turn in range(visits * PARTS):
-        block = turn // PARTS if order is None else tl.load(ranked + turn // PARTS).to(tl.int32)
+        block = turn // PARTS if order is None else tl.load(listed + turn // PARTS).to(tl.int32)
         key = turn % PARTS * KEYS + tl.arange(0, KEYS)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None, ADA)
 
@@ -173,7 +173,7 @@ def attend_into(
     out: Tensor, q: Tensor, k: Packed, v: Packed, v_mean: Tensor, keys: int, scale: float, selection: Selection | None
 ) -> None:
     (heads, queries, width), tile = q.shape, tiling(q.device, v.codes.dtype, q.shape[2])
-    *lists, free = selection[:5] if selection else (None, None, None, None, 0)
+    lists, free = (selection[:4], selection.free) if selection else ([None] * 4, 0)
     sizes = (
         scale * math.log2(math.e), queries, keys, k.codes.shape[1], free,
         *q.stride()[:2], *out.stride()[:2], LARGEST[k.codes.dtype],

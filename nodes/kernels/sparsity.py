@@ -1,5 +1,6 @@
-"""Which pairs of blocks sparse attention computes. Each head's tokens are grouped by their keys or by their place, every pair of groups
-gets an importance, and one threshold for all heads keeps the most important. So each head has a density of its own.
+"""Which pairs of blocks sparse attention computes. Each head's tokens are grouped by their keys or by their place,
+every pair of groups gets an importance, and one threshold for all heads keeps the most important. So each head has a
+density of its own.
 
 The four functions of `Kernels` are the reference for those in `sparsity_triton`. They take [heads, tokens, width], and
 scores are in bits: the scale includes log2(e).
@@ -19,8 +20,8 @@ from .attention import BLOCK, Selection, blocks_of
 
 REGION = 32  # blocks that are neighbours by place, within which tokens are grouped by content
 SAMPLED, POWER_STEPS = 64, 3  # to find the direction in which some keys differ most
-POSITIONS = 1024  # along that direction, over eight deviations
-_JUDGES = 32  # queries that choose between two orders
+POSITIONS = 1024  # along that direction, over eight deviations. A region's fill 15 bits
+_JUDGES = 64  # queries that choose between two orders
 _MOST_SORTED = 1 << 18  # importances, to find a threshold
 _LN_2, _TINY = math.log(2), 1e-30
 
@@ -47,9 +48,9 @@ def _in_blocks(x: Tensor, order: Tensor) -> Tensor:
 
 
 def positions_into(out: Tensor, k: Tensor, order: Tensor, parts: Tensor) -> None:
-    """Numbers that sort each part's keys along their principal axis, and leave the parts where they are. `parts` has,
-    for each block, the first block of its part and their number."""
-    keys, heads = _in_blocks(k, order).flatten(1, 2), torch.arange(len(k), device=k.device)[:, None]
+    """Numbers that sort each part's keys along their principal axis, and leave the parts of a region where they are.
+    `parts` has, for each block, the first block of its part and their number."""
+    keys = _in_blocks(k, order).flatten(1, 2)
     for first, count in parts.unique(dim=0).tolist():
         own = keys[:, (places := slice(first * BLOCK, (first + count) * BLOCK))]
         sample = own[:, :: count * BLOCK // SAMPLED]
@@ -59,7 +60,7 @@ def positions_into(out: Tensor, k: Tensor, order: Tensor, parts: Tensor) -> None
             axis = torch.nn.functional.normalize((axis @ sample.mT) @ sample, dim=2, eps=_TINY)
         deviation = (sample @ axis.mT).square().mean(dim=1).sqrt().clamp(min=_TINY)
         position = (((own - mean) @ axis.mT)[..., 0] / deviation + 4) * (POSITIONS / 8)
-        out[:, places] = position.nan_to_num().clamp(0, POSITIONS - 1).int() + (heads * len(parts) + first) * POSITIONS
+        out[:, places] = position.nan_to_num().clamp(0, POSITIONS - 1).int() + first % REGION * POSITIONS
 
 
 def moments_into(means: Tensor, variances: Tensor, x: Tensor, order: Tensor) -> None:
@@ -80,16 +81,16 @@ def weights_into(
 
 
 def blockwise_into(
-    sums: Tensor, out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, order: Tensor, centre: Tensor, scale: float
-) -> None:
+    sums: Tensor, out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, order: Tensor, centres: tuple[Tensor, Tensor],
+    scale: float,
+) -> None:  # fmt: skip
     """A few queries against each block of keys alone. `sums` [heads, queries, blocks] are the scores' log-sum-exps,
-    and `out` is the attention's result, less that block's mean value."""
-    scores = q.float()[:, None] @ (_in_blocks(k, order) - centre[:, None, None]).mT * (scale * _LN_2)
+    and `out` is the attention's result. The `centres` are first taken from the keys and from the values."""
+    scores = q.float()[:, None] @ (_in_blocks(k, order) - centres[0][:, None, None]).mT * (scale * _LN_2)
     scores[:, -1, :, k.shape[1] - (scores.shape[1] - 1) * BLOCK :] = -math.inf
     sums[:] = scores.logsumexp(dim=3).mT / _LN_2
     if out is not None:
-        values = _in_blocks(v, order)
-        out[:] = (scores.softmax(dim=3) @ values - values.mean(dim=2, keepdim=True)).transpose(1, 2)
+        out[:] = (scores.softmax(dim=3) @ (_in_blocks(v, order) - centres[1][:, None, None])).transpose(1, 2)
 
 
 REFERENCE = Kernels(positions_into, moments_into, weights_into, blockwise_into)
@@ -98,21 +99,24 @@ REFERENCE = Kernels(positions_into, moments_into, weights_into, blockwise_into)
 @functools.lru_cache(maxsize=8)
 def _halvings(blocks: int, device: torch.device) -> Tensor:
     """[rounds, blocks, 2]: the `parts` of each round, from regions down to pairs of blocks."""
-    rounds, parts = [], [(0, blocks)]
-    while (longest := max(count for _, count in parts)) > 1:
-        rounds += [[part for part in parts for _ in range(part[1])]] if longest <= REGION else []
+    rounds, parts = [], [(first, min(REGION, blocks - first)) for first in range(0, blocks, REGION)]
+    while len(parts) < blocks:
+        rounds.append([part for part in parts for _ in range(part[1])])
         parts = [half for at, n in parts for half in ((at, n // 2), (at + n // 2, n - n // 2)) if half[1]]
     return torch.tensor(rounds, dtype=torch.int32, device=device)
 
 
 def grouped(kernels: Kernels, k: Tensor, by_place: TokenOrder) -> Tensor:
-    """Each head's order. Halving at the median always gives full blocks, which k-means does not."""
-    free, rest = by_place.tokens.expand(len(k), -1).tensor_split([by_place.free * BLOCK], dim=1)
-    positions = torch.empty_like(free := free.contiguous())
+    """Each head's order. Halving at the median always gives full blocks, which k-means does not. A region is short
+    enough for torch to sort it in one kernel."""
+    free, region = by_place.free * BLOCK, REGION * BLOCK
+    order = torch.nn.functional.pad(by_place.tokens[:free], (0, -free % region)).repeat(len(k), 1)
+    positions = torch.full_like(order, REGION * POSITIONS - 1, dtype=torch.int16)  # so the padding stays last
     for parts in _halvings(by_place.free, k.device):
-        kernels.positions_into(positions, k, free, parts)
-        free = free.take(positions.flatten().argsort(stable=True)).view_as(free)
-    return torch.cat([free, rest], dim=1)
+        kernels.positions_into(positions, k, order, parts)
+        places = positions.view(-1, region).argsort(dim=1, stable=True)
+        order = order.view(-1, region).gather(1, places).view_as(order)
+    return torch.cat([order[:, :free], by_place.tokens[free:].expand(len(k), -1)], dim=1)
 
 
 def _better_order(kernels: Kernels, q: Tensor, k: Tensor, scale: float, by_place: TokenOrder) -> Tensor:
@@ -121,8 +125,9 @@ def _better_order(kernels: Kernels, q: Tensor, k: Tensor, scale: float, by_place
     orders = grouped(kernels, k, by_place), by_place.tokens.repeat(len(k), 1)
     queries = q[:, by_place.tokens[:: by_place.free * BLOCK // _JUDGES][:_JUDGES]]
     sums = q.new_empty((2, len(q), _JUDGES, blocks_of(k.shape[1])), dtype=torch.float32)
+    a_key = k[:, 0].float().contiguous()  # any is near enough to their mean
     for own, order in zip(sums, orders, strict=True):
-        kernels.blockwise_into(own, None, queries, k, k, order, k[:, 0].float().contiguous(), scale)
+        kernels.blockwise_into(own, None, queries, k, k, order, (a_key, a_key), scale)
     by_content, by_tiles = (sums * _LN_2).softmax(dim=3).sqrt().sum(dim=(2, 3))
     return torch.where((by_content < by_tiles)[:, None], *orders)
 
@@ -152,8 +157,9 @@ class Ranking(NamedTuple):
         """That share of the free pairs."""
         dropped = self.importance <= self.thresholds([density])[..., None, None]
         visits = dropped.shape[3] - dropped.sum(dim=3, dtype=torch.int32)
-        ranked = self.importance.argsort(dim=3, descending=True, stable=True).short()
-        return Selection(self.order, ranked, dropped.view(torch.int8), visits, self.free, density)
+        dropped, k_mean, v_mean = dropped.view(torch.int8), self.k_means.mean(dim=2), self.v_means.mean(dim=2)
+        kept_first = dropped.argsort(dim=3, stable=True).short()
+        return Selection(self.order, kept_first, dropped, visits, k_mean, v_mean, self.free, density)
 
 
 def _moments(kernels: Kernels, x: Tensor, order: Tensor, blocks: int) -> tuple[Tensor, Tensor]:

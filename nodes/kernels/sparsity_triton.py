@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..host import cards
 from . import attention, sparsity
 from .launcher import launch
 
 BLOCK, SAMPLED = tl.constexpr(attention.BLOCK), tl.constexpr(sparsity.SAMPLED)
 POWER_STEPS, POSITIONS = tl.constexpr(sparsity.POWER_STEPS), tl.constexpr(sparsity.POSITIONS)
-CHUNK, TINY = tl.constexpr(64), tl.constexpr(1e-30)
+REGION, CHUNK, TINY = tl.constexpr(sparsity.REGION), tl.constexpr(64), tl.constexpr(1e-30)
 
 
 @triton.jit
@@ -20,26 +21,39 @@ def _rows(x, token, x_token, WIDTH: tl.constexpr):
     return tl.load(x + token.to(tl.int64)[:, None] * x_token + tl.arange(0, WIDTH)[None, :]).to(tl.float32)
 
 
-@triton.jit
-def dyno_sparsity_positions(out, k, order, parts, k_head, k_token, WIDTH: tl.constexpr):
-    block, blocks, head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    first, count = tl.load(parts + 2 * block), tl.load(parts + 2 * block + 1)
-    k, start, row = k + head.to(tl.int64) * k_head, head * blocks * BLOCK, tl.arange(0, SAMPLED)
-    sample = _rows(k, tl.load(order + start + first * BLOCK + row * (count * BLOCK // SAMPLED)), k_token, WIDTH)
-    mean = tl.sum(sample, axis=0)[None, :] / SAMPLED
-    sample -= mean
-    distances = tl.sum(sample * sample, axis=1)
-    axis = tl.sum(tl.where((distances == tl.max(distances))[:, None], sample, 0.0), axis=0)
-    for _ in tl.static_range(POWER_STEPS):
-        axis = tl.sum(tl.sum(sample * axis[None, :], axis=1)[:, None] * sample, axis=0)
-        axis /= tl.maximum(tl.sqrt(tl.sum(axis * axis)), TINY)
-    along = tl.sum(sample * axis[None, :], axis=1)
-    deviation = tl.maximum(tl.sqrt(tl.sum(along * along) / SAMPLED), TINY)
-    for half in tl.static_range(BLOCK // SAMPLED):
-        place = start + block * BLOCK + half * SAMPLED + row
-        along = tl.sum((_rows(k, tl.load(order + place), k_token, WIDTH) - mean) * axis[None, :], axis=1)
-        position = tl.minimum(tl.maximum(((along / deviation + 4) * (POSITIONS / 8)).to(tl.int32), 0), POSITIONS - 1)
-        tl.store(out + place, position + (head * blocks + first) * POSITIONS)
+@triton.jit(do_not_specialize=["padded"])
+def dyno_sparsity_axes(axes, offsets, k, order, parts, padded, k_head, k_token, WIDTH: tl.constexpr):
+    """At a part's first block. A key's product with the axis, plus the offset, is its position."""
+    block, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    if tl.load(parts + 2 * block) == block:
+        stride = tl.load(parts + 2 * block + 1) * BLOCK // SAMPLED
+        token = tl.load(order + head * padded + block * BLOCK + tl.arange(0, SAMPLED) * stride)
+        sample = _rows(k + head * k_head, token, k_token, WIDTH)
+        mean = tl.sum(sample, axis=0) / SAMPLED
+        sample -= mean[None, :]
+        distances = tl.sum(sample * sample, axis=1)
+        axis = tl.sum(tl.where((distances == tl.max(distances))[:, None], sample, 0.0), axis=0)
+        for _ in range(POWER_STEPS):
+            axis = tl.sum(tl.sum(sample * axis[None, :], axis=1)[:, None] * sample, axis=0)
+            axis /= tl.maximum(tl.sqrt(tl.sum(axis * axis)), TINY)
+        along = tl.sum(sample * axis[None, :], axis=1)
+        axis *= (POSITIONS / 8) / tl.maximum(tl.sqrt(tl.sum(along * along) / SAMPLED), TINY)
+        line = head * tl.num_programs(0) + block
+        tl.store(axes + line * WIDTH + tl.arange(0, WIDTH), axis)
+        tl.store(offsets + line, -tl.sum(mean * axis) + POSITIONS / 2)
+
+
+@triton.jit(do_not_specialize=["padded"])
+def dyno_sparsity_positions(out, axes, offsets, k, order, parts, padded, k_head, k_token, WIDTH: tl.constexpr):
+    block, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    first, place = tl.load(parts + 2 * block), head * padded + block * BLOCK + tl.arange(0, BLOCK)
+    line = head * tl.num_programs(0) + first
+    keys = _rows(k + head * k_head, tl.load(order + place), k_token, WIDTH)
+    position = tl.sum(keys * tl.load(axes + line * WIDTH + tl.arange(0, WIDTH))[None, :], axis=1) + tl.load(
+        offsets + line
+    )
+    position = tl.minimum(tl.maximum(position.to(tl.int32), 0), POSITIONS - 1)
+    tl.store(out + place, (position + first % REGION * POSITIONS).to(tl.int16))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -98,26 +112,31 @@ def dyno_sparsity_weights(
 
 @triton.jit(do_not_specialize=["tokens", "queries"])
 def dyno_sparsity_blockwise(
-    sums, out, q, k, v, order, centre, scale, tokens, queries, k_head, k_token, v_head, v_token, WIDTH: tl.constexpr
-):
+    sums, out, q, k, v, order, k_centre, v_centre, scale, tokens, queries, k_head, k_token, v_head, v_token,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Laid out as flash attention is. With the keys as the matmuls' rows, ptxas 12.8 gave Hopper's tensor cores an
+    address that it had never set."""
     block, blocks, head = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
-    place, col = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
-    token, inside = tl.load(order + head * tokens + place, mask=place < tokens, other=0), place < tokens
-    keys = (_rows(k + head * k_head, token, k_token, WIDTH) - tl.load(centre + head * WIDTH + col)).to(tl.float16)
-    if out is not None:
-        values = tl.where(inside[:, None], _rows(v + head * v_head, token, v_token, WIDTH), 0.0)
-        values = (values - tl.sum(values, axis=0)[None, :] / BLOCK).to(tl.float16)
-    for first in range(0, queries, CHUNK // 2):
-        line = head * queries + tl.minimum(first + tl.arange(0, CHUNK // 2), queries - 1)
-        tile = (_rows(q, line, WIDTH, WIDTH) * tl.cast(scale, tl.float32)).to(tl.float16)
-        scores = tl.where(inside[:, None], tl.dot(keys, tl.trans(tile)), -float("inf"))
-        top = tl.max(scores, axis=0)
-        weights = tl.exp2(scores - top[None, :])
-        total = tl.sum(weights, axis=0)
-        tl.store(sums + line * blocks + block, top + tl.log2(total))
+    line, col = head * queries + tl.minimum(tl.arange(0, ROWS), queries - 1), tl.arange(0, WIDTH)[None, :]
+    tile = (_rows(q, line, WIDTH, WIDTH) * tl.cast(scale, tl.float32)).to(tl.float16)
+    top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    result = tl.zeros((ROWS, WIDTH), tl.float32)
+    for first in range(0, BLOCK, KEYS):
+        place = block * BLOCK + first + tl.arange(0, KEYS)
+        token = tl.load(order + head * tokens + tl.minimum(place, tokens - 1))
+        keys = _rows(k + head * k_head, token, k_token, WIDTH) - tl.load(k_centre + head * WIDTH + col)
+        scores = tl.where((place < tokens)[None, :], tl.dot(tile, tl.trans(keys.to(tl.float16))), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, axis=1))
+        weights, fade = tl.exp2(scores - new_top[:, None]).to(tl.float16), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights.to(tl.float32), axis=1)
         if out is not None:
-            result = tl.dot(tl.trans(values), weights.to(tl.float16)) / total[None, :]
-            tl.store(out + (line * blocks + block)[None, :] * WIDTH + tl.trans(col), result.to(out.dtype.element_ty))
+            values = _rows(v + head * v_head, token, v_token, WIDTH) - tl.load(v_centre + head * WIDTH + col)
+            result = tl.dot(weights, values.to(tl.float16), result * fade[:, None])
+    tl.store(sums + line * blocks + block, top + tl.log2(total))
+    if out is not None:
+        result *= (1.0 / total)[:, None]
+        tl.store(out + (line * blocks + block)[:, None] * WIDTH + col, result.to(out.dtype.element_ty))
 
 
 def _by_rows(x: Tensor) -> Tensor:
@@ -125,8 +144,11 @@ def _by_rows(x: Tensor) -> Tensor:
 
 
 def positions_into(out: Tensor, k: Tensor, order: Tensor, parts: Tensor) -> None:
-    k = _by_rows(k)
-    launch(dyno_sparsity_positions, (len(parts), len(k), 1), (out, k, order, parts), (*k.stride()[:2], k.shape[2]))
+    k, grid = _by_rows(k), (len(parts), len(k), 1)
+    axes, offsets = (k.new_empty((len(k), len(parts), width), dtype=torch.float32) for width in (k.shape[2], 1))
+    sizes = order.shape[1], *k.stride()[:2], k.shape[2]
+    launch(dyno_sparsity_axes, grid, (axes, offsets, k, order, parts), sizes)
+    launch(dyno_sparsity_positions, grid, (out, axes, offsets, k, order, parts), sizes)
 
 
 def moments_into(means: Tensor, variances: Tensor, x: Tensor, order: Tensor) -> None:
@@ -146,12 +168,16 @@ def weights_into(
 
 
 def blockwise_into(
-    sums: Tensor, out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, order: Tensor, centre: Tensor, scale: float
-) -> None:
+    sums: Tensor, out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, order: Tensor, centres: tuple[Tensor, Tensor],
+    scale: float,
+) -> None:  # fmt: skip
+    """Of up to a block of queries."""
     (heads, queries, blocks), k, v = sums.shape, _by_rows(k), _by_rows(v)
-    sizes = scale, k.shape[1], queries, *k.stride()[:2], *v.stride()[:2], k.shape[2]
-    tensors = sums, out, q.contiguous(), k, v, order, centre
-    launch(dyno_sparsity_blockwise, (blocks, heads, 1), tensors, sizes, warps=8, stages=1)
+    rows = 64 if queries <= 64 else attention.BLOCK
+    keys = 64 if cards.capability(k.device)[0] == cards.HOPPER else 32  # other cards hold them in registers
+    sizes = scale, k.shape[1], queries, *k.stride()[:2], *v.stride()[:2], rows, keys, k.shape[2]
+    tensors = sums, out, q.contiguous(), k, v, order, *centres
+    launch(dyno_sparsity_blockwise, (blocks, heads, 1), tensors, sizes, warps=rows // 16, stages=1)
 
 
 TRITON = sparsity.Kernels(positions_into, moments_into, weights_into, blockwise_into)

@@ -24,6 +24,7 @@ _STABLE_DIFFUSION = "comfy.ldm.modules.diffusionmodules.model"  # also SDXL's, F
 _LTX = "comfy.ldm.lightricks.vae"
 _OPERATIONS = ("comfy.ops.disable_weight_init", "comfy.ops.manual_cast")
 _GROUP_NORMS, _CONVOLUTIONS = ([f"{ops}.{layer}" for ops in _OPERATIONS] for layer in ("GroupNorm", "Conv2d"))
+_CAUSAL_CONV = "comfy.ldm.wan.vae.CausalConv3d"
 _PIXEL_NORM = f"{_LTX}.pixel_norm.PixelNorm"
 _RMS_NORMS = ("comfy.ldm.wan.vae.RMS_norm", "comfy.ldm.hunyuan_video.vae_refiner.RMS_norm")
 _LEAST_SQUARED_LENGTH = 1e-24  # that `normalize` divides by
@@ -137,6 +138,35 @@ def _conv(conv: Any, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kw
         return _kernels().add_bias(out, bias)
 
 
+def _is_causal_conv(module: Any) -> bool:
+    """As this host has it, which pads only the frames by itself."""
+    is_stock = class_name(module) == _CAUSAL_CONV and not has_its_own_convolution(module)
+    return is_stock and isinstance(getattr(module, "_padding", None), int)
+
+
+def _causal_conv(
+    conv: Any, proceed: Callable[..., Tensor], x: Tensor, cache_x: Tensor | None = None, **more: Any
+) -> Tensor:
+    """Wan's, which puts the frames that came before in front of `x`, or zeros. It is given them, or their place in a
+    list, from which it takes them so that they are freed before the convolution."""
+    is_listed = more.keys() == {"cache_list", "cache_idx"}
+    carried = more["cache_list"][more["cache_idx"]] if is_listed else cache_x
+    if (more and not is_listed) or (carried is None and x.shape[2] == 1):  # for one frame the host trims the weight
+        return _channels_last(proceed, x, cache_x, **more)
+    comfy.model_management.throw_exception_if_processing_interrupted()
+    if conv._padding:
+        frames = [part.to(x.device).movedim(1, -1) for part in (carried, x) if part is not None]
+        if (missing := conv._padding + x.shape[2] - sum(part.shape[1] for part in frames)) > 0:
+            frames.insert(0, x.new_zeros((len(x), missing, *frames[0].shape[2:])))
+        x = torch.cat(frames, dim=1).movedim(-1, 1)
+        del frames, carried
+    if is_listed:
+        more["cache_list"][more["cache_idx"]] = None
+    with _weights(conv, x) as (weight, bias):
+        out = conv._conv_forward(x.contiguous(memory_format=torch.channels_last_3d), weight, None)
+        return _kernels().add_bias(out, bias)
+
+
 def _channels_last(proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """cuDNN computes in this format, and transposes any other on the way in and on the way out."""
     layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
@@ -155,5 +185,9 @@ def hooks_for(modules: list[nn.Module], device: torch.device) -> dict[nn.Module,
     hooks |= {module: partial(_upsample, conv) for module in modules if (conv := _conv_after_doubling(module))}
     if not any(map(_pads_by_copying, modules)):
         hooks |= {module: _channels_last for module in modules if isinstance(module, (nn.Conv2d, nn.Conv3d))}
-        hooks |= {conv: partial(_conv, conv) for conv in filter(_is_plain_conv, modules) if runs_triton(device)}
+        for conv in modules if runs_triton(device) else ():
+            if _is_plain_conv(conv):
+                hooks[conv] = partial(_conv, conv)
+            elif _is_causal_conv(conv):
+                hooks[conv] = partial(_causal_conv, conv)
     return hooks

@@ -306,12 +306,12 @@ def test_a_feed_forward_that_does_not_fit_is_split_along_the_tokens(traced, monk
     wan, model, rows = TINY["wan"].changed(((1, 16, 8, 16, 16),), TINY["wan"].context), dense_model("wan"), []
     expected = wan.sample(model, steps=1)
     add_streaming(model)
-    pager.small_card(monkeypatch, model, 1.0).room = 2 << 20
+    pager.small_card(monkeypatch, model, 1.0).room = 1 << 20
     gelu = torch.nn.functional.gelu
     if not compiled:
         monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, **k: rows.append(x.shape[-2:]) or gelu(x, **k))
     picture, run = profile(wan, lever(DynoCompile, model) if compiled else model, steps=1)
-    # Three copies of 512 tokens by 512 floats are 3 MiB, and half of the room is 1.
+    # Two copies of 512 tokens by 512 floats are 2 MiB, and half of the room is a quarter of that.
     assert streamed(run)["feed_forward_chunks"] == 4 and relative_error(picture, expected) < 1e-5
     assert not run["compile"]["graph_breaks"] if compiled else rows.count((128, 512)) == 12
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from comfyui_dyno.nodes.kernels import attention, sparsity
+from comfyui_dyno.nodes.kernels import sparsity
 from comfyui_dyno.nodes.kernels.attention import BLOCK, PRECISIONS, REFERENCE, attend
 from comfyui_dyno.nodes.levers.attention.lossy import rank
 from comfyui_dyno.nodes.levers.attention.token_order import token_order

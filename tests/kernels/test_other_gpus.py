@@ -20,4 +20,4 @@ def test_each_kernel_that_a_card_would_use_fits_its_shared_memory_and_its_regist
     kernels = list(map(json.loads, printed.splitlines()))
     assert {kernel["card"] for kernel in kernels} == SHARED_KILOBYTES.keys()
     assert [k for k in kernels if k["shared"] > SHARED_KILOBYTES[k["card"]] << 10] == []
-    assert [k for k in kernels if k["spilled"] > MOST_SPILLED_BYTES or k["f64"]] == []
+    assert [k for k in kernels if k["spilled"] > MOST_SPILLED_BYTES or k["f64"] or k["never_set"]] == []

@@ -39,7 +39,7 @@ def calls(monkeypatch):
         count(owner, name)
     monkeypatch.setattr(layers, "_kernels", lambda: kernels)
     monkeypatch.setattr(layers, "runs_triton", lambda device: True)
-    monkeypatch.setattr(probe, "CPU_PIXELS", 64)
+    monkeypatch.setattr(probe, "CPU_PIXELS", 64 * 64)
     monkeypatch.setattr(selfcheck, "verdicts", {})
     monkeypatch.setattr(selfcheck, "time_calls", lambda *_, **__: 1.0)
     monkeypatch.setattr(selfcheck.Verdict, "slower", False)

@@ -73,11 +73,13 @@ def unpack(codec, dtype, factors=None):
 
 
 def attend(precision, width, sparse):
-    """One head of Wan at 480p. Nothing runs, so the blocks are ranked by whatever the memory held."""
+    """One head of Wan at 480p. Nothing runs, so the blocks are listed by whatever the memory held."""
     q, lists = one_head(width), (1, 1, 256, 255)
     order, visits = (empty(*shape, dtype=torch.int32) for shape in ((1, 1, 32760), lists[:3]))
-    ranked, dropped = empty(*lists, dtype=torch.int16), empty(*lists, dtype=torch.int8)
-    selection = attention.Selection(order, ranked, dropped, visits, 255, 0.25) if sparse else None
+    listed, dropped = empty(*lists, dtype=torch.int16), empty(*lists, dtype=torch.int8)
+    selection = (
+        attention.Selection(order, listed, dropped, visits, *empty(2, 1, 1, width), 255, 0.25) if sparse else None
+    )
     attention.attend(attention_triton.TRITON, attention.PRECISIONS[precision], q, q, q, None, selection)
 
 
@@ -87,26 +89,27 @@ def one_head(width):
 
 def choosing_launches(width):
     x, order, means = one_head(width)[0], empty(1, 32760, dtype=torch.int32), empty(1, 255, width)
-    sparsity_triton.positions_into(order, x, order, empty(255, 2, dtype=torch.int32))
-    yield "grouping"
+    sparsity_triton.positions_into(order.short(), x, order, empty(255, 2, dtype=torch.int32))
+    yield from ("the keys' positions", "their axes")
     sparsity_triton.moments_into(means, means, x, order)
     yield "the blocks' moments"
     sparsity_triton.weights_into(*empty(2, 1, 256, 256), x, x, order, means, means, means[:, 0], 0.1)
     yield "the blocks' weights"
     within = empty(1, 128, 256, width, dtype=x.dtype)
-    sparsity_triton.blockwise_into(empty(1, 128, 256), within, x[:, :128], x, x, order, means[:, 0], 0.1)
+    sparsity_triton.blockwise_into(empty(1, 128, 256), within, x[:, :128], x, x, order, (means[:, 0],) * 2, 0.1)
     yield "the forecast"
+    sparsity_triton.blockwise_into(empty(1, 64, 256), None, x[:, :64], x, x, order, (means[:, 0],) * 2, 0.1)
+    yield "choosing an order"
 
 
 def attention_launches(card, everything):
     cases = itertools.product(ATTENTION.get(card, ()), attention.WIDTHS[::-1], (True, False))
     for precision, width, sparse in itertools.islice(cases, None if everything else 1):
         attend(precision, width, sparse)
-        packing = ("V's means", "V", "K's means", "K") if sparse else ("V", "K")
-        packing += "the mean of all V", "the mean of all K"
+        packing = ("V's means", "V", "K's means", "K") if sparse else ("V", "K", "the mean of V", "the mean of K")
         name = f"{'sparse ' * sparse}attention in {precision}, {width} wide"
         yield from (name, *(f"{name}: packing {what}" for what in packing))
-    for width in attention.WIDTHS if everything else attention.WIDTHS[1:] * (card == 120):  # no GPU test has its code
+    for width in attention.WIDTHS if everything else attention.WIDTHS[1:] * (card >= 90):
         yield from (f"sparse attention, {width} wide: {what}" for what in choosing_launches(width))
 
 
@@ -164,12 +167,31 @@ def launches(card, everything):
         yield "quantise to NVFP4"
 
 
-def spilled_bytes(kernel):
-    """Of each thread's stack."""
+def dumped(kernel, what):
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, cubin], text=True)
+
+
+def spilled_bytes(kernel):
+    """Of each thread's stack."""
+    return int(re.search(r"STACK:(\d+)", dumped(kernel, "-res-usage"))[1])
+
+
+def never_set(machine_code):
+    """The uniform registers that are read before anything has written them. Some versions of ptxas leave such code
+    around Hopper's matmuls, which then crash now and then."""
+    written, found = set(), set()
+    for operation, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\S*) ([^;]*);", machine_code):
+        result = re.match(r"(?:U?P\w, )?UR(\d+)\b", operands)
+        found |= (
+            set(map(int, re.findall(r"UR(\d+)", re.sub(r"gdesc\S+", "", operands[result.end() if result else 0 :]))))
+            - written
+        )
+        if result:
+            count = 4 if ".128" in operation else 2 if ".64" in operation or ".WIDE" in operation else 1
+            written |= set(range(int(result[1]), int(result[1]) + count))
+    return sorted(found)
 
 
 def main(everything):
@@ -187,6 +209,7 @@ def main(everything):
                 "shared": kernel.metadata.shared,
                 "spilled": spilled_bytes(kernel),
                 "f64": ".f64" in kernel.asm["ptx"],
+                "never_set": never_set(dumped(kernel, "-sass")) if "wgmma" in kernel.asm["ptx"] else [],
             }
             print(json.dumps({"card": card, "kernel": name} | facts), flush=True)
 

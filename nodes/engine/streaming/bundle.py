@@ -71,6 +71,7 @@ class Bundle:
         self.patches: object = None  # which LoRAs are merged into its bytes
         self.staged: Pinned | None = None  # its bytes as they are on the card
         self.fetches = 0
+        self.was_refused = False  # a pinned copy
 
     @property
     def is_current(self) -> bool:

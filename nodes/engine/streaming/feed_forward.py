@@ -15,7 +15,6 @@ from ...host.other_packs import is_known
 from ...host.torch_modules import own_children, own_parameters
 
 _NAME = re.compile(r"(^|_)(ffn?|mlp|feed_forward)($|_)")
-_LIVE_COPIES = 3  # of the widest activation: a gate, what it gates, and their product
 MOST_CHUNKS = 64
 
 
@@ -23,7 +22,7 @@ class FeedForward(NamedTuple):
     parent: Module
     name: str
     width: int  # of its input
-    hidden: int
+    hidden: int  # the widths that are alive at once: each inner layer's result, and the activation of the widest
 
 
 def _treats_tokens_alike(module: Module) -> bool:
@@ -39,13 +38,14 @@ def feed_forwards(block: Module) -> list[FeedForward]:
         layers: list[Any] = [part for part in child.modules() if hasattr(part, "in_features")]
         if _NAME.search(name) and len(layers) > 1 and _treats_tokens_alike(child):
             width = min(layer.in_features for layer in layers)
-            found.append(FeedForward(block, name, width, max(layer.out_features for layer in layers)))
+            widest = max(layer.out_features for layer in layers)
+            found.append(FeedForward(block, name, width, widest * len(layers)))
     return found
 
 
 def chunks_for(found: list[FeedForward], stream: Tensor, most_bytes: int) -> int:
     """A power of two, so that few sizes of memory compile anew."""
-    need = max((_LIVE_COPIES * stream.nbytes * ff.hidden // ff.width for ff in found), default=0)
+    need = max((stream.nbytes * ff.hidden // ff.width for ff in found), default=0)
     return min(MOST_CHUNKS, 1 << max(0, -(-need // max(1, most_bytes)) - 1).bit_length())
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Placement:
     needs: dict[Hashable, Needs] = field(default_factory=dict)
     squeeze: int = 0  # how often the run that failed last ran out of memory
     laid_out: object = None
+    followed_by: Callable[[], Any] | None = None  # gives the model that sampled after this one, if that is alive
 
     def __deepcopy__(self, _: Any) -> Placement:
         return Placement()
@@ -107,4 +108,4 @@ def placement_of(patcher: Any) -> Placement:
 
 def unstage_on_detach(patcher: Any, unpatch_all: bool) -> None:
     for bundle in placement_of(patcher).every_bundle if unpatch_all else ():
-        bundle.staged, bundle.fetches = None, 0
+        bundle.staged, bundle.fetches, bundle.was_refused = None, 0, False

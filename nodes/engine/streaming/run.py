@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -27,6 +28,7 @@ from ...host.wrappers import network_of, options_of, set_callback, wrap_model_ca
 from . import feed_forward
 from .bundle import Bundle
 from .findings import streaming_findings
+from .hand_over import HandOver, hand_over_from, note_turn
 from .placement import Needs, Placement, placement_of, unstage_on_detach
 from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
 from .streamer import Streamer
@@ -50,7 +52,8 @@ class Run:
         self.peak: int | None = None  # None until the allocator has been rid of the first call's checks and trials
         self.squeeze, self.retries, self.calls, self.chunks = placement.squeeze, 0, 0, 1
         self.called: list[str] = []
-        self.reordered = self.is_whole = False
+        self.reordered = self.is_whole = self.is_video = False
+        self.hand_over: HandOver | None = None
         # A UNet has dozens of small layers between its blocks, which the host would page one by one.
         self.between = placement.outside if is_unet(blocks) and placement.outside_bytes else None
 
@@ -86,6 +89,11 @@ class Run:
         else:
             self.room = self.pager.room() + streamer.allocated_bytes
             plan = make_plan(streamer.sizes, self._room_for_blocks(activations) >> self.squeeze, slots)
+            # Only a video's steps are so long that streaming a block or two more costs nothing.
+            self.hand_over = hand_over_from(self.patcher) if plan.slots and self.is_video else None
+            if self.hand_over:
+                room = self._room_for_blocks(activations) - self.hand_over.size
+                plan = make_plan(streamer.sizes, room >> self.squeeze, slots)
         if activations != self.planned_for:  # what the pager took from a wrong guess says nothing of this plan
             streamer.reclaimed_bytes = 0
         self.planned_for = activations
@@ -134,6 +142,8 @@ class Run:
             before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
             with self.streamer.at_home(self.between) if self.between else ExitStack():
                 result = proceed(*args, **kwargs)
+            if self.hand_over:  # the GPU is still at work
+                self.hand_over.send()
         self.calls += 1
         self._learn(before)
         return result
@@ -176,6 +186,7 @@ class Run:
         if executor.class_obj is not self.patcher.model:  # a copy on another GPU
             return executor(*args, **kwargs)
         self.needs = self.needs or self._needs_of(tuple(args[0].shape))
+        self.is_video = math.prod((kwargs.get("latent_shapes") or [args[0].shape])[0][2:-2]) > 1
         while True:
             # A UNet takes the ControlNet's residuals out of their lists.
             own = (*args[:4], tree_map(lambda leaf: leaf, args[4]), *args[5:]) if len(args) > 4 else args
@@ -213,6 +224,9 @@ class Run:
             "resident_bytes": max(0, size - streamed),
             "streamed_bytes": streamed,
             "fetched_bytes": streamer.fetched_bytes,
+            "blocks_found_in_place": len(
+                {*self.called} & {b.name for b in self.placement.bundles if b not in streamer.fetched}
+            ),
             "pinned": not streamer.unpinned if self.pager else comfy.model_management.MAX_PINNED_MEMORY > 0,
             "activation_bytes": needs.activations,
             "feed_forward_chunks": self.chunks,
@@ -270,6 +284,7 @@ def placing_controlnet(patcher: Any) -> Iterator[None]:
 def _sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any], *rest: Any, **more: Any) -> Any:
     with _placing(guider.model_patcher) as run:
         if run:
+            note_turn(guider.model_patcher.model)
             wrap_model_calls(extra_args, KEY, run.model_call)
         return executor(guider, sigmas, extra_args, *rest, **more)
 

@@ -11,13 +11,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import comfy.ops
+import torch
 from comfy.patcher_extension import CallbacksMP
 from comfy.sd1_clip import SDClipModel
+from torch import Tensor
+from torch.nn import Parameter
 
 from ...blocks.discovery import Block, find_blocks
 from ...blocks.hooks import Depth, around_blocks, around_network
 from ...host.dynamic_vram import pager_of
 from ...host.malloc_graph import run_without_comfy_compiler
+from ...host.module_hooks import hooked
+from ...host.other_packs import is_patched
 from ...host.transfers import Link
 from ...host.wrappers import set_callback
 from .placement import placement_of, unstage_on_detach
@@ -25,6 +31,7 @@ from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
 from .streamer import Streamer
 
 KEY = "dyno.text_encoder"
+LARGE_TABLE_BYTES = 256 << 20
 
 
 class _Hooks(ExitStack):
@@ -33,6 +40,20 @@ class _Hooks(ExitStack):
     def __init__(self, patcher: Any) -> None:
         super().__init__()
         self.loader = weakref.ref(patcher)
+
+
+def _is_large_table(module: Any) -> bool:
+    """Of embeddings, plain and unpatched, so that its rows are the same wherever they are looked up."""
+    if type(module).forward is not comfy.ops.disable_weight_init.Embedding.forward or is_patched([module]):
+        return False
+    has_lora, weight = module.weight_function or getattr(module, "weight_lowvram_function", None), module.weight
+    return not has_lora and type(weight) is Parameter and weight.itemsize > 1 and weight.nbytes >= LARGE_TABLE_BYTES
+
+
+def _look_up(table: Any, _: Any, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """The host would bring the whole table to the card for a few rows, and UMT5's is 2 GiB."""
+    rows = table.weight[tokens.to(table.weight.device)].to(tokens.device)
+    return rows.to(getattr(table, "weight_comfy_model_dtype", None) or rows.dtype).to(dtype=out_dtype)
 
 
 def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,12 +68,13 @@ def _encode(loader: weakref.ref[Any], proceed: Callable[..., Any], *args: Any, *
         with streamer.on_the_card(block.name):
             return proceed(*args, **kwargs)
 
+    tables: list[Any] = list(filter(_is_large_table, placement.outside.modules if placement.outside else ()))
+    lookups = [(table, partial(_look_up, table)) for table in tables]
+    outside = placement.outside_bytes - sum(table.weight.nbytes for table in tables)
     try:
-        plan = make_plan(
-            streamer.sizes, pager.room_beside_the_prompts_models() - placement.outside_bytes - GUESSED_ACTIVATIONS
-        )
+        plan = make_plan(streamer.sizes, pager.room_beside_the_prompts_models() - outside - GUESSED_ACTIVATIONS)
         streamer.follow(streaming_from(0, streamer.sizes, SLOTS) if plan.slots else plan, SLOTS)
-        with around_blocks(blocks, Depth.STREAMING, placed):
+        with around_blocks(blocks, Depth.STREAMING, placed), hooked(lookups, Depth.STREAMING):
             return proceed(*args, **kwargs)
     finally:
         streamer.release()

@@ -25,6 +25,7 @@ MAX_ERROR, MAX_LOSSY_ERROR = 0.02, 0.1
 _CHECKED_QUERIES = 32
 SHORT = 512  # tokens. Up to here it is text, and one race serves every length
 LONGEST_RACED = 32768  # tokens. Beyond that the ranking stays as it is, and a race would take many seconds
+_LONG_WORK = 16384**2  # from which a call takes so long that its time hardly varies
 _LOSSLESS = re.compile(r"_(basic|sub_quad|split|xformers|pytorch|flash)$")  # of the host's functions
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -127,7 +128,8 @@ def race(
         call = partial(backend.attend, q, k, v, scale, context)
         scores = q[:, heads, :_CHECKED_QUERIES].float() @ k[:, heads].float().transpose(2, 3)
         expected = (scores * (q.shape[3] ** -0.5 if scale is None else scale)).softmax(dim=3) @ v[:, heads].float()
-        return Trial([(call()[:, heads, :_CHECKED_QUERIES].clone(), expected)], call, calls=6, work=raced)
+        found = call()[:, heads, :_CHECKED_QUERIES].clone()
+        return Trial([(found, expected)], call, calls=6 if raced < _LONG_WORK else 2, work=raced)
 
     def verdict(backend: Backend) -> Verdict:
         if constraint := backend.constraint(q):

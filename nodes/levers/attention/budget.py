@@ -11,14 +11,14 @@ import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ....tuning.levers import DEFAULT_MAX_ERROR
 from ...kernels.attention import WIDTHS
-from ...kernels.selfcheck import Verdict
+from ...kernels.selfcheck import Verdict, rehearse
 from ...kernels.sparsity import Ranking, TokenOrder
 from . import lossy
 from .context import Context
@@ -138,7 +138,9 @@ class Budget:
         sparse = self.settings.backend == "sparse"
         order = token_order(q.shape[2], self.context.grid, self.grid_last, q.device) if sparse else None
         shape = Shape(order, exact_ms or 0.0)
-        for kernel, is_sparse, verdict in lossy.race(lossy.installed(q), q, k, v, scale, order):
+        race = partial(lossy.race, lossy.installed(q), q, k, v, scale, order)
+        rehearse(lambda: list(race()), q.device)
+        for kernel, is_sparse, verdict in race():
             shape.verdicts.append(verdict)
             if verdict.ms is not None:
                 (shape.sparse if is_sparse else shape.dense).append(AttentionPlan(kernel, verdict.ms))
@@ -161,6 +163,8 @@ class Budget:
             return layer.rounding.get(kernel.name, 0.0)
 
         budget, sample = self.settings.max_error, call.sample
+        if shape.order and shape.sparse:
+            _ = call.ranking  # its many short kernels are queued while the GPU is busy, and not after a wait for it
         if self.settings.fixed and shape.order and shape.sparse:
             plan = next((plan for plan in shape.sparse if rounding(plan.kernel) <= budget), None)
             plan = plan or min(shape.sparse, key=lambda plan: rounding(plan.kernel))

@@ -35,7 +35,7 @@ class Kernel:
     attend: Attend
     dense: bool = True  # whether it runs over every block, and takes fewer queries than keys
     sparse: bool = False
-    reference: Attend | None = None  # of the same arithmetic
+    precision: torch.dtype | None = None  # of one of our Triton kernels, which has a reference of the same arithmetic
 
 
 def _triton(precision: torch.dtype, *call: Tensor | float | Selection | None) -> Tensor:
@@ -53,10 +53,9 @@ def rank(q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder
 
 
 def _own(name: str, triton: bool) -> Kernel:
-    reference = partial(attention.attend, REFERENCE, PRECISIONS[name])
     if triton:
-        return Kernel(f"{name} (Triton)", partial(_triton, PRECISIONS[name]), sparse=True, reference=reference)
-    return Kernel(f"{name} (PyTorch)", reference, sparse=True)
+        return Kernel(f"{name} (Triton)", partial(_triton, PRECISIONS[name]), sparse=True, precision=PRECISIONS[name])
+    return Kernel(f"{name} (PyTorch)", partial(attention.attend, REFERENCE, PRECISIONS[name]), sparse=True)
 
 
 def references() -> list[Kernel]:
@@ -95,6 +94,20 @@ def _against_float32(kernel: Kernel, like: Tensor, sparse: bool) -> tuple[Tensor
     return kernel.attend(q, k, v, 0.11, selection), expected
 
 
+def _against_reference(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, selection: Selection | None
+) -> tuple[Tensor, Tensor]:
+    """Some blocks of the head with the highest addresses. The reference takes seconds over all of them."""
+    assert kernel.precision is not None
+    last, count = (slice(-1, None), slice(-1, None)), blocks_of(q.shape[2])
+    own, blocks = selection.of(last) if selection else None, range(count)[:: -max(1, count // _CHECKED_BLOCKS)]
+    order = own.order.flatten() if own else torch.arange(q.shape[2], device=q.device)
+    rows = torch.cat([order[block * BLOCK :][:BLOCK] for block in blocks])
+    found = kernel.attend(q, k, v, scale, selection)[last][:, :, rows]
+    reference = REFERENCE._replace(attend_into=partial(attention.attend_into, only=blocks))
+    return found, attention.attend(reference, kernel.precision, q[last], k[last], v[last], scale, own)[:, :, rows]
+
+
 def check(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, order: TokenOrder | None) -> Verdict:
     """Over every block, or over a quarter of them. The time includes choosing those, and measuring the error."""
     if (tokens := q.shape[2]) > LONGEST_RACED:
@@ -114,14 +127,11 @@ def check(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, scale: float | None, 
         if order:
             Sample(q, k, v, scale, 0).forecast(ranking := rank(q, k, v, scale, order), [TIMED_DENSITY])  # it has to run
             selection = ranking.select(TIMED_DENSITY)
-        if kernel.reference is None:
-            return Trial([_against_float32(kernel, q, order is not None)], measured, calls=3)
-        last = slice(-1, None), slice(-1, None)  # the head with the highest addresses
-        found = kernel.attend(q, k, v, scale, selection)[last].clone()
-        expected = kernel.reference(q[last], k[last], v[last], scale, selection.of(last) if selection else None)
-        return Trial([(found, expected)], measured, calls=3)
+        if kernel.precision is None:
+            return Trial([_against_float32(kernel, q, order is not None)], measured, calls=2)
+        return Trial([_against_reference(kernel, q, k, v, scale, selection)], measured, calls=2)
 
-    bound = MAX_KERNEL_ERROR if kernel.reference else MAX_LOSSY_ERROR
+    bound = MAX_KERNEL_ERROR if kernel.precision else MAX_LOSSY_ERROR
     # Lengths within 2% share a verdict, or each new prompt would pay for a race.
     length, free = round(32 * math.log2(tokens)), order and round(32 * order.free * BLOCK / tokens)
     case = q.shape[:2], length, q.shape[3], q.stride(1) > q.stride(2), q.dtype, scale, free

@@ -29,12 +29,18 @@ def kitchen_sol(q: Tensor, k: Tensor, v: Tensor, scale: float | None, selection:
     assert selection is not None
     out, dense = torch.empty_like(q), [selection.free * BLOCK // _SOL_BLOCK, -(-q.shape[2] // _SOL_BLOCK)]
     for heads in head_groups(q, _SOL_GROUPS):
-        order = selection.order[heads].T.contiguous()
-        tokens_first = torch.arange(order.shape[1], device=q.device), order
-        ordered = (x[heads][tokens_first].contiguous()[None] for x in (q, k, v))
-        out[heads][tokens_first] = comfy_kitchen.sol_attn(
-            *ordered, scale=scale, sink_blocks=dense, sink_q=dense, topk_ratio=selection.density
-        )[0]
+        orders = selection.order[heads].long()
+        ordered = q.new_empty((3, 1, len(orders), *q.shape[2:]))
+        for copies, x in zip(
+            ordered, (q, k, v), strict=True
+        ):  # a head at a time, which torch does several times faster
+            for copy, head, order in zip(copies[0], x[heads], orders, strict=True):
+                torch.index_select(head, 0, order, out=copy)
+        found = comfy_kitchen.sol_attn(
+            *ordered.transpose(2, 3), scale=scale, sink_blocks=dense, sink_q=dense, topk_ratio=selection.density
+        )
+        for head, rows, order in zip(out[heads], found[0].unbind(1), orders, strict=True):
+            head.index_copy_(0, order, rows)
     return out
 
 

@@ -60,18 +60,20 @@ class Sample:
 
     def _squared_errors(self, heads: tuple[int, slice], ranking: Ranking, dropped: Tensor) -> Tensor:
         """`dropped` is [heads, rows, densities, free blocks]."""
-        q, k_means, v_means, free = self.queries[heads], ranking.k_means[heads], ranking.v_means[heads], ranking.free
-        shape, scale = (*q.shape[:2], blocks_of(self.k.shape[2])), in_bits(self.scale, q.shape[2])
-        within, sums, centre = q.new_empty((*shape, q.shape[2])), k_means.new_empty(shape), k_means.mean(dim=1)
-        ranking.kernels.blockwise_into(
-            sums, within, q, self.k[heads], self.v[heads], ranking.order[heads], centre, scale
-        )
+        q, k, v, free = self.queries[heads], self.k[heads], self.v[heads], ranking.free
+        # Less their means, which would otherwise use up 16 bits.
+        k_centre, v_centre = centres = ranking.k_means[heads].mean(dim=1), ranking.v_means[heads].mean(dim=1)
+        k_means, v_means = ranking.k_means[heads] - k_centre[:, None], ranking.v_means[heads] - v_centre[:, None]
+        shape, scale = (*q.shape[:2], blocks_of(k.shape[1])), in_bits(self.scale, q.shape[2])
+        sums, results = k_means.new_empty(shape), q.new_empty((*shape, q.shape[2]))
+        ranking.kernels.blockwise_into(sums, results, q, k, v, ranking.order[heads], centres, scale)
+
+        # Each dropped block's share of a row's softmax, and the share that its mean gets in its place.
         total = (sums * math.log(2)).logsumexp(dim=2, keepdim=True) / math.log(2)
-        weights = (sums[..., :free] - total).exp2()
-        # Swapping a block for its mean changes its weight by this much, and takes away what varies within it.
-        gained = (q.float() @ (k_means - centre[:, None]).mT * scale - total).exp2() * BLOCK - weights
-        lost = (dropped * weights[:, :, None].to(q.dtype)) @ within[:, :, :free]
-        gains = dropped * gained[:, :, None]
-        changes = (gains.flatten(1, 2) @ v_means).view_as(lost) - lost
-        gain = gains.sum(dim=3, keepdim=True)
-        return ((changes - gain * self.expected[heads][:, :, None]) / (1 + gain)).square().sum(dim=(0, 1, 3))
+        own = dropped * (sums[..., :free] - total).exp2().to(q.dtype)[:, :, None]
+        lost, lost_share = own @ results[:, :, :free], own.sum(dim=3, keepdim=True, dtype=torch.float32)
+        stand_in = dropped * ((q.float() @ k_means.mT * scale - total).exp2() * BLOCK)[:, :, None]
+        gain = stand_in.sum(dim=3, keepdim=True) - lost_share
+        expected = self.expected[heads][:, :, None] - v_centre[:, None, None]
+        changes = (stand_in.flatten(1, 2) @ v_means).view_as(lost) - lost - gain * expected
+        return (changes / (1 + gain)).square().sum(dim=(0, 1, 3))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention import BLOCK, blocks_of
-from ...kernels.sparsity import TokenOrder
+from ...kernels.sparsity import REGION, TokenOrder
 
 # Networks whose text, references and sound all come before the latent's own tokens.
 _GRID_COMES_LAST = {"HunyuanVideo", "MiniMaxH3Model"}
@@ -20,12 +20,13 @@ def grid_comes_last(network: object) -> bool:
 
 
 def _tiled(tokens: Tensor, places: Tensor) -> Tensor:
-    """Halves them across their longest side, again and again. Any grid then gives full, compact blocks."""
+    """Halves them across their longest side, again and again. Any grid then gives full, compact blocks and regions."""
     if len(tokens) <= BLOCK:
         return tokens.sort().values
     own = places[tokens]
     tokens = tokens[own[:, (own.amax(dim=0) - own.amin(dim=0)).argmax()].argsort(stable=True)]
-    half = blocks_of(len(tokens)) // 2 * BLOCK
+    unit = BLOCK if len(tokens) <= REGION * BLOCK else REGION * BLOCK
+    half = -(-len(tokens) // unit) // 2 * unit
     return torch.cat([_tiled(tokens[:half], places), _tiled(tokens[half:], places)])
 
 

@@ -284,7 +284,8 @@ class NetworkRun:
             return executor(*args, **kwargs)
         grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
         text = kwargs.get("c_crossattn", args[3] if len(args) > 3 else None)
-        self.lengths = Lengths(math.prod(grid or [0]), text.shape[1] if isinstance(text, Tensor) else 0)
+        picture = math.prod(grid) if grid and math.prod(grid[:-2]) == 1 else 0
+        self.lengths = Lengths(picture, text.shape[1] if isinstance(text, Tensor) else 0)
         with recompile_limit(RECOMPILE_LIMIT), around_network(self.network, Depth.COMPILE, self._network):
             return executor(*args, **kwargs)
 

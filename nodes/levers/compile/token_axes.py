@@ -18,7 +18,7 @@ Axes = list[list[int]]  # for each of `call_tensors`
 class Lengths(NamedTuple):
     """A model call's tokens. 0 where they are not known."""
 
-    picture: int = 0
+    picture: int = 0  # which stays static until it changes. Not a video's: its kernels are too long to gain by that
     text: int = 0
 
 

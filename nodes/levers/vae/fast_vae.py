@@ -23,7 +23,7 @@ from ...host.progress_text import show_progress
 from ...host.torch_modules import class_name
 from ...kernels.selfcheck import Trial, rehearse, self_check
 from ..conv_layers import hooks_for
-from .probe import allowed_bytes, probe_for, probe_shape
+from .probe import allowed_bytes, probe_for, probe_shape, size_class
 
 DECODERS = (
     "comfy.ldm.modules.diffusionmodules.model.Decoder",  # Stable Diffusion's and FLUX's
@@ -62,6 +62,18 @@ def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) ->
     return torch.zeros_like(frames, device=vae.output_device).copy_(frames)
 
 
+def _encode(stock: Any, vae: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The host makes three passes over the frames in main memory before it sends them. Here they are sent first, if
+    that takes less of the device than the network will."""
+    if vae.latent_dim != 3 or pixels.ndim != 4 or getattr(vae.first_stage_model, "comfy_has_chunked_io", False):
+        return stock(vae, pixels, *args, **kwargs)
+    if 3 * pixels.nbytes > allowed_bytes(vae, "encoder", pixels.shape) / 3:
+        return stock(vae, pixels, *args, **kwargs)
+    on_device = copy.copy(vae)
+    on_device.process_input = lambda frames: vae.process_input(frames.to(vae.device))
+    return stock(on_device, pixels, *args, **kwargs)
+
+
 def _hooked_call(vae: Any, half: str, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     with hooked(hooks_for(list(getattr(vae.first_stage_model, half).modules()), vae.device).items(), depth=0):
         return method(vae, *args, **kwargs)
@@ -69,7 +81,7 @@ def _hooked_call(vae: Any, half: str, method: Callable[..., Tensor], *args: Any,
 
 def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
     probe, plain = probe_for(half, shape), stock.decode if half == "decoder" else stock.encode
-    quick = partial(_hooked_call, vae, half, partial(_decode, plain) if half == "decoder" else plain)
+    quick = partial(_hooked_call, vae, half, partial(_decode if half == "decoder" else _encode, plain))
 
     def seeded(call: Callable[[Tensor], Tensor]) -> Tensor:
         """LTX's decoder draws noise. Both sides get the same, and the real call gets what it would have got."""
@@ -77,8 +89,11 @@ def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
         with torch.random.fork_rng(own, device_type=vae.device.type if own else "cuda"):
             return call(probe)
 
+    is_video, _ = size_class(half, shape)
     ours, theirs = partial(seeded, quick), partial(seeded, partial(plain, vae))
-    return Trial([(ours(), theirs())], ours, theirs, calls=2, allowed_bytes=allowed_bytes(vae, half, shape))
+    return Trial(
+        [(ours(), theirs())], ours, theirs, calls=1 if is_video else 2, allowed_bytes=allowed_bytes(vae, half, shape)
+    )
 
 
 def _is_proven(vae: Any, stock: Any, half: str, given: Tensor, tile: int | None) -> bool:
@@ -89,7 +104,7 @@ def _is_proven(vae: Any, stock: Any, half: str, given: Tensor, tile: int | None)
         refusal: str | None = "another node has hooked, compiled or replaced one of its layers"
     else:
         shape = probe_shape(vae, half, given.shape, tile)
-        case = class_name(network), len(modules), vae.model_size(), vae.vae_dtype, shape
+        case = class_name(network), len(modules), vae.model_size(), vae.vae_dtype, size_class(half, shape)
         with comfy.model_management.cuda_device_context(vae.device):
             trial = partial(_trial, vae, stock, half, shape)
             check = partial(self_check, f"VAE {half}", trial, MAX_ERROR[half], vae.device, case, device_only=False)
@@ -107,7 +122,8 @@ def _fast_class(stock: Any) -> type:
     def run(vae: Any, half: str, method: Any, given: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not _is_proven(vae, stock, half, given, kwargs.get("tile_x")):
             return method(vae, given, *args, **kwargs)
-        quick = partial(_decode, method) if method is stock.decode else method
+        on_device = {stock.decode: _decode, stock.encode: _encode}.get(method)
+        quick = partial(on_device, method) if on_device else method
         return load_once(vae.patcher, partial(_hooked_call, vae, half, quick, given, *args, **kwargs))
 
     class FastVAE(stock):

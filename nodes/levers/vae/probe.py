@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Large enough that a GPU is timed and not Python, and small enough that eight calls are soon over.
-PICTURE_PIXELS, VIDEO_LATENTS, CPU_PIXELS = 512, 32, 128
+# The most pixels in a frame. From there on the GPU is timed and not Python, so a verdict holds for any larger size.
+PICTURE_PIXELS, VIDEO_PIXELS, CPU_PIXELS = 512 * 512, 832 * 480, 128 * 128
+VIDEO_LATENTS = 32 * 32  # or this many, for a VAE that compresses more
 LATENT_FRAMES = 3  # enough for a video VAE to carry frames from one chunk to the next
 
 
@@ -21,11 +23,21 @@ def probe_shape(vae: Any, half: str, given: Sequence[int], tile: int | None) -> 
         frames, sides = min(given[2], LATENT_FRAMES) if is_video and len(given) == 5 else 1, given[-2:]
     else:
         frames, sides = min(given[-4], vae.upscale_ratio[0](LATENT_FRAMES)) if is_video else 1, given[-3:-1]
-    pixels = CPU_PIXELS if vae.device.type == "cpu" else VIDEO_LATENTS * scale if frames > 1 else PICTURE_PIXELS
-    side = min(pixels // scale if half == "decoder" else pixels, *sides, tile or pixels)
+    pixels = max(VIDEO_PIXELS, VIDEO_LATENTS * scale**2) if frames > 1 else PICTURE_PIXELS
+    unit = 1 if half == "decoder" else scale
+    sides = [max(1, min(side, tile or side) // unit) for side in sides]  # in latents
+    most = (CPU_PIXELS if vae.device.type == "cpu" else pixels) / scale**2
+    shrunk = min(1, math.sqrt(most / math.prod(sides)))
+    height, width = (math.ceil(side * shrunk) * unit for side in sides)
     if half == "decoder":
-        return 1, vae.latent_channels, *[frames] * (vae.latent_dim == 3), side, side
-    return frames, side, side, vae.output_channels
+        return 1, vae.latent_channels, *[frames] * (vae.latent_dim == 3), height, width
+    return frames, height, width, vae.output_channels
+
+
+def size_class(half: str, shape: tuple[int, ...]) -> tuple[bool, int]:
+    """Probes within a factor of two share a verdict, or each new size would pay for a check."""
+    is_video = (shape[0] if half == "encoder" else math.prod(shape[2:-2])) > 1
+    return is_video, round(math.log2(math.prod(shape)))
 
 
 def probe_for(half: str, shape: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,41 @@
+"""Has the system read weights from their file into its cache, on a thread, before the host asks for them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+
+from .quantised_tensors import codes_of
+
+_PIECE = 16 << 20  # the host's own reads take turns with these
+
+
+@functools.cache
+def _reader() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "Dyno's read-ahead")
+
+
+@functools.cache
+def _scratch() -> Any:
+    """Only the host's reader takes the handles that its loaders keep."""
+    from comfy_aimdo.host_buffer import HostBuffer
+
+    buffer = HostBuffer(0, 0, _PIECE, mark_cold=False)
+    buffer.extend(_PIECE, register=False)
+    return buffer
+
+
+def _read(tensors: list[Tensor]) -> None:
+    for tensor in tensors:  # which keep their files open
+        if (place := getattr(tensor.untyped_storage(), "_comfy_tensor_file_slice", None)) is not None:
+            for done in range(0, place.size, _PIECE):
+                _scratch().read_file_slice(place.file_ref, place.offset + done, min(_PIECE, place.size - done))
+
+
+def read_ahead(weights: Iterable[Tensor]) -> Future[None]:
+    """Nothing need wait for it, or ask how it ended: a file that cannot be read fails the host's own read too."""
+    return _reader().submit(_read, list(map(codes_of, weights)))
