@@ -104,7 +104,7 @@ def _row(contender: Contender, job: Job, prompts: int) -> dict[str, Any]:
 def measure(sizes: Sequence[str], tiny: bool) -> dict[str, dict[str, Any]]:
     """An entry for each of the sizes, which run one after another in the same servers. `close` and `draft` share one,
     since they share their 8-bit copy."""
-    servers: dict[str, list[str | None]] = {"close": ["close", "draft"], "same": ["same"], "stock": [None]}
+    servers: dict[str, list[str | None]] = {"close": ["close", "draft"], "stock": [None], "same": ["same"]}
     rows, card = {size: dict[str, Any]() for size in sizes}, Card()
     with closing(Rig(experts(tiny), None, None, ())) as rig, closing(MainMemory(MAIN_MEMORY_GIB)) as memory:
         rig.environment |= memory.environment

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..host.other_packs import patches_inside_blocks
+from ..host.other_packs import patches_around_layers
 from ..host.wrappers import uncompiled
 
 
@@ -41,7 +41,7 @@ def replacement_in(options: dict[str, Any], name: str) -> Any:
 
 def _without_other_blocks_patches(options: dict[str, Any]) -> dict[str, Any]:
     is_named = any(replacement_in(options, name) is not None for name in options.get("patches_replace", {}))
-    if is_named or patches_inside_blocks({"patches": options.get("patches", {})}):
+    if is_named or patches_around_layers(options):
         return options
     return {key: value for key, value in options.items() if key not in _FOR_PATCHES}
 

@@ -36,6 +36,11 @@ def patch_names(options: dict[str, Any]) -> tuple[str, ...]:
     return tuple(name for key in PATCHES for name, patches in options.get(key, {}).items() if patches)
 
 
+def patches_around_layers(options: dict[str, Any]) -> list[str]:
+    """Those inside blocks that replace nothing."""
+    return patches_inside_blocks({"patches": options.get("patches", {})})
+
+
 def patches_inside_blocks(options: dict[str, Any]) -> list[str]:
     return [name for name in patch_names(options) if name not in _BETWEEN_BLOCKS]
 

@@ -15,7 +15,7 @@ import torch
 
 Ticket = Any  # a moment on one of the two streams
 _SPARE = 2 << 30  # what the host leaves free when it pins
-_SHORT, _REFUSED = "main memory is short", "pinning is off, or the system refused it"
+SHORT_OF_MEMORY, _REFUSED = "main memory is short", "pinning is off, or the system refused it"
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -34,7 +34,11 @@ def touched_bytes(size: int) -> torch.Tensor:
 
 
 class PinRefused(Exception):
-    pass
+    """There is no room for it. Its text says why."""
+
+
+class PinFailed(PinRefused):
+    """The system will not pin it, and the host has logged that. Making room would not help."""
 
 
 class Pinned:
@@ -46,20 +50,21 @@ class Pinned:
         # The host cannot take this back. If it ran short of its headroom, it would drop the loaders' results instead,
         # and the next prompt would open every file again.
         wanted = size + comfy.memory_management.RAM_CACHE_HEADROOM
-        is_over = memory.TOTAL_PINNED_MEMORY + size > memory.MAX_PINNED_MEMORY > 0
-        if not may_evict and is_over:
+        if not may_evict and memory.TOTAL_PINNED_MEMORY + size > memory.MAX_PINNED_MEMORY > 0:
             raise PinRefused(_REFUSED)
-        if not (may_evict or psutil.virtual_memory().available > wanted + _SPARE) or not memory.ensure_pin_budget(
-            wanted
-        ):
-            raise PinRefused(_SHORT)
+        if not may_evict and psutil.virtual_memory().available < wanted + _SPARE:
+            raise PinRefused(SHORT_OF_MEMORY)
+        if not memory.ensure_pin_budget(wanted):
+            raise PinRefused(SHORT_OF_MEMORY)
         try:
             # torch's pinned pool would round the size up to a power of two, and never give it back.
             self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
         except RuntimeError:
-            raise PinRefused(_SHORT) from None
-        if not memory.ensure_pin_registerable(size) or not memory.pin_memory(self.bytes):
+            raise PinRefused(SHORT_OF_MEMORY) from None
+        if not memory.ensure_pin_registerable(size):
             raise PinRefused(_REFUSED)
+        if not memory.pin_memory(self.bytes):
+            raise PinFailed(_REFUSED)
         weakref.finalize(self, memory.unpin_memory, self.bytes).atexit = False
 
 

@@ -147,14 +147,14 @@ def positions_into(out: Tensor, k: Tensor, order: Tensor, parts: Tensor) -> None
     k, grid = _by_rows(k), (len(parts), len(k), 1)
     axes, offsets = (k.new_empty((len(k), len(parts), width), dtype=torch.float32) for width in (k.shape[2], 1))
     sizes = order.shape[1], *k.stride()[:2], k.shape[2]
-    launch(dyno_sparsity_axes, grid, (axes, offsets, k, order, parts), sizes)
+    launch(dyno_sparsity_axes, grid, (axes, offsets, k, order, parts), sizes, warps=2)
     launch(dyno_sparsity_positions, grid, (out, axes, offsets, k, order, parts), sizes)
 
 
 def moments_into(means: Tensor, variances: Tensor, x: Tensor, order: Tensor) -> None:
     (heads, blocks, width), x = means.shape, _by_rows(x)
     sizes = x.shape[1], *x.stride()[:2], width
-    launch(dyno_sparsity_moments, (blocks, heads, 1), (means, variances, x, order), sizes, warps=8)
+    launch(dyno_sparsity_moments, (blocks, heads, 1), (means, variances, x, order), sizes, warps=2)
 
 
 def weights_into(

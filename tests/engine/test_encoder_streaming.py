@@ -3,10 +3,16 @@
 import gc
 import weakref
 
+import comfy.ops
+import comfy.sd
 import pytest
 import torch
+from comfy.memory_management import vram_aligned_size
+from comfy.text_encoders.llama import _make_scaled_embedding
 
-from comfyui_dyno.nodes.engine.streaming import text_encoder
+from comfyui_dyno.nodes.engine.streaming import add_encoder_streaming, staging, text_encoder
+from comfyui_dyno.nodes.engine.streaming.bundle import Bundle
+from comfyui_dyno.nodes.engine.streaming.placement import Placement
 from comfyui_dyno.nodes.loading.text_encoder_loader import load_text_encoder
 from support import pager, tiny_clip
 from support.llama_cpp import encode
@@ -52,3 +58,31 @@ def test_the_hooks_do_not_keep_an_encoder_alive(tmp_path, monkeypatch):
     del clip
     gc.collect()
     assert patcher() is None and "_compiled_call_impl" not in vars(encoder)
+
+
+def test_an_encoder_takes_no_main_memory_that_a_model_has_had_to_do_without(tmp_path, monkeypatch):
+    path, _, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    clip, waiting = load_text_encoder((path,), kind), Bundle("a block", {})
+    expected, card, waiting.was_refused = encode(clip), pager.small_card(monkeypatch, clip.patcher, 0.0), True
+    staging.note_use(Placement([waiting]), runs_every_step=True)
+    assert torch.equal(encode(clip), expected) and not card.pinned
+
+
+def test_a_large_table_of_embeddings_stays_off_the_card(tmp_path, monkeypatch):
+    _, path, kind = tiny_clip.write(tmp_path, monkeypatch, "t5")
+    clip = comfy.sd.load_clip([str(path)], None, comfy.sd.CLIPType[kind.upper()])
+    expected, table = encode(clip), clip.cond_stage_model.t5xxl.transformer.shared
+    add_encoder_streaming(clip.patcher)
+    card = pager.small_card(monkeypatch, clip.patcher, 1.0)
+    table._v = card.vbar, card.vbar.base_addr, vram_aligned_size([table.weight])
+    monkeypatch.setattr(text_encoder, "LARGE_TABLE_BYTES", table.weight.nbytes)
+    monkeypatch.setattr(table, "forward_comfy_cast_weights", None, raising=False)  # which would page it in
+    assert torch.equal(encode(clip), expected)
+
+
+def test_a_table_with_a_lora_or_a_scale_is_left_to_the_host(monkeypatch):
+    ops = comfy.ops.manual_cast
+    tables = ops.Embedding(50, 8), ops.Embedding(50, 8), _make_scaled_embedding(ops, 50, 8, 2.0, None, None)
+    tables[1].weight_lowvram_function = torch.neg
+    monkeypatch.setattr(text_encoder, "LARGE_TABLE_BYTES", 0)
+    assert list(map(text_encoder._is_large_table, tables)) == [True, False, False]

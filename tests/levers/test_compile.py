@@ -56,6 +56,15 @@ def test_each_kind_of_block_compiles_once_with_no_break(traced, family):
     )
 
 
+def test_a_video_of_another_size_and_a_second_expert_compile_nothing(traced):
+    wan = TINY["wan"]
+    larger, second = wan.changed(((1, 16, 3, 8, 12),), wan.context), wan.patcher(dict(wan.weights(seed=1)))
+    assert_clean(profile(wan, lever(DynoCompile, dense_model("wan")), steps=1)[1], 1)
+    video, run = profile(larger, lever(DynoCompile, second), steps=1)
+    assert_clean(run, 0)
+    assert relative_error(video, larger.sample(second, steps=1)) < 1e-3
+
+
 @pytest.fixture(params=["attention_sub_quad", "attention_split"])
 def chunked(request, monkeypatch):
     """As in a server that was started with --cpu. Each model's module holds the function under its own name."""

@@ -175,6 +175,7 @@ def test_a_true_size_decode_stays_within_what_the_host_sets_aside(calls, name, s
         decode(vae, latent)
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert not calls.said and peaks[1] <= max(peaks[0], stock.memory_used_decode(shape, stock.vae_dtype))
+    assert name != "wan" or peaks[1] <= peaks[0]  # or a video could be cut into tiles where stock's is not
 
 
 def test_seamless_padding_and_patched_weights_keep_their_effect(calls):
@@ -189,6 +190,33 @@ def test_seamless_padding_and_patched_weights_keep_their_effect(calls):
     expected = decode(patched, latent)
     assert relative_error(decode(lever(DynoFastVAE, patched), latent), expected) < CLOSE and not calls.said
     assert relative_error(plain, expected) > 0.05 and calls["upsampled_conv"]
+
+
+@pytest.mark.parametrize(
+    ("half", "given", "shape"),
+    [
+        ("decoder", (1, 16, 21, 60, 104), (1, 16, 3, 60, 104)),
+        ("decoder", (1, 16, 21, 40, 40), (1, 16, 3, 40, 40)),
+        ("encoder", (81, 480, 832, 3), (9, 480, 832, 3)),
+    ],
+)
+def test_a_video_is_judged_at_its_own_size_and_from_480p_on_only_once(half, given, shape):
+    vae = random_vae("wan")
+    vae.device = torch.device("cuda")
+    assert probe.probe_shape(vae, half, given, None) == shape
+    sizes = [(480, 832), (832, 480), (640, 640), (720, 1280), (1088, 1920)]
+    others = [(81, h, w, 3) if half == "encoder" else (1, 16, 21, h // 8, w // 8) for h, w in sizes]
+    assert len({probe.size_class(half, probe.probe_shape(vae, half, other, None)) for other in others}) == 1
+
+
+def test_wans_frames_are_carried_from_chunk_to_chunk_without_leaving_channels_last(calls):
+    stock, seen, conv = random_vae("wan"), [], torch.nn.functional.conv3d
+    latent, fast = latent_for(stock, frames=4), lever(DynoFastVAE, stock)
+    assert relative_error(decode(fast, latent), decode(stock, latent)) < CLOSE
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "conv3d", lambda x, *rest: (seen.append(x.stride(1)), conv(x, *rest))[1])
+        decode(fast, latent)
+    assert len(seen) > 60 and set(seen[1:]) == {1}
 
 
 def test_a_broken_latent_leaves_no_verdict_against_it(calls):

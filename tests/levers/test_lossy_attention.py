@@ -176,6 +176,17 @@ def test_a_prompt_of_another_length_needs_no_new_race_and_no_second_row(card):
     assert len(budget_report.settings_of(budget)["measured"]["layers"]) == 1
 
 
+@on_the_cpu
+def test_a_longer_video_needs_no_new_race_and_its_time_is_scaled(card, monkeypatch):
+    monkeypatch.setattr(lossy, "LONGEST_RACED", 512)
+    times = []
+    for width in (256, 384):
+        (budget := Budget(Settings("sparse", force=True), Context(grid=(4, width)))).start_call(4 * width)
+        called(budget, [x[:, :, : 4 * width] for x in LOCAL])
+        times.append(budget_report.settings_of(budget)["measured"]["kernels"][0]["ms"])
+    assert times == [8.0 * 2**2, 8.0 * 3**2] and len(selfcheck.verdicts) == 2 * len(PRECISIONS)
+
+
 def _sol_attn(q, k, v, tau=1.0, scale=None, sink_blocks=None, sink_q=None, key_bias=None, topk_ratio=0.0):
     """Its layout, its blocks of 64 and its ranges. This one drops the other blocks."""
     q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))

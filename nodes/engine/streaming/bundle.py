@@ -71,7 +71,7 @@ class Bundle:
         self.patches: object = None  # which LoRAs are merged into its bytes
         self.staged: Pinned | None = None  # its bytes as they are on the card
         self.fetches = 0
-        self.was_refused = False  # a pinned copy
+        self.was_refused = False  # whether it has had to do without a pinned copy, or to give its own up
 
     @property
     def is_current(self) -> bool:
@@ -82,8 +82,11 @@ class Bundle:
         self.merged = [awaits_merging(entry.module, entry.name) for entry in self.entries]
         before, self.patches = self.patches, patcher.patches_uuid if any(self.merged) else None
         if before != self.patches:
-            self.staged, self.fetches = None, 0
+            self.unstage()
         return before != self.patches
+
+    def unstage(self) -> None:
+        self.staged, self.fetches, self.was_refused = None, 0, False
 
     def place_in(self, buffer: Tensor) -> Place:
         return Place(buffer[: self.size], list(map(as_parameter, interpret_gathered_like(self.geometry, buffer))))

@@ -7,9 +7,9 @@ import weakref
 from typing import Any
 
 import comfy.model_management
-from comfy_execution.utils import get_executing_context
 
 from ...host.dynamic_vram import Pager, is_in_this_prompt, pager_of
+from ...host.prompts import current_prompt
 from ...host.transfers import Link
 from .placement import placement_of
 from .streamer import Streamer
@@ -20,8 +20,7 @@ _last: tuple[object, weakref.ref[Any]] | None = None  # a prompt, and the model 
 def note_turn(model: Any) -> None:
     """Nothing says which model comes next, so the last prompt's order is taken."""
     global _last
-    context = get_executing_context()
-    prompt, before = context and context.prompt_id, _last[1]() if _last else None
+    prompt, before = current_prompt(), _last[1]() if _last else None
     if _last and _last[0] == prompt and before is not None and before is not model:
         vars(before)["dyno_placement"].followed_by = weakref.ref(model)
     _last = prompt, weakref.ref(model)

@@ -108,4 +108,4 @@ def placement_of(patcher: Any) -> Placement:
 
 def unstage_on_detach(patcher: Any, unpatch_all: bool) -> None:
     for bundle in placement_of(patcher).every_bundle if unpatch_all else ():
-        bundle.staged, bundle.fetches, bundle.was_refused = None, 0, False
+        bundle.unstage()

@@ -90,7 +90,7 @@ class Run:
             self.room = self.pager.room() + streamer.allocated_bytes
             plan = make_plan(streamer.sizes, self._room_for_blocks(activations) >> self.squeeze, slots)
             # Only a video's steps are so long that streaming a block or two more costs nothing.
-            self.hand_over = hand_over_from(self.patcher) if plan.slots and self.is_video else None
+            self.hand_over = hand_over_from(self.patcher) if self.is_video and plan.slots and plan.resident else None
             if self.hand_over:
                 room = self._room_for_blocks(activations) - self.hand_over.size
                 plan = make_plan(streamer.sizes, room >> self.squeeze, slots)
@@ -224,9 +224,7 @@ class Run:
             "resident_bytes": max(0, size - streamed),
             "streamed_bytes": streamed,
             "fetched_bytes": streamer.fetched_bytes,
-            "blocks_found_in_place": len(
-                {*self.called} & {b.name for b in self.placement.bundles if b not in streamer.fetched}
-            ),
+            "blocks_found_in_place": sum(b.name in self.called for b in {*self.placement.bundles} - streamer.fetched),
             "pinned": not streamer.unpinned if self.pager else comfy.model_management.MAX_PINNED_MEMORY > 0,
             "activation_bytes": needs.activations,
             "feed_forward_chunks": self.chunks,

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ...host import dynamic_vram
 from ...host.dynamic_vram import Pager, Span
-from ...host.transfers import Link, Pinned, PinRefused, Ticket
+from ...host.transfers import Link, PinFailed, Pinned, PinRefused, Ticket
 from .bundle import Bundle, Place
 from .placement import Placement
 from .plan import MemoryPlan, streaming_from
+from .read_ahead import read_ahead
 from .schedule import Schedule
-from .staging import Need, ReadAhead, note_needs, stage
+from .staging import note_use, stage
 
 
 class Streamer:
@@ -42,8 +43,7 @@ class Streamer:
         self.fetched_bytes = self.reclaimed_bytes = 0
         self.fetched: set[Bundle] = set()
         self.unpinned: str | None = None  # why
-        self.on_disk: list[tuple[int, Bundle]] = []  # those that were refused before, each with its turn
-        self.reading = ReadAhead()
+        self.cannot_pin = False
 
     @property
     def streamed(self) -> list[Bundle]:
@@ -56,23 +56,24 @@ class Streamer:
     def _stage(self, bundle: Bundle) -> Pinned | None:
         """A model that fits is fetched once, and needs no copy in main memory. A patcher without dynamic VRAM has
         pinned the weights where they lie."""
-        if self.pager is None or not (self.streamed or bundle.fetches):
+        if self.pager is None or self.cannot_pin or not (self.streamed or bundle.fetches):
             return None
         if bundle.was_refused and bundle in self.fetched:  # it asks once in a run
             return None
         try:
             return stage(bundle, self.link.drain)
         except PinRefused as refusal:
-            self.unpinned = str(refusal)
+            self.unpinned, self.cannot_pin = str(refusal), isinstance(refusal, PinFailed)
             return None
 
     def _fetch(self, bundle: Bundle, place: Place, after: Ticket) -> Ticket:
         self.fetched_bytes += bundle.size
-        staged, pinned = bundle.staged, None if bundle.staged else self._stage(bundle)
+        staged = bundle.staged
+        pinned = self._stage(bundle) if staged is None else None
         self.fetched.add(bundle)
+        read_ahead.fetching(bundle)
         if staged is not None:
             return self.link.copy(lambda: place.bytes.copy_(staged.bytes, non_blocking=True), after, bundle.size)
-        self.reading.forget(bundle)
 
         def load() -> None:
             bundle.load(place, self.patcher, self.link.stream)
@@ -170,29 +171,10 @@ class Streamer:
         finally:
             self._unpin_slots()
 
-    def _note_needs(self, plan: MemoryPlan) -> None:
-        """No computing can hide the fetch of a model's first block, so that counts most."""
-        bundles, order = self.placement.bundles, self.placement.order
-        needs = {b: Need(self.repeats and i >= plan.resident, i / len(bundles)) for i, b in enumerate(bundles)}
-        needs |= dict.fromkeys(bundles[:1], Need(self.repeats, 1.0))
-        note_needs(needs | dict.fromkeys(filter(None, [self.placement.outside]), Need(False, 1.0)))
-        refused = {bundle.name: bundle for bundle in bundles if bundle.was_refused and bundle.staged is None}
-        self.on_disk = [(turn, refused[name]) for turn, name in enumerate(order) if name in refused]
-
-    def _read_ahead(self, after: str | None) -> None:
-        def is_due(bundle: Bundle) -> bool:
-            if bundle.name in self.schedule.slot_of:
-                return not self.schedule.is_fetched(bundle.name)
-            return bundle not in self.fetched
-
-        now = -1 if after is None else self.placement.order.index(after)
-        coming = [bundle for turn, bundle in self.on_disk if turn > now]
-        self.reading.expect(bundle for bundle in coming if bundle.staged is None and is_due(bundle))
-
     def follow(self, plan: MemoryPlan, most_slots: int, changed_order: bool = False) -> None:
         """Between calls of the network. Resident blocks that are not on the card yet are sent for at once."""
         self.most_slots = plan.slots or most_slots
-        self._note_needs(plan)
+        note_use(self.placement, self.repeats)
         if plan != self.plan or changed_order or len(self.slots) != plan.slots:
             self._make_slots(plan)
         for name in self.placement.order if self.pager else ():
@@ -211,8 +193,6 @@ class Streamer:
         self.schedule.holds[slot] = name
 
     def prefetch(self, after: str | None) -> None:
-        if self.on_disk:
-            self._read_ahead(after)
         for name in self.schedule.due_after(after):
             self._fetch_into_slot(name)
 
@@ -267,7 +247,6 @@ class Streamer:
     def release(self) -> None:
         """No copy is under way afterwards, so nothing can land in memory that has been given back."""
         self.link.drain()
-        self.reading.forget(*self.reading.asked)
         self._unpin_slots()
         self.slots, self.slot_span, self.places = [], None, {}
         self.schedule = Schedule(self.placement.order, (), 0)

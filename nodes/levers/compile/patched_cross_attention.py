@@ -27,20 +27,16 @@ Options = dict[str, Any]
 Lending = Callable[[], AbstractContextManager[None]]  # gives the block's layers their weights
 
 
-def _patches_around(options: Options) -> list[str]:
-    return other_packs.patches_inside_blocks({"patches": options.get("patches", {})})
-
-
 def can_be_halved(block: Any, options: Options) -> bool:
     """Whether it is the usual block, and every patch inside it is on its cross-attention."""
     is_usual = attends_to_text(block) and not block.ff_in and block.is_res
     replaced = [name for name in options.get("patches_replace", {}) if replacement_in(options, name) is not None]
-    return is_usual and {*_patches_around(options), *replaced} <= {_INPUTS, "attn2", _OUTPUT}
+    return is_usual and {*other_packs.patches_around_layers(options), *replaced} <= {_INPUTS, "attn2", _OUTPUT}
 
 
 def is_only_replaced(options: Options) -> bool:
     """As by IPAdapter. No patch then sees what cross-attention's linear layers take or give the block."""
-    return not _patches_around(options) and replacement_in(options, "attn2") is not None
+    return not other_packs.patches_around_layers(options) and replacement_in(options, "attn2") is not None
 
 
 def _shown_to_patches(block: Any, options: Options) -> Options:

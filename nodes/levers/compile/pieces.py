@@ -18,11 +18,11 @@ class Piece(Block):
     """It has one result, of which the other pack's code is given a copy."""
 
 
-def children_of(block: Block) -> list[Piece]:
-    """Those between which the block's own `forward` may call a patch."""
+def children_of(block: Block, *names: str) -> list[Piece]:
+    """Those that are named, or all between which the block's own `forward` may call a patch."""
     return [
         Piece(f"{block.name}.{name}", f"{block.stack}.{name}", block.index, False, block.module, name)
-        for name in quirks_of(block.module).pieces
+        for name in names or quirks_of(block.module).pieces
         if own_children(block.module).get(name) is not None
     ]
 

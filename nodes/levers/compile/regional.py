@@ -194,7 +194,7 @@ class NetworkRun:
     def _in_halves(self, block: Block, x: Tensor, text: Tensor, options: dict[str, Any]) -> Tensor:
         pieces = self._pieces_of(block, halves_of, is_replaced := is_only_replaced(options))
         if not is_replaced:
-            pieces = pieces + [piece for piece in self._pieces_of(block, children_of) if piece.key == "attn2"]
+            pieces = pieces + self._pieces_of(block, children_of, "attn2")
         return HalvedCall(block, pieces, self._block, self.repeats, self.texts)(x, text, options)
 
     def _in_pieces(self, block: Block, why: str, call: Callable[[], Any]) -> Any:

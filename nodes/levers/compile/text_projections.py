@@ -23,7 +23,7 @@ MOST_BYTES = 192 << 20  # SDXL needs 50 MiB for every 77 tokens with CFG. What d
 MOST_TEXTS = 8
 
 
-class _Half(Module):
+class _KeysOrValues(Module):
     def __init__(self, which: int) -> None:
         super().__init__()
         self.which = which
@@ -32,7 +32,7 @@ class _Half(Module):
         return both.chunk(2, dim=-1)[self.which]
 
 
-_HALVES = {"to_k": _Half(0), "to_v": _Half(1)}
+_HALVES = {"to_k": _KeysOrValues(0), "to_v": _KeysOrValues(1)}
 
 
 def attends_to_text(module: Any) -> bool:

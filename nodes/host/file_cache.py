@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .quantised_tensors import codes_of
 
+_PLACE = "_comfy_tensor_file_slice"
 _PIECE = 16 << 20  # the host's own reads take turns with these
 
 
@@ -21,7 +22,8 @@ def _reader() -> ThreadPoolExecutor:
 
 @functools.cache
 def _scratch() -> Any:
-    """Only the host's reader takes the handles that its loaders keep."""
+    """Only the host's reader takes the handles that its loaders keep. Any thread may read, but only the host's may
+    make a buffer."""
     from comfy_aimdo.host_buffer import HostBuffer
 
     buffer = HostBuffer(0, 0, _PIECE, mark_cold=False)
@@ -29,13 +31,14 @@ def _scratch() -> Any:
     return buffer
 
 
-def _read(tensors: list[Tensor]) -> None:
+def _read(tensors: list[Tensor], scratch: Any) -> None:
     for tensor in tensors:  # which keep their files open
-        if (place := getattr(tensor.untyped_storage(), "_comfy_tensor_file_slice", None)) is not None:
-            for done in range(0, place.size, _PIECE):
-                _scratch().read_file_slice(place.file_ref, place.offset + done, min(_PIECE, place.size - done))
+        place = getattr(tensor.untyped_storage(), _PLACE)
+        for done in range(0, place.size, _PIECE):
+            scratch.read_file_slice(place.file_ref, place.offset + done, min(_PIECE, place.size - done))
 
 
-def read_ahead(weights: Iterable[Tensor]) -> Future[None]:
+def warm_in_background(weights: Iterable[Tensor]) -> Future[None]:
     """Nothing need wait for it, or ask how it ended: a file that cannot be read fails the host's own read too."""
-    return _reader().submit(_read, list(map(codes_of, weights)))
+    tensors = [codes for codes in map(codes_of, weights) if hasattr(codes.untyped_storage(), _PLACE)]
+    return _reader().submit(_read, tensors, _scratch() if tensors else None)

@@ -1,0 +1,148 @@
+"""Two video models that take turns, on a machine whose main memory holds a part of them."""
+
+import itertools
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import comfy.memory_management
+import comfy.model_management
+import psutil
+import pytest
+import torch
+from architectures import TINY
+from comfy_execution.utils import CurrentNodeContext
+
+from comfyui_dyno.nodes.engine.streaming import add_streaming, hand_over, read_ahead, staging, streamer
+from comfyui_dyno.nodes.engine.streaming import run as streaming
+from comfyui_dyno.nodes.host import file_cache, transfers
+from support import pager
+from support.profiles import profile
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the pager is modelled for the CPU")
+
+WAN = TINY["wan"].changed(((1, 16, 2, 4, 4),), (1, 4, 4096), num_layers=8)
+WEIGHTS = [dict(WAN.weights(seed=seed)) for seed in (0, 1)]
+SPARE = 2 << 30  # what the host leaves free when it pins
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Its card holds six of a model's eight blocks, and its main memory `machine.blocks` pinned blocks."""
+    models, cards, loaders, pagers = [WAN.patcher(dict(weights)) for weights in WEIGHTS], [], {}, {}
+    expected = [WAN.sample(WAN.patcher(dict(weights)), steps=2) for weights in WEIGHTS]
+    memory, serials = comfy.model_management, itertools.count()
+    for model in models:
+        add_streaming(model)
+        cards.append(pager.small_card(monkeypatch, model, 1.0))
+        cards[-1].room = 13 * sum(p.nbytes for p in model.model.diffusion_model.blocks[0].parameters()) // 2
+        loaders[model.model], pagers[model.model] = memory.load_models_gpu, streaming.pager_of
+    machine = SimpleNamespace(models=models, cards=cards, blocks=10, events=[])
+
+    def available():
+        size, pinned = models[0].model.dyno_placement.bundles[0].size, cards[-1].pinned
+        return SPARE + comfy.memory_management.RAM_CACHE_HEADROOM + machine.blocks * size - sum(pinned.values())
+
+    def load(patchers, **options):
+        for model, card in zip(models, cards, strict=True):  # the pager takes all of the other's pages
+            if model.model is not patchers[0].model:
+                card.vbar.set_watermark(0)
+        loaders[patchers[0].model](patchers, **options)
+
+    def prompt(*turns):
+        machine.events.clear()
+        with CurrentNodeContext(f"prompt {next(serials)}", "sampler"):
+            results = [profile(WAN, models[turn], steps=2) for turn in turns]
+        assert all(torch.equal(video, expected[turn]) for turn, (video, _) in zip(turns, results, strict=True))
+        return [run["memory"]["streaming"] for _, run in results]
+
+    def warm(sources):
+        machine.events.append(("warmed", id(next(iter(sources)))))
+        return Future()
+
+    real_load = streamer.Bundle.load
+    monkeypatch.setattr(
+        streamer.Bundle,
+        "load",
+        lambda b, *rest: machine.events.append(("read", id(b.entries[0].source))) or real_load(b, *rest),
+    )
+    monkeypatch.setattr(read_ahead, "warm_in_background", warm)
+    monkeypatch.setattr(streamer, "read_ahead", read_ahead.ReadAhead())
+    monkeypatch.setattr(staging, "_noted", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(staging, "_prompts", deque(maxlen=2))
+    monkeypatch.setattr(
+        transfers, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=available()))
+    )
+    monkeypatch.setattr(comfy.memory_management, "RAM_CACHE_HEADROOM", psutil.virtual_memory().total // 10)
+    monkeypatch.setattr(memory, "ensure_pin_budget", lambda size: size + SPARE <= available())
+    monkeypatch.setattr(memory, "load_models_gpu", load)
+    monkeypatch.setattr(memory, "loaded_models", lambda: models)
+    monkeypatch.setattr(hand_over, "is_in_this_prompt", lambda _: True)
+    for module in (streaming, hand_over):
+        monkeypatch.setattr(module, "pager_of", lambda patcher: pagers[patcher.model](patcher))
+    machine.prompt = prompt
+    return machine
+
+
+def without_a_copy(model):
+    return sorted(int(b.name.split(".")[1]) for b in model.model.dyno_placement.bundles if b.staged is None)
+
+
+def test_both_models_get_the_same_share_of_it_from_the_first_prompt_on(machine):
+    for _ in range(3):
+        machine.prompt(0, 1)
+        # Ten copies leave the host its headroom. The blocks without one are those that are first to stay on the card.
+        assert [without_a_copy(model) for model in machine.models] == [[1, 2, 4], [1, 2, 4]]
+    assert len({source for kind, source in machine.events if kind == "read"}) == 6
+
+
+def test_nothing_is_read_again_that_would_have_fitted(machine):
+    machine.blocks = 16
+    machine.prompt(0, 1)
+    machine.prompt(0, 1)
+    assert machine.events == []
+
+
+def test_a_model_that_is_no_longer_used_gives_way(machine):
+    machine.prompt(0, 1)
+    machine.prompt(1)
+    assert len(without_a_copy(machine.models[1])) == 3
+    machine.prompt(1)
+    machine.prompt(1)
+    assert len(without_a_copy(machine.models[0])) > 3 and all(kind != "read" for kind, _ in machine.events)
+
+
+def test_what_has_no_copy_is_read_ahead_across_models_and_prompts(machine, monkeypatch):
+    machine.prompt(0, 1)
+    monkeypatch.setattr(read_ahead, "MOST_BYTES", 2 * machine.models[0].model.dyno_placement.bundles[0].size)
+    machine.prompt(0, 1)
+    machine.prompt(0, 1)
+    before = machine.events[:]
+    machine.prompt(0, 1)
+    events = before + machine.events
+    for source in (sources := {source for _, source in events}):
+        first_read = events.index(("read", source), len(before))
+        assert [kind for kind, other in events[:first_read] if other == source][-1] == "warmed"
+    assert len(sources) == 6 and len(streamer.read_ahead.asked) <= 2
+
+
+def test_the_second_models_first_block_is_on_the_card_when_the_first_finishes(machine):
+    assert [facts["blocks_found_in_place"] for facts in machine.prompt(0, 1)] == [0, 0]
+    first, second = machine.prompt(0, 1)
+    assert (first["blocks_found_in_place"], second["blocks_found_in_place"]) == (0, 1)
+    assert first["streamed_blocks"] > second["streamed_blocks"]  # it left the room
+    assert not any(pins for card in machine.cards for pins in card.vbar.pins.values())
+
+
+def test_each_byte_of_a_weight_is_asked_of_its_file_once(monkeypatch):
+    asked, weights = [], [torch.zeros(size, dtype=torch.uint8) for size in (10, 4, 7)]
+    for weight, offset in zip(weights, (100, 300), strict=False):  # the last is in no file
+        place = comfy.memory_management.TensorFileSlice("file", None, offset, len(weight))
+        weight.untyped_storage()._comfy_tensor_file_slice = place
+    monkeypatch.setattr(file_cache, "_PIECE", 4)
+    monkeypatch.setattr(
+        file_cache, "_scratch", lambda: SimpleNamespace(read_file_slice=lambda *call: asked.append(call))
+    )
+    file_cache.warm_in_background(weights).result()
+    assert asked == [("file", 100, 4), ("file", 104, 4), ("file", 108, 2), ("file", 300, 4)]
