@@ -116,6 +116,18 @@ def sdxl_stages(record: dict[str, Any]) -> str:
     return _table(header, lines) if lines else ""
 
 
+def wan(record: dict[str, Any]) -> str:
+    """In seconds, where each whole job's time went."""
+    keys, lines = ("text_ms", "encode_ms", "first_ms", "second_ms", "decode_ms", "ms"), []
+    for title, rows in (item for part in ("wan", "wan-720p") for item in record.get(part, {}).get("times", {}).items()):
+        for name, row in rows.items():
+            sizes = (f"{row[key]:.0f}" for key in ("main_memory_gib", "read_gib"))
+            times = (f"{row[key] / 1e3:.1f}" for key in keys)
+            lines.append([f"{title}, {name}", *times, f"{row['speed_up']:.2f}" if "speed_up" in row else "", *sizes])
+    header = ["Set-up", "Text", "Encode", "First expert", "Second", "Decode", "All", "Speed-up", "GiB held", "GiB read"]
+    return _table(header, lines) if lines else ""
+
+
 def prompts(record: dict[str, Any]) -> str:
     """Where each whole prompt's time went."""
     keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms"), []

@@ -120,6 +120,7 @@ def check(arguments: argparse.Namespace) -> int:
         record.first_prompts(found),
         record.headline(found),
         record.sdxl_stages(found),
+        record.wan(found),
         *record.gains(found),
     )
     print(*filter(None, (*tables, "\n".join(problems))), sep="\n\n")
