@@ -20,7 +20,7 @@ from .attention import BLOCK, Selection, blocks_of
 
 REGION = 32  # blocks that are neighbours by place, within which tokens are grouped by content
 SAMPLED, POWER_STEPS = 64, 3  # to find the direction in which some keys differ most
-POSITIONS = 1024  # along that direction, over eight deviations. A region's fill 15 bits
+POSITIONS = 1024  # along that direction, over eight deviations. Times REGION, it has to fit in 15 bits
 _JUDGES = 64  # queries that choose between two orders
 _MOST_SORTED = 1 << 18  # importances, to find a threshold
 _LN_2, _TINY = math.log(2), 1e-30
@@ -176,20 +176,14 @@ def _rank(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float, by_pl
     by_query, by_key = q_means.new_empty((2, len(q), free, free))
     kernels.weights_into(by_query, by_key, q, k, order, q_means, k_means, k_means.mean(dim=1), scale)
     weight = torch.logaddexp(by_query.log_(), (by_key.mT * _LN_2).log_softmax(dim=2))
-    # A mean stands in well for a block whose scores, or whose values, are all alike.
-    spread = q_variances.addcmul_(q_means, q_means) @ k_variances.mul_(v_variances.sum(dim=2, keepdim=True)).mT
-    # Each block of queries is leant towards its own best keys, since the estimates miss some sharp peaks.
+    # The estimates miss some sharp peaks, so each block of queries has its weights divided by their ranks.
     ranks = torch.arange(1, free + 1, device=q.device).log().expand_as(weight)
-    weight.scatter_add_(2, weight.argsort(dim=2, descending=True), -ranks).add_(
-        spread.clamp_(min=_TINY).log_(), alpha=0.5
-    )
-    weight.diagonal(dim1=1, dim2=2).fill_(math.inf)
-    return (
-        order,
-        torch.nn.functional.pad(weight, (0, blocks - 1 - free, 0, blocks - free), value=math.inf),
-        k_means,
-        v_means,
-    )
+    weight.scatter_add_(2, weight.argsort(dim=2, descending=True), -ranks)
+    # A mean stands in well for a block whose scores, or whose values, are all alike.
+    variance = q_variances.addcmul_(q_means, q_means) @ k_variances.mul_(v_variances.sum(dim=2, keepdim=True)).mT
+    weight.add_(variance.clamp_(min=_TINY).log_(), alpha=0.5).diagonal(dim1=1, dim2=2).fill_(math.inf)
+    importance = torch.nn.functional.pad(weight, (0, blocks - 1 - free, 0, blocks - free), value=math.inf)
+    return order, importance, k_means, v_means
 
 
 def in_bits(scale: float | None, width: int) -> float:

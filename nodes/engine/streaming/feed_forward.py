@@ -22,7 +22,7 @@ class FeedForward(NamedTuple):
     parent: Module
     name: str
     width: int  # of its input
-    hidden: int  # the widths that are alive at once: each inner layer's result, and the activation of the widest
+    hidden: int  # the width of all that is alive inside it at once: its widest result, once for each linear layer
 
 
 def _treats_tokens_alike(module: Module) -> bool:

@@ -116,9 +116,8 @@ class _Call:
 
 def _at(plan: AttentionPlan, order: TokenOrder, density: float) -> AttentionPlan:
     """Its time is overstated, since quantising and choosing do not grow with the density."""
-    return AttentionPlan(
-        plan.kernel, plan.ms * max(1.0, order.share(density) / order.share(lossy.TIMED_DENSITY)), density
-    )
+    over_timed = order.share(density) / order.share(lossy.TIMED_DENSITY)
+    return AttentionPlan(plan.kernel, plan.ms * max(1.0, over_timed), density)
 
 
 class Budget:
