@@ -71,6 +71,17 @@ def has_its_own_convolution(conv: Module) -> bool:
     return "_conv_forward" in vars(conv)
 
 
+def frames_before(conv: Module) -> int | None:
+    """How many earlier frames one of Wan's causal convolutions reads. None in a host that pads them in another way."""
+    padding = vars(conv).get("_padding")
+    return padding if isinstance(padding, int) else None
+
+
+def convolved(conv: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """Without a bias. The host works around a fault of some cuDNN versions there."""
+    return conv._conv_forward(x, weight, None)
+
+
 # These go before `Module` among a class's bases.
 class LoadsItself:
     def load_own(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> bool:

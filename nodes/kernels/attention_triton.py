@@ -148,7 +148,7 @@ def dyno_attention(
             bias = tl.where(stands_in != 0, LOG2_BLOCK, bias)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, bias, ADA)
     for turn in range(visits * PARTS):
-        block = turn // PARTS if order is None else tl.load(listed + turn // PARTS).to(tl.int32)
+        block = turn // PARTS if order is None else tl.load(listed + turn // PARTS)
         key = turn % PARTS * KEYS + tl.arange(0, KEYS)
         result, top, total = _visit(result, top, total, codes, q_scale, k, k_scales, v, v_powers, block, key, None, ADA)
 

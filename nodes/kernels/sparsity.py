@@ -158,7 +158,7 @@ class Ranking(NamedTuple):
         dropped = self.importance <= self.thresholds([density])[..., None, None]
         visits = dropped.shape[3] - dropped.sum(dim=3, dtype=torch.int32)
         dropped, k_mean, v_mean = dropped.view(torch.int8), self.k_means.mean(dim=2), self.v_means.mean(dim=2)
-        kept_first = dropped.argsort(dim=3, stable=True).short()
+        kept_first = dropped.argsort(dim=3, stable=True).int()
         return Selection(self.order, kept_first, dropped, visits, k_mean, v_mean, self.free, density)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..host.module_hooks import Hook
-from ..host.torch_modules import class_name, has_its_own_convolution
+from ..host.torch_modules import class_name, convolved, frames_before, has_its_own_convolution
 from ..kernels import vae as reference
 from ..kernels.backends import runs_triton
 
@@ -139,9 +139,8 @@ def _conv(conv: Any, proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kw
 
 
 def _is_causal_conv(module: Any) -> bool:
-    """As this host has it, which pads only the frames by itself."""
     is_stock = class_name(module) == _CAUSAL_CONV and not has_its_own_convolution(module)
-    return is_stock and isinstance(getattr(module, "_padding", None), int)
+    return is_stock and frames_before(module) is not None
 
 
 def _causal_conv(
@@ -154,16 +153,16 @@ def _causal_conv(
     if (more and not is_listed) or (carried is None and x.shape[2] == 1):  # for one frame the host trims the weight
         return _channels_last(proceed, x, cache_x, **more)
     comfy.model_management.throw_exception_if_processing_interrupted()
-    if conv._padding:
+    if before := frames_before(conv):
         frames = [part.to(x.device).movedim(1, -1) for part in (carried, x) if part is not None]
-        if (missing := conv._padding + x.shape[2] - sum(part.shape[1] for part in frames)) > 0:
+        if (missing := before + x.shape[2] - sum(part.shape[1] for part in frames)) > 0:
             frames.insert(0, x.new_zeros((len(x), missing, *frames[0].shape[2:])))
         x = torch.cat(frames, dim=1).movedim(-1, 1)
         del frames, carried
     if is_listed:
         more["cache_list"][more["cache_idx"]] = None
     with _weights(conv, x) as (weight, bias):
-        out = conv._conv_forward(x.contiguous(memory_format=torch.channels_last_3d), weight, None)
+        out = convolved(conv, x.contiguous(memory_format=torch.channels_last_3d), weight)
         return _kernels().add_bias(out, bias)
 
 

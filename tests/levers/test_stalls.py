@@ -36,7 +36,7 @@ def graphs(monkeypatch):
 
 
 # FLUX is in test_compile.py. Of Z-Image's three kinds of block, one sees the picture alone.
-@pytest.mark.parametrize(("family", "for_a_size"), [("z_image", 1), ("qwen_image", 1), ("wan", 1), ("minimax_h3", 0)])
+@pytest.mark.parametrize(("family", "for_a_size"), [("z_image", 1), ("qwen_image", 1), ("wan", 0), ("minimax_h3", 0)])
 def test_only_a_new_size_compiles_and_that_once(graphs, family, for_a_size):
     tiny, factors = TINY[family], lora(weights_of(family), 0.2)
     base = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="exact"))

@@ -76,7 +76,7 @@ def attend(precision, width, sparse):
     """One head of Wan at 480p. Nothing runs, so the blocks are listed by whatever the memory held."""
     q, lists = one_head(width), (1, 1, 256, 255)
     order, visits = (empty(*shape, dtype=torch.int32) for shape in ((1, 1, 32760), lists[:3]))
-    listed, dropped = empty(*lists, dtype=torch.int16), empty(*lists, dtype=torch.int8)
+    listed, dropped = empty(*lists, dtype=torch.int32), empty(*lists, dtype=torch.int8)
     selection = (
         attention.Selection(order, listed, dropped, visits, *empty(2, 1, 1, width), 255, 0.25) if sparse else None
     )
