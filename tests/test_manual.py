@@ -54,7 +54,7 @@ def test_the_templates_that_the_models_page_names_exist():
         1:
     ]
     index = (files("comfyui_workflow_templates_json") / "templates" / "index.json").read_text(encoding="utf-8")
-    assert len(cells) == 7
+    assert len(cells) == 8
     for name in (name for cell in cells for name in cell.split(", or ")):
         assert f'"title": {name}' in index or (host.ROOT / "example_workflows" / f"{name}.json").exists(), name
 
