@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from chains import LEVERS, PEER, dyno, stock
 from model_files import file_name, write_encoder_and_vae, write_models
-from rig import GIB, GPU, Chain, Contender, Rig, prompt_ms
+from rig import GIB, GPU, Chain, Contender, Rig, as_prompt, linked, prompt_ms
 
 from comfyui_dyno.profiling.timers import time_calls
 
@@ -72,9 +72,7 @@ def text_to_picture(chain: Chain, name: str) -> dict[str, Any]:
     sampling = {"seed": 0, "steps": 8, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     text = f"A lighthouse on a rocky coast at dusk, long exposure, picture number {next(_serials):04}"
     links = [*chain, ("DynoProfiler", {})]
-    nodes: dict[str, tuple[str, dict[str, Any]]] = {
-        str(i): (kind, inputs | ({"model": [str(i - 1), 0]} if i else {})) for i, (kind, inputs) in enumerate(links)
-    }
+    nodes = linked(links)
     conditioning = {"positive": ["text", 0], "negative": ["text", 0], "latent_image": ["latent", 0]}
     nodes |= {
         "clip": (loader, {"clip_name": encoder, "type": "lumina2"}),
@@ -85,7 +83,7 @@ def text_to_picture(chain: Chain, name: str) -> dict[str, Any]:
         "decode": ("VAEDecode", {"samples": ["sampler", 0], "vae": ["vae", 0]}),
         "save": ("SaveImage", {"images": ["decode", 0], "filename_prefix": "bench"}),
     }
-    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+    return as_prompt(nodes)
 
 
 def prompts(chains: dict[str, Chain]) -> Measure:

@@ -11,8 +11,8 @@ from typing import Any
 import architectures
 from chains import stock
 from model_files import write_models
-from rig import Node, Rig
-from wan import HELD, SIZES, TINY_SIZES
+from rig import Rig
+from wan import SIZES, TINY_SIZES, sped_up
 
 QUALITIES = (None, "same", "close", "draft")
 _SHORTENED = replace(architectures.WAN_14B, settings=architectures.WAN_14B.settings | {"num_layers": 8})
@@ -29,8 +29,7 @@ def measure(scratch: Path | None, tiny: bool) -> dict[str, dict[str, Any]]:
         server = rig.contenders["server"]
         for (size, (width, height, frames)), quality in itertools.product(sizes.items(), QUALITIES):
             rig.architecture = replace(network, latents=((1, 16, frames // 4 + 1, height // 8, width // 8),))
-            chain: list[Node] = [stock("bf16"), *[("DynoAttention", HELD)] * (quality == "draft")]
-            chain += [("DynoSpeedUp", {"quality": quality})] if quality else []
+            chain = [stock("bf16"), *sped_up(quality, {})]
             first, later = (server.sample(chain, 2) for _ in range(2))
             figures = {"ms": later.run["steps"][-1]["ms"], "run_ms": later.loop_ms, "first_run_ms": first.loop_ms}
             title = f"Wan 14B, 8 of 40 blocks, {size}"

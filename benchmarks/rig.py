@@ -38,6 +38,7 @@ GIB = 2**30
 GPU = torch.cuda.is_available()
 Node = tuple[str, dict[str, Any]]  # a type and its inputs, other than the model
 Chain = Sequence[Node]
+Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by its id
 _serials = itertools.count()
 
 
@@ -107,6 +108,18 @@ def highest(read: Callable[[], int]) -> Iterator[list[int]]:
     finally:
         done.set()
         thread.join()
+
+
+def linked(chain: Chain, prefix: str = "") -> Nodes:
+    """Each takes the model from the one before. Their ids are the prefix and their place."""
+    return {
+        f"{prefix}{i}": (kind, inputs | ({"model": [f"{prefix}{i - 1}", 0]} if i else {}))
+        for i, (kind, inputs) in enumerate(chain)
+    }
+
+
+def as_prompt(nodes: Nodes) -> dict[str, Any]:
+    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
 
 
 def prompt_ms(history: dict[str, Any]) -> int:
@@ -194,9 +207,7 @@ class Contender:
         with_picture: bool = False,
     ) -> Outcome:  # fmt: skip
         profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
-        prompt: dict[str, Any] = {}
-        for i, (kind, inputs) in enumerate([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]):
-            prompt[str(i)] = {"class_type": kind, "inputs": inputs | ({"model": [str(i - 1), 0]} if i else {})}
+        prompt = as_prompt(linked([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]))
         shapes = json.dumps([self.rig.architecture.context, *self.rig.architecture.latents])
         sampler = {
             "model": [str(len(prompt) - 1), 0],

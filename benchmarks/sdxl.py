@@ -14,13 +14,11 @@ import unet_cache
 from cards import Card
 from model_files import file_name, write_sdxl
 from record import CARDS_GIB, with_ratios
-from rig import GIB, Contender, Rig, prompt_ms
+from rig import GIB, Contender, Nodes, Rig, as_prompt, prompt_ms
 
 STEPS = 25
 _ON_A_CARD = " on a card"
 _numbers = itertools.count()
-
-Nodes = dict[str, tuple[str, dict[str, Any]]]  # each one's type and inputs, by its id
 
 
 class Job(NamedTuple):
@@ -91,7 +89,7 @@ def prompt_for(job: Job, number: int) -> dict[str, Any]:
         "decode": ("VAEDecode", {"samples": ["sampler", 0], "vae": links["vae"]}),
         "save": ("DynoSaveImage" if job.quality else "SaveImage", {"images": ["decode", 0], "filename_prefix": "sdxl"}),
     }
-    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+    return as_prompt(nodes)
 
 
 def timed(contender: Contender, job: Job, number: int | None = None) -> dict[str, Any]:

@@ -12,13 +12,13 @@ import architectures
 import psutil
 from architectures import Architecture
 from cards import Card
+from chains import stock
 from main_memory import MainMemory, disk_gib_s
 from model_files import EXPERTS, file_name, write_wan
 from record import with_ratios
-from rig import GIB, Contender, Rig, prompt_ms
+from rig import GIB, Chain, Contender, Nodes, Rig, as_prompt, linked, prompt_ms
 
 CARD_GIB, MAIN_MEMORY_GIB = 12, 32
-HELD = {"backend": "sparse", "density": 0.25}  # random weights have no sparsity to earn
 SIZES = {"480p": (832, 480, 81), "720p": (1280, 720, 81)}
 TINY_SIZES = {"480p": (32, 32, 5), "720p": (48, 32, 5)}
 _STAGES = {"text": "text", "picture": "encode", "high": "first", "low": "second", "frames": "decode"}  # by node
@@ -36,23 +36,27 @@ def experts(tiny: bool) -> Architecture:
     return network.changed(network.latents, network.context, in_dim=36)
 
 
+def sped_up(quality: str | None, more_inputs: dict[str, Any]) -> Chain:
+    """Random weights have no sparsity to earn, so at `draft` the density is held at a quarter."""
+    held: Chain = [("DynoAttention", {"backend": "sparse", "density": 0.25})] if quality == "draft" else []
+    return [*held, ("DynoSpeedUp", {"quality": quality} | more_inputs)] if quality else []
+
+
 def prompt_for(job: Job, number: int) -> dict[str, Any]:
-    nodes: dict[str, tuple[str, dict[str, Any]]] = {
+    nodes: Nodes = {
         "clip": ("CLIPLoader", {"clip_name": file_name("umt5"), "type": "wan"}),
         "vae": ("VAELoader", {"vae_name": file_name("wan")}),
     }
     shared = {"vae": ["vae", 0]} | ({} if job.tiny else {"clip": ["clip", 0]})
     for first, expert in zip((True, False), EXPERTS, strict=True):
         chain = [
-            ("UNETLoader", {"unet_name": file_name(expert), "weight_dtype": "default"}),
+            stock(expert),
             ("LoraLoaderModelOnly", {"lora_name": file_name(expert), "strength_model": 1.0}),
             ("ModelSamplingSD3", {"shift": 5.0}),
-            *[("DynoAttention", HELD)] * (job.quality == "draft"),
-            *[("DynoSpeedUp", {"quality": job.quality} | (shared if first else {}))] * bool(job.quality),
+            *sped_up(job.quality, shared if first else {}),
             ("DynoProfiler", {}),
         ]
-        for i, (kind, inputs) in enumerate(chain):
-            nodes[f"{expert} {i}"] = kind, inputs | ({"model": [f"{expert} {i - 1}", 0]} if i else {})
+        nodes |= linked(chain, f"{expert} ")
         if first and job.quality:
             shared = {name: [f"{expert} {len(chain) - 2}", slot] for slot, name in enumerate(shared, 1)}
         sampling = {"noise_seed": number, "steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
@@ -72,7 +76,7 @@ def prompt_for(job: Job, number: int) -> dict[str, Any]:
         "frames": ("VAEDecode", {"samples": [EXPERTS[1], 0], "vae": shared["vae"]}),
         "end": ("BenchDiscard", {"images": ["frames", 0]}),
     }
-    return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
+    return as_prompt(nodes)
 
 
 def timed(contender: Contender, job: Job) -> dict[str, Any]:

@@ -184,10 +184,8 @@ def never_set(machine_code):
     written, found = set(), set()
     for operation, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\S*) ([^;]*);", machine_code):
         result = re.match(r"(?:U?P\w, )?UR(\d+)\b", operands)
-        found |= (
-            set(map(int, re.findall(r"UR(\d+)", re.sub(r"gdesc\S+", "", operands[result.end() if result else 0 :]))))
-            - written
-        )
+        read = re.sub(r"gdesc\S+", "", operands[result.end() :] if result else operands)
+        found |= set(map(int, re.findall(r"UR(\d+)", read))) - written
         if result:
             count = 4 if ".128" in operation else 2 if ".64" in operation or ".WIDE" in operation else 1
             written |= set(range(int(result[1]), int(result[1]) + count))
