@@ -56,6 +56,7 @@ def test_the_quick_save_node_fills_in_its_prefix_and_shows_its_picture(editor):
 def test_tuning_shows_progress_is_cancelled_goes_on_and_is_applied(editor):
     editor.open(example("Demo"))
     editor.set("KSampler", steps=3, denoise=0.05)  # every seed is then well clear of the floor, so few are needed
+    editor.insert("HeldSteps", before="KSampler", free_calls=3)  # the first run's
     editor.speed_up()
     editor.set("DynoSpeedUp", quality="draft")  # which leaves only the steps to search
     before, dialog = editor.exported(), editor.page.get_by_role("dialog", name="Tune this workflow")
@@ -69,13 +70,14 @@ def test_tuning_shows_progress_is_cancelled_goes_on_and_is_applied(editor):
     budget.press("Enter")
     expect(dialog.get_by_role("alert")).to_have_text(re.compile("^The time budget must be a number above 0[^_]*$"))
     budget.fill("900")
-    budget.press("Enter")
-    expect(dialog.get_by_role("cell", name="original")).to_be_visible()
-    expect(dialog.get_by_role("status")).to_contain_text("of at most 900 s")
-    assert 0 < dialog.locator("progress").evaluate("bar => bar.position") < 1
-    press("Cancel")
-    expect(dialog.get_by_role("alert")).to_contain_text("Cancelled")
-    editor.server.until(lambda: not any(editor.server.get("/queue").values()))
+    with editor.server.holding_steps():
+        budget.press("Enter")
+        expect(dialog.get_by_role("cell", name="original")).to_be_visible()
+        expect(dialog.get_by_role("status")).to_contain_text("of at most 900 s")
+        assert 0 < dialog.locator("progress").evaluate("bar => bar.position") < 1
+        press("Cancel")
+        expect(dialog.get_by_role("alert")).to_contain_text("Cancelled")
+        editor.server.until(lambda: not any(editor.server.get("/queue").values()))
 
     expect(dialog.get_by_label("Lowest PSNR")).to_have_value("1")
     press("Start")

@@ -1,6 +1,7 @@
 """Whose charts and status boxes a workflow shows, and what they say of its last run."""
 
 import json
+import re
 import uuid
 
 import pytest
@@ -190,15 +191,10 @@ def test_tune_shows_its_progress_and_marks_its_winner(editor):
     editor.open(example("Tuner"), "tune")
     editor.set("DynoTune", steps=1, time_budget_s=0)  # the search has tests of its own
     editor.set("KSampler", steps=1)
-    editor.insert("SlowSteps", before="DynoTune", seconds=0.2)
-    editor.js(
-        """() => {
-          window.seen = [];
-          const look = () => seen.push(document.querySelector(".dyno-progress")?.textContent);
-          new MutationObserver(look).observe(document.body, { childList: true, subtree: true });
-        }"""
-    )
-    editor.run()
+    editor.insert("HeldSteps", before="DynoTune", free_calls=0)
+    with editor.server.holding_steps():
+        editor.queue()
+        expect(editor.find(".dyno-progress")).to_have_text(re.compile(r"Running the original \(\d+ s of at most 0 s\)"))
     expect(editor.panel("DynoTune")).to_contain_text("the time budget ran out")
     expect(editor.find("tr.dyno-winner")).to_contain_text("1. baseline ★ winner")
-    assert any("Running the original" in (text or "") and "s of at most 0 s" in text for text in editor.js("seen"))
+    expect(editor.find(".dyno-progress")).to_have_count(0)

@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from contextlib import contextmanager
 
 import torch
 from PIL import Image
@@ -20,6 +21,8 @@ from support.profiles import strict
 # Nodes with a known delay or a known fault.
 HELPERS = """
 import gc
+import itertools
+import pathlib
 import time
 
 gc.freeze()  # the host collects between prompts, and would walk all that it has imported
@@ -48,6 +51,23 @@ class SlowSteps(Wait):
     def run(self, value, seconds):
         model = value.clone()
         model.add_wrapper("diffusion_model", lambda call, *a, **k: (time.sleep(seconds), call(*a, **k))[1])
+        return (model,)
+
+class HeldSteps(Wait):
+    INPUT_TYPES = classmethod(lambda _: {"required": {"value": ("*",), "free_calls": ("INT", {})}})
+
+    def run(self, value, free_calls):
+        import comfy.model_management
+        model, calls, hold = value.clone(), itertools.count(), pathlib.Path(__file__).with_name("hold")
+
+        def held(call, *arguments, **more):
+            is_free = next(calls) < free_calls
+            while not is_free and hold.exists():
+                comfy.model_management.throw_exception_if_processing_interrupted()
+                time.sleep(0.05)
+            return call(*arguments, **more)
+
+        model.add_wrapper("diffusion_model", held)
         return (model,)
 
 class SlowEnd(Wait):
@@ -166,6 +186,15 @@ class Server(LocalServer):
             assert time.monotonic() < deadline and self.process.poll() is None, self.log.read_text()[-3000:]
             time.sleep(0.05)
         return result
+
+    @contextmanager
+    def holding_steps(self):
+        """A model from HeldSteps waits meanwhile, so that a page can take any time to show what is running."""
+        (hold := self.base / "custom_nodes" / "hold").touch()
+        try:
+            yield
+        finally:
+            hold.unlink()
 
     def history(self, prompt_id):
         return self.until(lambda: self.get(f"/history/{prompt_id}").get(prompt_id))
