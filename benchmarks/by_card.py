@@ -16,10 +16,18 @@ from record import CARDS_GIB, OTHER_PACK
 from rig import Chain, Contender, Rig
 
 
+class Steps(NamedTuple):
+    """Of each prompt on a card. The last is timed, without its first step. Dyno plans its memory in the first two."""
+
+    plain: tuple[int, ...]
+    sped_up: tuple[int, ...]
+
+
 class Model(NamedTuple):
     network: Architecture
     formats: tuple[str, ...]  # the first is for the stock loader
     edit: str | None = None  # its title when it is also given a picture, of the result's size
+    steps: Steps = Steps((1, 4), (3, 3, 6))
 
 
 MODELS = {
@@ -34,6 +42,12 @@ TINY = {
 }
 
 
+def wan(tiny: bool) -> dict[str, Model]:
+    """Its steps take seconds, so it has a part of its own, and few of them."""
+    network = architectures.TINY["wan"] if tiny else architectures.WAN_14B
+    return {"Wan 2.2 14B, one expert": Model(network, ("fp8", "gguf"), steps=Steps((2,), (2, 1, 2)))}
+
+
 def _chains(model: Model, has_peer: bool) -> dict[str, Chain]:
     loader = stock(model.formats[0])
     chains: dict[str, Chain] = {"stock": [loader], "same": [loader, ("DynoSpeedUp", {"quality": "same"})]}
@@ -43,18 +57,15 @@ def _chains(model: Model, has_peer: bool) -> dict[str, Chain]:
     return chains
 
 
-def _row(contender: Contender, chain: Chain, with_picture: bool) -> dict[str, Any]:
-    """Dyno plans its memory in its first two prompts on a card."""
-    has_speed_up = len(chain) > 1
-    for steps in (3, 3) if has_speed_up else (1,):
-        contender.sample(chain, steps, with_picture=with_picture)
-    outcome = contender.sample(chain, 6 if has_speed_up else 4, with_picture=with_picture)
+def _row(contender: Contender, chain: Chain, steps: Steps, with_picture: bool) -> dict[str, Any]:
+    counts = steps.sped_up if len(chain) > 1 else steps.plain
+    *_, outcome = (contender.sample(chain, count, with_picture=with_picture) for count in counts)
     return {"ms": outcome.step_ms, "main_memory_gib": contender.own_bytes() / 2**30} | contender.what_ran()
 
 
-def measure(scratch: Path | None, peer: Path | None, tiny: bool) -> dict[str, dict[str, Any]]:
+def measure(models: dict[str, Model], scratch: Path | None, peer: Path | None, tiny: bool) -> dict[str, dict[str, Any]]:
     """Each set-up has a server, which goes through the cards from the smallest up, alone on the GPU."""
-    models, rows, card = TINY if tiny else MODELS, dict[str, dict[str, Any]](), Card()
+    rows, card = dict[str, dict[str, Any]](), Card()
     with ExitStack() as stack:
         rigs = {name: stack.enter_context(closing(Rig(m.network, peer, scratch, ()))) for name, m in models.items()}
         for name, rig in rigs.items():
@@ -69,7 +80,7 @@ def measure(scratch: Path | None, peer: Path | None, tiny: bool) -> dict[str, di
                 for was, gib in itertools.pairwise([0, *CARDS_GIB[: 1 if tiny else None]]):
                     card.be(gib, was)
                     for title in filter(None, (name, model.edit)):
-                        row = _row(rig.contenders[set_up], chain, title == model.edit)
+                        row = _row(rig.contenders[set_up], chain, model.steps, title == model.edit)
                         rows.setdefault(f"{title} on {gib} GiB", {})[set_up] = row
                         rig.say(f"{title} on {gib} GiB, {set_up}", **row)
                 rig.stop(set_up)

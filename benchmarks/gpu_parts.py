@@ -180,10 +180,16 @@ class Parts:
     def wan_720p(self) -> dict[str, Any]:
         return self._wan["720p"]
 
-    def by_card(self) -> dict[str, Any]:
+    def _on_each_card(self, models: dict[str, by_card.Model]) -> dict[str, Any]:
         self._without_z_images_files()
-        rows = by_card.measure(self.arguments.scratch, self.arguments.peer, self.tiny)
+        rows = by_card.measure(models, self.arguments.scratch, self.arguments.peer, self.tiny)
         return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+
+    def by_card(self) -> dict[str, Any]:
+        return self._on_each_card(by_card.TINY if self.tiny else by_card.MODELS)
+
+    def wan_card(self) -> dict[str, Any]:
+        return self._on_each_card(by_card.wan(self.tiny))
 
     def quantise(self) -> dict[str, Any]:
         self._without_z_images_files()

@@ -72,6 +72,11 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([text[0], "|---" + "|--:" * (len(header) - 1) + "|", *text[1:]])
 
 
+def _times(record: dict[str, Any], *parts: str) -> dict[str, Rows]:
+    """By title, from those of the parts that have run."""
+    return {title: rows for part in parts for title, rows in record.get(part, {}).get("times", {}).items()}
+
+
 def _speed_ups(title: str, rows: Rows, files: str = "") -> list[str]:
     found = (rows.get(f"{files}, {quality}".lstrip(", ")) for quality in ("same", "close", "draft"))
     return [title, f"{rows['stock']['ms']:.0f} ms", *(f"{row['speed_up']:.2f}×" if row else "" for row in found)]
@@ -81,35 +86,27 @@ def headline(record: dict[str, Any]) -> str:
     """The README's table."""
     lines = []
     for part, card in (("qualities" if "qualities" in record else "prompt", ""), ("small-card", ", on 8 GiB")):
-        for rows in record.get(part, {}).get("times", {}).values():
+        for rows in _times(record, part).values():
             for files, name in (("bf16", "stock loaders"), ("gguf", "GGUF")):
                 lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))
-    if rows := _sdxl_times(record).get("SDXL"):
+    if rows := _times(record, "sdxl").get("SDXL"):
         lines.append(_speed_ups("SDXL with two LoRAs, a whole prompt", rows))
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
 def families(record: dict[str, Any]) -> str:
-    lines = [
-        _speed_ups(f"{title}, a step", rows) for title, rows in record.get("families", {}).get("times", {}).items()
-    ]
+    lines = [_speed_ups(f"{title}, a step", rows) for title, rows in _times(record, "families").items()]
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
-def _sdxl_times(record: dict[str, Any]) -> dict[str, Rows]:
-    return {
-        title: rows for part in ("sdxl", "sdxl-card") for title, rows in record.get(part, {}).get("times", {}).items()
-    }
-
-
 def sdxl(record: dict[str, Any]) -> str:
-    lines = [_speed_ups(title, rows) for title, rows in _sdxl_times(record).items()]
+    lines = [_speed_ups(title, rows) for title, rows in _times(record, "sdxl", "sdxl-card").items()]
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
 def sdxl_stages(record: dict[str, Any]) -> str:
     keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms", "patch_ms", "busy_ms"), []
-    for title, rows in _sdxl_times(record).items():
+    for title, rows in _times(record, "sdxl", "sdxl-card").items():
         for name, row in rows.items():
             lines.append([f"{title}, {name}", *(f"{row[key]:.0f}" if row.get(key) else "" for key in keys)])
     header = ["Set-up", "Text", "Sampler", "Decode", "Save", "All", "A step", "In the patch", "GPU busy"]
@@ -119,7 +116,7 @@ def sdxl_stages(record: dict[str, Any]) -> str:
 def wan(record: dict[str, Any]) -> str:
     """In seconds, where each whole job's time went."""
     keys, lines = ("text_ms", "encode_ms", "first_ms", "second_ms", "decode_ms", "ms"), []
-    for title, rows in (item for part in ("wan", "wan-720p") for item in record.get(part, {}).get("times", {}).items()):
+    for title, rows in _times(record, "wan", "wan-720p").items():
         for name, row in rows.items():
             sizes = (f"{row[key]:.0f}" for key in ("main_memory_gib", "read_gib"))
             times = (f"{row[key] / 1e3:.1f}" for key in keys)
@@ -132,7 +129,7 @@ def prompts(record: dict[str, Any]) -> str:
     """Where each whole prompt's time went."""
     keys, lines = ("text_ms", "sampler_ms", "decode_ms", "save_ms", "ms", "step_ms"), []
     for part in ("prompt", "qualities", "small-card", "qwen-image"):
-        for rows in record.get(part, {}).get("times", {}).values():
+        for rows in _times(record, part).values():
             for name, row in rows.items():
                 ratios = (f"{row[key]:.2f}" if row.get(key) else "" for key in ("new_over_seen", "speed_up"))
                 lines.append([f"`{part}`: {name}", *(f"{row[key]:.0f}" for key in keys), *ratios])
@@ -141,7 +138,7 @@ def prompts(record: dict[str, Any]) -> str:
 
 
 def first_prompts(record: dict[str, Any]) -> str:
-    rows, lines = record.get("qualities", {}).get("times", {}).get("Z-Image", {}), []
+    rows, lines = _times(record, "qualities").get("Z-Image", {}), []
     for name, row in rows.items():
         times = ((row[key], rows["stock"][key]) for key in ("restarted_ms", "empty_caches_ms"))
         lines.append([name, *(cell for ms, stock in times for cell in (f"{ms / 1e3:.1f}", f"{ms / stock:.2f}"))])
@@ -155,7 +152,7 @@ def first_prompts(record: dict[str, Any]) -> str:
 def by_card(record: dict[str, Any], set_up: str, against: str) -> str:
     """How many times as fast a step of each model is as in the other set-up, whose own time is in brackets."""
     lines: dict[str, list[str]] = {}
-    for title, rows in record.get("by-card", {}).get("times", {}).items():
+    for title, rows in _times(record, "by-card", "wan-card").items():
         if {set_up, against} <= rows.keys():
             cell = f"{rows[against]['ms'] / rows[set_up]['ms']:.1f}× ({rows[against]['ms']:.0f} ms)"
             lines.setdefault(title.rpartition(" on ")[0], []).append(cell)
@@ -166,7 +163,7 @@ def by_card(record: dict[str, Any], set_up: str, against: str) -> str:
 def main_memory(record: dict[str, Any]) -> str:
     """The most on any card."""
     most: dict[str, dict[str, float]] = {}
-    for title, rows in record.get("by-card", {}).get("times", {}).items():
+    for title, rows in _times(record, "by-card", "wan-card").items():
         own = most.setdefault(title.rpartition(" on ")[0], {})
         own |= {name: max(row["main_memory_gib"], own.get(name, 0)) for name, row in rows.items()}
     lines = [

@@ -16,6 +16,7 @@ These run only when they are named, and need a large GPU with nothing else on it
   wan         Wan 2.2 from a picture to a video at 480p, on 12 GiB and with 32 GiB of main memory
   wan-720p    the same at 720p
   by-card     a step of Z-Image, FLUX.1, LTX and Qwen-Image on 8 to 24 GiB, beside FP8 and ComfyUI-GGUF
+  wan-card    the same for one of Wan 2.2's experts, at 480p
   quantise    calibrating and quantising Z-Image on 8 GiB
   sdxl-card   a whole prompt of SDXL with two LoRAs, on 8 to 24 GiB
   sdxl        that prompt on the whole GPU, at each quality, with a ControlNet and with patches on cross-attention
@@ -55,6 +56,7 @@ PARTS = (
     "wan",
     "wan-720p",
     "by-card",
+    "wan-card",
     "quantise",
     "sdxl-card",
     "sdxl",
@@ -67,7 +69,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--record", type=Path, default=host.ROOT / "benchmarks" / "gpu_record.json", metavar="FILE")
     parser.add_argument("--release", default=RELEASE, metavar="COMMIT", help="to compare with")
     parser.add_argument("--scratch", type=Path, metavar="DIR", help="where to write the models, which take 31 to 46 GB")
-    parser.add_argument("--peer", type=Path, metavar="DIR", help="an installed ComfyUI-GGUF, for by-card")
+    parser.add_argument("--peer", type=Path, metavar="DIR", help="an installed ComfyUI-GGUF, for by-card and wan-card")
     parser.add_argument("--pytest", type=shlex.split, default=[], metavar="ARGUMENTS", help="such as --pytest='-k wan'")
     parser.add_argument("--tiny", action="store_true", help="try the script itself on tiny models, and record nothing")
     arguments = parser.parse_args()
