@@ -33,7 +33,12 @@ import folder_paths  # noqa: E402
 pytest.register_assert_rewrite("support")
 
 from comfyui_dyno.nodes.host import cards  # noqa: E402
-from support.overheads import pytest_itemcollected, survivors_set_aside, tokenizers_read_once  # noqa: E402, F401
+from support.overheads import (  # noqa: E402, F401
+    guards_not_timed,
+    pytest_itemcollected,
+    survivors_set_aside,
+    tokenizers_read_once,
+)
 
 if not GPU and importlib.util.find_spec("triton"):
     from support import interpreter

@@ -1,6 +1,7 @@
 """The main job from a clone, a wheel and a git URL, each outside the checkout."""
 
 import os
+import re
 import sys
 import zipfile
 
@@ -61,6 +62,7 @@ def test_a_git_url_installs_what_the_wheel_does_and_its_command_runs_the_demo(re
     }
     printed = run(next((site / "bin").glob("dyno*")), "demo", cwd=tmp_path, env=environment)
     assert "median step" in printed and str(site / "comfyui_dyno" / "example_workflows" / "Demo.json") in printed
+    assert 25 < float(re.search(r"Speed Up \(draft\) .*x +([\d.]+) dB", printed)[1]) < 99 and "!" not in printed
     assert list((tmp_path / "dyno-demo" / "output").glob("*.png"))
 
 

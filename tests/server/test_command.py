@@ -1,5 +1,6 @@
 """`dyno run`, against real servers."""
 
+import json
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import socket
 import pytest
 import torch
 
+from comfyui_dyno.command import demo
 from support.command import dyno, finish, in_process, saved, start
 from support.profiles import strict
 from support.server import Server, demo_prompt, node, unsampled_prompt, with_model
@@ -44,11 +46,14 @@ def test_a_png_that_comfyui_wrote_runs_again(server, tmp_path):
     assert "from a picture" in printed and "matmul" in printed
 
 
-def test_the_demo(server, tmp_path):
-    printed = dyno("demo", "--server", server.url, "--json", tmp_path / "r")
+def test_the_demo_on_a_running_server(server, tmp_path, capsys, monkeypatch):
+    """With a brief comparison. test_installing.py runs the whole of it."""
+    brief = json.loads(demo.DEMO_COMPARISON.read_text())
+    brief["3"]["inputs"] |= {"steps": 2, "repeats": 2}
+    monkeypatch.setattr(demo, "DEMO_COMPARISON", saved(tmp_path / "brief.json", brief))
+    printed, _ = in_process(capsys, "demo", "--server", server.url, "--json", tmp_path / "r")
     assert (report := strict((tmp_path / "r").read_text()))["runs"] and report["results"][0]["comparison"]
-    assert "median step" in printed and "Demo.json" in printed and "!" not in printed
-    assert 25 < float(re.search(r"Speed Up \(draft\) .*x +([\d.]+) dB", printed)[1]) < 99
+    assert "median step" in printed and f"Open {server.url} in a browser" in printed and "Demo.json" in printed
 
 
 @pytest.mark.parametrize(

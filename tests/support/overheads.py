@@ -28,6 +28,14 @@ def survivors_set_aside():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def guards_not_timed():
+    """After each trace Dynamo flushes the CPU's caches to time its guards, for a figure that it only logs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def tokenizers_read_once():
     """The host reads its own vocabulary files for each text encoder, which takes longer than building a tiny one."""
 

@@ -38,9 +38,11 @@ class Vbar:
 
     def shrink_to(self, capacity, wanted=()):
         self.capacity = capacity
-        while self.watermark and len(self.resident | {p for p in wanted if p < self.watermark}) * PAGE > capacity:
+        missing = {page for page in wanted if page < self.watermark} - self.resident
+        while self.watermark and (len(self.resident) + len(missing)) * PAGE > capacity:
             self.watermark -= 1
             self._free(self.watermark)
+            missing.discard(self.watermark)
 
     def fault(self, address, size):
         pages = self._pages(address, size)
