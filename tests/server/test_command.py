@@ -46,12 +46,13 @@ def test_a_png_that_comfyui_wrote_runs_again(server, tmp_path):
     assert "from a picture" in printed and "matmul" in printed
 
 
-def test_the_demo_on_a_running_server(server, tmp_path, capsys, monkeypatch):
+def test_the_demo_on_a_running_server(server, tmp_path):
     """With a brief comparison. test_installing.py runs the whole of it."""
     brief = json.loads(demo.DEMO_COMPARISON.read_text())
     brief["3"]["inputs"] |= {"steps": 2, "repeats": 2}
-    monkeypatch.setattr(demo, "DEMO_COMPARISON", saved(tmp_path / "brief.json", brief))
-    printed, _ = in_process(capsys, "demo", "--server", server.url, "--json", tmp_path / "r")
+    path = saved(tmp_path / "brief.json", brief)
+    swap = f"from comfyui_dyno.command import demo; demo.DEMO_COMPARISON = demo.Path({str(path)!r})"
+    printed = finish(start("demo", "--server", server.url, "--json", tmp_path / "r", first=swap))
     assert (report := strict((tmp_path / "r").read_text()))["runs"] and report["results"][0]["comparison"]
     assert "median step" in printed and f"Open {server.url} in a browser" in printed and "Demo.json" in printed
 

@@ -11,12 +11,12 @@ from comfyui_dyno.command.main import main
 _START = f"import sys; sys.path[0] = {str(host.ROOT / 'scripts')!r}; import host; host.import_pack(); "
 # A shell's background jobs, and so their children, ignore Ctrl-C.
 _START += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-_START += "from comfyui_dyno.command.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
+_RUN = "from comfyui_dyno.command.main import main; code = main(); sys.exit(99 if 'torch' in sys.modules else code)"
 
 
-def start(*arguments):
-    """It exits with 99 if it has imported torch."""
-    command = [sys.executable, "-c", _START, *map(str, arguments)]
+def start(*arguments, first="pass"):
+    """`first` is Python to run before the command. It exits with 99 if it has imported torch."""
+    command = [sys.executable, "-c", f"{_START}{first}; {_RUN}", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
 
 
