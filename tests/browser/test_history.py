@@ -193,8 +193,9 @@ def test_tune_shows_its_progress_and_marks_its_winner(editor):
     editor.set("KSampler", steps=1)
     editor.insert("HeldSteps", before="DynoTune", free_calls=0)
     with editor.server.holding_steps():
-        editor.queue()
+        running = editor.queue()
         expect(editor.find(".dyno-progress")).to_have_text(re.compile(r"Running the original \(\d+ s of at most 0 s\)"))
+    assert editor.server.history(running)["status"]["status_str"] == "success"
     expect(editor.panel("DynoTune")).to_contain_text("the time budget ran out")
     expect(editor.find("tr.dyno-winner")).to_contain_text("1. baseline ★ winner")
     expect(editor.find(".dyno-progress")).to_have_count(0)

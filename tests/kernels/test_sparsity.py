@@ -83,7 +83,7 @@ def test_a_head_that_needs_more_blocks_gets_them_from_one_that_needs_fewer():
     q[0, 1] = torch.randn(q.shape[2:], generator=torch.Generator().manual_seed(1)).to(DEVICE)
     selection = rank(REFERENCE, q, k, v, None, as_they_lie(q.shape[2])).select(0.5)
     sharp, diffuse = selection.visits[0, :, :8].float().mean(dim=1).tolist()
-    assert diffuse > 2 * sharp and sharp + diffuse == 8
+    assert diffuse >= 3 * sharp and sharp + diffuse == 8
     assert selection.share == pytest.approx((32 + 17) / 81)  # the text's block sees and is seen by all
 
 
