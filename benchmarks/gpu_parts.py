@@ -27,7 +27,7 @@ import wan
 from gpu_tests import RTX_CARDS, TestRun
 from headline import STOCK, SetUp
 from paths import ROOT
-from record import with_ratios
+from record import Rows, with_ratios
 from rig import GIB, GPU, Rig
 from sdxl import Bench as SdxlBench
 
@@ -60,6 +60,10 @@ def checked_out(commit: str) -> Path:
             files.extractall(unpacked := tempfile.mkdtemp(dir=folder.parent))
         Path(unpacked).rename(folder)
     return folder
+
+
+def _against_stock(by_title: dict[str, Rows]) -> dict[str, Any]:
+    return {"times": {title: with_ratios(rows) for title, rows in by_title.items()}}
 
 
 class Parts:
@@ -164,8 +168,7 @@ class Parts:
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()
-        rows = families.measure(self.arguments.scratch, self.tiny)
-        return {"times": {title: with_ratios(its_rows) for title, its_rows in rows.items()}}
+        return _against_stock(families.measure(self.arguments.scratch, self.tiny))
 
     @cached_property
     def _wan(self) -> dict[str, dict[str, Any]]:
@@ -182,8 +185,7 @@ class Parts:
 
     def _on_each_card(self, models: dict[str, by_card.Model]) -> dict[str, Any]:
         self._without_z_images_files()
-        rows = by_card.measure(models, self.arguments.scratch, self.arguments.peer, self.tiny)
-        return {"times": {name: with_ratios(its_rows) for name, its_rows in rows.items()}}
+        return _against_stock(by_card.measure(models, self.arguments.scratch, self.arguments.peer, self.tiny))
 
     def by_card(self) -> dict[str, Any]:
         return self._on_each_card(by_card.TINY if self.tiny else by_card.MODELS)

@@ -203,9 +203,8 @@ class Contender:
         return history, reports
 
     def sample(
-        self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False, cfg: float = 1.0,
-        with_picture: bool = False,
-    ) -> Outcome:  # fmt: skip
+        self, chain: Chain, steps: int = 8, profile: bool = True, kernels: bool = False, with_picture: bool = False
+    ) -> Outcome:
         profiler: Chain = [("DynoProfiler", {"kernels": kernels})] if profile else []
         prompt = as_prompt(linked([*chain, ("BenchClock", {"serial": next(_serials)}), *profiler]))
         shapes = json.dumps([self.rig.architecture.context, *self.rig.architecture.latents])
@@ -218,7 +217,7 @@ class Contender:
         sampler |= {
             "seed": 0,
             "steps": steps,
-            "cfg": cfg,
+            "cfg": 1.0,
             "sampler_name": "euler",
             "scheduler": "simple",
             "denoise": 1.0,
