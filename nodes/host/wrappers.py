@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -55,3 +55,8 @@ def adds_noise(sampler: Any) -> bool:
 def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The `transformer_options` of an APPLY_MODEL call."""
     return args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
+
+
+def latent_shape_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[int]:
+    """Of an APPLY_MODEL call. Where the host has packed a video's latent with its sound's, it is the video's."""
+    return (kwargs.get("latent_shapes") or [args[0].shape])[0]

@@ -24,7 +24,7 @@ from ...host.malloc_graph import sample_without_comfy_compiler
 from ...host.preparing import prepare_once
 from ...host.torch_internals import tree_map
 from ...host.transfers import Link
-from ...host.wrappers import network_of, options_of, set_callback, wrap_model_calls
+from ...host.wrappers import latent_shape_of, network_of, options_of, set_callback, wrap_model_calls
 from . import feed_forward
 from .bundle import Bundle
 from .findings import streaming_findings
@@ -186,7 +186,7 @@ class Run:
         if executor.class_obj is not self.patcher.model:  # a copy on another GPU
             return executor(*args, **kwargs)
         self.needs = self.needs or self._needs_of(tuple(args[0].shape))
-        self.is_video = math.prod((kwargs.get("latent_shapes") or [args[0].shape])[0][2:-2]) > 1
+        self.is_video = math.prod(latent_shape_of(args, kwargs)[2:-2]) > 1
         while True:
             # A UNet takes the ControlNet's residuals out of their lists.
             own = (*args[:4], tree_map(lambda leaf: leaf, args[4]), *args[5:]) if len(args) > 4 else args

@@ -25,7 +25,7 @@ from ...host.custom_ops import opaque_operator
 from ...host.faults import is_passing, reason_of
 from ...host.journal import journal_of
 from ...host.preferred_attention import layers_with_preferred_attention
-from ...host.wrappers import OVERRIDE, options_of, set_wrapper, uncompiled, wrap_model_calls
+from ...host.wrappers import OVERRIDE, latent_shape_of, options_of, set_wrapper, uncompiled, wrap_model_calls
 from . import budget_report
 from .backends import BACKENDS, EXACT, HOSTS, SHORT, as_row, entrants, hosts_default, race
 from .budget import Budget, Settings
@@ -195,7 +195,7 @@ class _Run(Sampling):
             return executor(*args, **kwargs)
         if other_packs.attention_override(options):  # it may have been set after ours, or for this call alone
             options[OVERRIDE], self.shared_with_another_pack = self.override.over(options[OVERRIDE]), True
-        latent = (kwargs.get("latent_shapes") or [args[0].shape])[0]
+        latent = latent_shape_of(args, kwargs)
         context = self.context
         context.grid = token_grid(getattr(self.network, "patchifier", self.network), latent)  # LTX's has the size
         if self.budget:  # a UNet has no one grid, and most attend at half the latent's size

@@ -31,9 +31,8 @@ def kitchen_sol(q: Tensor, k: Tensor, v: Tensor, scale: float | None, selection:
     for heads in head_groups(q, _SOL_GROUPS):
         orders = selection.order[heads].long()
         ordered = q.new_empty((3, 1, len(orders), *q.shape[2:]))
-        for copies, x in zip(
-            ordered, (q, k, v), strict=True
-        ):  # a head at a time, which torch does several times faster
+        # A head at a time, which torch does several times faster.
+        for copies, x in zip(ordered, (q, k, v), strict=True):
             for copy, head, order in zip(copies[0], x[heads], orders, strict=True):
                 torch.index_select(head, 0, order, out=copy)
         found = comfy_kitchen.sol_attn(

@@ -26,7 +26,7 @@ from ...host.casting import casting_alike
 from ...host.journal import journal_of
 from ...host.torch_internals import recompile_limit
 from ...host.torch_modules import class_name, modules_in, own_parameters
-from ...host.wrappers import OVERRIDE, network_of
+from ...host.wrappers import OVERRIDE, latent_shape_of, network_of
 from ..attention import uncompiled as attention
 from ..attention.context import token_grid
 from ..attention.override import is_capturable, sampling
@@ -282,7 +282,7 @@ class NetworkRun:
     def model_call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if executor.class_obj is not self.model:  # a copy on another GPU
             return executor(*args, **kwargs)
-        grid = token_grid(self.network, (kwargs.get("latent_shapes") or [args[0].shape])[0])
+        grid = token_grid(self.network, latent_shape_of(args, kwargs))
         text = kwargs.get("c_crossattn", args[3] if len(args) > 3 else None)
         picture = math.prod(grid) if grid and math.prod(grid[:-2]) == 1 else 0
         self.lengths = Lengths(picture, text.shape[1] if isinstance(text, Tensor) else 0)

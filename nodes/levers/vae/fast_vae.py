@@ -79,9 +79,14 @@ def _hooked_call(vae: Any, half: str, method: Callable[..., Tensor], *args: Any,
         return method(vae, *args, **kwargs)
 
 
+def _quick(vae: Any, stock: Any, half: str, method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """What takes the place of one of the stock class's methods."""
+    on_device = {stock.decode: _decode, stock.encode: _encode}.get(method)
+    return partial(_hooked_call, vae, half, partial(on_device, method) if on_device else method)
+
+
 def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
     probe, plain = probe_for(half, shape), stock.decode if half == "decoder" else stock.encode
-    quick = partial(_hooked_call, vae, half, partial(_decode if half == "decoder" else _encode, plain))
 
     def seeded(call: Callable[[Tensor], Tensor]) -> Tensor:
         """LTX's decoder draws noise. Both sides get the same, and the real call gets what it would have got."""
@@ -90,7 +95,7 @@ def _trial(vae: Any, stock: Any, half: str, shape: tuple[int, ...]) -> Trial:
             return call(probe)
 
     is_video, _ = size_class(half, shape)
-    ours, theirs = partial(seeded, quick), partial(seeded, partial(plain, vae))
+    ours, theirs = partial(seeded, _quick(vae, stock, half, plain)), partial(seeded, partial(plain, vae))
     return Trial(
         [(ours(), theirs())], ours, theirs, calls=1 if is_video else 2, allowed_bytes=allowed_bytes(vae, half, shape)
     )
@@ -122,9 +127,7 @@ def _fast_class(stock: Any) -> type:
     def run(vae: Any, half: str, method: Any, given: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not _is_proven(vae, stock, half, given, kwargs.get("tile_x")):
             return method(vae, given, *args, **kwargs)
-        on_device = {stock.decode: _decode, stock.encode: _encode}.get(method)
-        quick = partial(on_device, method) if on_device else method
-        return load_once(vae.patcher, partial(_hooked_call, vae, half, quick, given, *args, **kwargs))
+        return load_once(vae.patcher, partial(_quick(vae, stock, half, method), given, *args, **kwargs))
 
     class FastVAE(stock):
         is_dynos = True
