@@ -122,7 +122,7 @@ class PackedLinear(SavesItself, MovesItself, Linear):
         own.update(path=path, uncompiled_path=path._replace(uncompiled=True), adapter=adapter, host_has_patches=False)
         self.decline_host_patches()
         plan = self.weight.params.plan
-        plain = not (plan.rotation or self.weight_function or (adapter and adapter.patches))
+        plain = not (plan.rotation or self.weight_function or self.merges_each_step)
         own["quantise_in_graph"] = plain and path.precision == "fp8"
 
     def decline_host_patches(self) -> None:
@@ -225,7 +225,7 @@ class PackedLinear(SavesItself, MovesItself, Linear):
             if x_scale is None:
                 out = matmul.linear(flat, packed(weight), bias, path, scale, lora)
             else:
-                out = matmul.linear_quantised((flat, x_scale), packed(weight), bias, path, scale, dtype)
+                out = matmul.linear_quantised((flat, x_scale), packed(weight), bias, path, scale, dtype, lora)
             with stage("reshape"):
                 return out.view(*x.shape[:-1], out.shape[-1])
 

@@ -147,6 +147,14 @@ def _kitchen_int8(
         return out if branch is None else out.addmm_(branch[0], branch[1].T)
 
 
+def _branch(lora: LowRank | None, path: Matmul, x: Tensor, x_scale: Tensor | None = None) -> LowRank | None:
+    """Eight bits would round a LoRA away, so it keeps a 16-bit branch of its own."""
+    if lora is None:
+        return None
+    with stage("low rank"):
+        return path.backend.low_rank_mm(x, lora[0], x_scale), lora[1]
+
+
 def linear(
     x: Tensor,
     weight: PackedWeight,
@@ -161,10 +169,7 @@ def linear(
         return _exact(x, weight, bias, lora, path)
     if path.precision == "fp16":
         return _in_fp16(x, weight, bias, lora, path)
-    branch = None
-    if lora is not None:  # eight bits would round a LoRA away, so it keeps a 16-bit branch of its own
-        with stage("low rank"):
-            branch = path.backend.low_rank_mm(x, lora[0]), lora[1]
+    branch = _branch(lora, path, x)
     if path.precision == "4bit":
         return four_bit.linear(x, weight, bias, branch, four_bit.VENDORS[path.vendor].multiply, path.backend)
     if path.vendor == four_bit.KITCHEN:
@@ -173,18 +178,21 @@ def linear(
         codes = torch.empty(shape, dtype=EIGHT_BIT[path.precision], device=device)
         row_scales = torch.empty(shape[0], dtype=torch.float32, device=device)
         path.backend.quantise_rows_into(codes, row_scales, x, weight.rotation)
-    return linear_quantised((codes, row_scales), weight, bias, path, scale, x.dtype, branch)
+    return _in_eight_bits((codes, row_scales), weight, bias, path, scale, x.dtype, branch)
 
 
 def linear_quantised(
-    x: Quantised,
-    weight: PackedWeight,
-    bias: Tensor | None,
-    path: Matmul,
-    scale: Tensor | None,
-    dtype: torch.dtype,
-    branch: LowRank | None = None,
-) -> Tensor:
+    x: Quantised, weight: PackedWeight, bias: Tensor | None, path: Matmul, scale: Tensor | None, dtype: torch.dtype,
+    lora: LowRank | None = None,
+) -> Tensor:  # fmt: skip
+    """The same for an input that is in FP8 already. The LoRA reads those codes, as it would if it were merged."""
+    return _in_eight_bits(x, weight, bias, path, scale, dtype, _branch(lora, path, *x))
+
+
+def _in_eight_bits(
+    x: Quantised, weight: PackedWeight, bias: Tensor | None, path: Matmul, scale: Tensor | None, dtype: torch.dtype,
+    branch: LowRank | None,
+) -> Tensor:  # fmt: skip
     matrix, scale = _eight_bit(weight, path, scale, dtype)
     with stage("product", path.precision):
         if path.vendor == TORCH:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...profiling.timers import time_calls
-from ..kernels import dequantise
+from ..kernels import dequantise, quantise
 from ..kernels.backends import REFERENCE, Backend
 from ..kernels.packed_weight import LowRank, PackedWeight
 from ..kernels.selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, random_source, self_check
@@ -46,7 +46,11 @@ def _trial(sample: Sample, candidate: Matmul, baseline: Matmul, tokens: int) -> 
     # A LoRA takes other code. This one changes the output by about a quarter.
     lora = down * cols**-0.5, up * (expected.float().std() / 16).to(dtype)
     results = [(run(candidate, few), expected)]
-    results += [(run(candidate, few, lora), reference(few, lora))] if sample.with_lora else []
+    if sample.with_lora:
+        results.append((run(candidate, few, lora), expected := reference(few, lora)))
+        if candidate.precision == "fp8" and not weight.rotation:  # as compiled code calls it
+            codes = quantise.quantise_rows(few, quantise.FP8)
+            results.append((matmul.linear_quantised(codes, weight, None, candidate, scale, dtype, lora), expected))
     return Trial(results, partial(run, candidate, x), partial(run, baseline, x))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from ..host.custom_ops import opaque_operator
 from . import quantise
@@ -30,9 +31,9 @@ def _kernels() -> Any:
     return fused_triton
 
 
-def gate_quantise_reference(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
-    """FP8 codes and row scales of a SwiGLU's output, with the columns of `lead` before it."""
-    gated = torch.nn.functional.silu(gate.float()) * up
+def gate_quantise_reference(gate: Tensor, up: Tensor | None, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of a SwiGLU's output, or without `up` of a GELU's. The columns of `lead` come first."""
+    gated = gelu(gate.float(), approximate="tanh") if up is None else silu(gate.float()) * up
     x = gated if lead is None else torch.cat([lead, gated], dim=-1)
     return quantise.quantise_rows(x.flatten(0, -2), quantise.FP8)
 
@@ -41,12 +42,12 @@ def _rows(x: Tensor) -> Tensor:
     return (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -2)
 
 
-def gate_quantise(gate: Tensor, up: Tensor, lead: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _kernels().gate_quantise(_rows(gate), _rows(up), None if lead is None else _rows(lead))
+def gate_quantise(gate: Tensor, up: Tensor | None, lead: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _kernels().gate_quantise(*(None if x is None else _rows(x) for x in (gate, up, lead)))
 
 
 def gate_reference(gate: Tensor, up: Tensor) -> Tensor:
-    return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype).contiguous()
+    return (silu(gate.float()) * up).to(gate.dtype).contiguous()
 
 
 def gate(gate: Tensor, up: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def gate(gate: Tensor, up: Tensor) -> Tensor:
 def _normed(x: Tensor, weight: Tensor | None, vector: Tensor | None, epsilon: float) -> Tensor:
     if weight is None:
         return x
-    normed = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], weight.float(), epsilon)
+    normed = rms_norm(x.float(), x.shape[-1:], weight.float(), epsilon)
     return normed if vector is None else normed * vector
 
 
@@ -91,6 +92,12 @@ def norm_quantise_reference(
     return quantise.quantise_rows(_normed(x, weight, vector, epsilon).flatten(0, -2).contiguous(), quantise.FP8)
 
 
+def layer_norm_quantise_reference(x: Tensor, factor: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales of a layer norm. `factor` and `shift` are alike: a vector, or one for each picture."""
+    normed = layer_norm(x.float(), x.shape[-1:], eps=epsilon) * factor + shift
+    return quantise.quantise_rows(normed.flatten(0, -2).contiguous(), quantise.FP8)
+
+
 norm_rope_op = opaque_operator(
     "norm_rope(Tensor x, Tensor angles, Tensor? weight, float epsilon) -> Tensor",
     norm_rope,
@@ -98,7 +105,7 @@ norm_rope_op = opaque_operator(
 )
 gate_op = opaque_operator("gate(Tensor gate, Tensor up) -> Tensor", gate, gate_reference)
 gate_quantise_op = opaque_operator(
-    "gate_quantise(Tensor gate, Tensor up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
+    "gate_quantise(Tensor gate, Tensor? up, Tensor? lead) -> (Tensor, Tensor)", gate_quantise, gate_quantise_reference
 )
 add_norm_op = opaque_operator(
     "add_norm(Tensor? residual, Tensor x, Tensor weight, Tensor? vector, float epsilon) -> Tensor",
@@ -115,15 +122,20 @@ norm_quantise_op = opaque_operator(
     lambda *inputs: _kernels().norm_quantise(*inputs),
     norm_quantise_reference,
 )
+layer_norm_quantise_op = opaque_operator(
+    "layer_norm_quantise(Tensor x, Tensor factor, Tensor shift, float epsilon) -> (Tensor, Tensor)",
+    lambda *inputs: _kernels().layer_norm_quantise(*inputs),
+    layer_norm_quantise_reference,
+)
 
 
-def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int) -> Verdict:
+def check_gate_quantise(device: torch.device, dtype: torch.dtype, width: int, lead: int, is_gelu: bool) -> Verdict:
     def trial() -> Trial:
         random, rows = random_source(device, dtype), TOKENS // 16  # the reference holds several float32 copies
-        inputs = random(rows, width), random(rows, width), random(rows, lead) if lead else None
+        inputs = random(rows, width), None if is_gelu else random(rows, width), random(rows, lead) if lead else None
         return kernel_trial(gate_quantise, gate_quantise_reference, *inputs)
 
-    return self_check("SwiGLU", trial, MAX_CODE_ERROR, device, (dtype, width, lead))
+    return self_check("GELU" if is_gelu else "SwiGLU", trial, MAX_CODE_ERROR, device, (dtype, width, lead))
 
 
 def check_gate(device: torch.device, dtype: torch.dtype, width: int) -> Verdict:
@@ -153,3 +165,12 @@ def check_norm_quantise(device: torch.device, dtype: torch.dtype, width: int, no
         return kernel_trial(_kernels().norm_quantise, norm_quantise_reference, *inputs)
 
     return self_check("quantising", trial, MAX_CODE_ERROR, device, (dtype, width, norm, modulated))
+
+
+def check_layer_norm_quantise(device: torch.device, dtype: torch.dtype, width: int) -> Verdict:
+    def trial() -> Trial:
+        random = random_source(device, dtype)
+        inputs = 3 * random(2, TOKENS // 2, width) + 1, *random(2, 2, 1, width), 1e-6
+        return kernel_trial(_kernels().layer_norm_quantise, layer_norm_quantise_reference, *inputs)
+
+    return self_check("layer norm", trial, MAX_CODE_ERROR, device, (dtype, width))

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..host.custom_ops import NAMESPACE
 from .selfcheck import MAX_KERNEL_ERROR, TOKENS, Trial, Verdict, kernel_trial, random_source, self_check
 
+WIDEST_NORM = 8192  # across heads, which have to fit one program's registers
 # Those of the run that it is offered to, so that a check that ran out of memory is not tried in every block.
 _verdicts: ContextVar[dict[Hashable, Verdict]] = ContextVar("verdicts")
 
@@ -37,9 +38,13 @@ def is_usual(x: Tensor, angles: Tensor) -> bool:
 
 
 def norm_rope_reference(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight."""
+    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight. One that is as long as all heads
+    together, as Wan's is, norms across them."""
     if weight is None:
         return comfy_kitchen.apply_rope1(x, angles)
+    if len(weight) > x.shape[3]:
+        normed = torch.nn.functional.rms_norm(x.flatten(2), weight.shape, weight, epsilon)
+        return comfy_kitchen.apply_rope1(normed.view(x.shape), angles)
     return comfy_kitchen.rms_rope1(x, angles, weight, epsilon)
 
 
@@ -47,20 +52,23 @@ def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) 
     out, axis = torch.empty_like(x), 2 if angles.shape[1] == 1 else 1
     shared = angles.shape[3 - axis] == 1 and angles.shape[axis] == x.shape[axis] and len(angles) in (1, len(x))
     aligned = not (angles.storage_offset() | angles.stride(0) | angles.stride(axis)) % 2  # read two at a time
-    if not shared or not aligned or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
+    across_tokens = axis == 2 and weight is not None and len(weight) > x.shape[3]
+    if not shared or not aligned or across_tokens or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
         return out.copy_(norm_rope_reference(x, angles, weight, epsilon))
     _kernels().norm_rope(out, x, angles, weight, epsilon, axis)
     return out
 
 
-def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, norm: bool) -> Verdict:
+def check_norm_rope(device: torch.device, dtype: torch.dtype, width: int, normed: int) -> Verdict:
+    """`normed` is the length of the norm's weight, or 0."""
+
     def trial() -> Trial:
         """It takes queries out of a fused projection, as models do."""
-        random = random_source(device, dtype)
-        x, angles = random(1, TOKENS, 3, 32, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
-        return kernel_trial(norm_rope, norm_rope_reference, x, angles, random(width) if norm else None, 1e-6)
+        random, heads = random_source(device, dtype), normed // width if normed > width else 32
+        x, angles = random(1, TOKENS, 3, heads, width)[:, :, 0], random(1, TOKENS, 1, width // 2, 2, 2).float()
+        return kernel_trial(norm_rope, norm_rope_reference, x, angles, random(normed) if normed else None, 1e-6)
 
-    return self_check("rotary embedding", trial, MAX_KERNEL_ERROR, device, (dtype, width, norm))
+    return self_check("rotary embedding", trial, MAX_KERNEL_ERROR, device, (dtype, width, normed))
 
 
 def _rms_rope(
@@ -71,7 +79,7 @@ def _rms_rope(
     usable = usable and all(w.shape == q.shape[3:] and w.is_contiguous() and w.device == q.device for w in weights)
     if usable:
         case, verdicts = (q.device, q.dtype, q.shape[3]), _verdicts.get({})
-        verdicts[case] = verdicts.get(case) or check_norm_rope(*case, True)
+        verdicts[case] = verdicts.get(case) or check_norm_rope(*case, q.shape[3])
         usable = not (verdicts[case].problem or verdicts[case].slower)
     turn = norm_rope if usable else norm_rope_reference
     return turn(q, freqs_cis, weights[0], epsilon), turn(k, freqs_cis, weights[1], epsilon)

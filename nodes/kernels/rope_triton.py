@@ -19,13 +19,16 @@ def _row_times(row, even, odd):
 @triton.jit(do_not_specialize=["tokens", "heads"])
 def dyno_norm_rope(
     out, x, angles, weight, epsilon, tokens, heads, x_b, x_t, x_h, out_b, out_t, out_h, angles_b, angles_t,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ACROSS: tl.constexpr,
 ):  # fmt: skip
     batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
     col = tl.arange(0, WIDTH)[None, :]
     values = tl.load(x + batch * x_b + token * x_t + head * x_h + col, mask=head < heads, other=0.0).to(tl.float32)
-    if weight is not None:
+    if ACROSS:
+        values *= tl.rsqrt(tl.sum(values * values) / (heads * WIDTH) + epsilon)
+        values *= tl.load(weight + head * WIDTH + col, mask=head < heads, other=0.0).to(tl.float32)
+    elif weight is not None:
         values *= tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + epsilon)[:, None]
         values *= tl.load(weight + col).to(tl.float32)
     # Each pair of columns has a 2 x 2 matrix.
@@ -41,9 +44,17 @@ def norm_rope(out: Tensor, x: Tensor, angles: Tensor, weight: Tensor | None, eps
     """`axis` is that of the tokens, 1 or 2. The heads have the other."""
     shape, ours, theirs = x.shape, x.stride(), out.stride()
     tokens, heads = shape[axis], shape[3 - axis]
-    together = 32 if -heads % 32 < 16 else 16  # in one program, which reads a token's angles once for all of them
+    across = weight is not None and len(weight) > shape[3]
+    # In one program, which reads a token's angles once for all of them.
+    together = 1 << (heads - 1).bit_length() if across else 32 if -heads % 32 < 16 else 16
     values = (
         epsilon, tokens, heads, ours[0], ours[axis], ours[3 - axis], theirs[0], theirs[axis], theirs[3 - axis],
-        angles.stride(0) if angles.shape[0] > 1 else 0, angles.stride(axis), together, shape[3],
+        angles.stride(0) if angles.shape[0] > 1 else 0, angles.stride(axis), together, shape[3], across,
     )  # fmt: skip
-    launch(dyno_norm_rope, (shape[0] * tokens, -(-heads // together), 1), (out, x, angles, weight), values)
+    launch(
+        dyno_norm_rope,
+        (shape[0] * tokens, -(-heads // together), 1),
+        (out, x, angles, weight),
+        values,
+        4 if together <= 32 else 8,
+    )

@@ -8,8 +8,11 @@ from torch import Tensor
 from ..host import torch_internals
 
 
-def low_rank_mm(x: Tensor, down: Tensor) -> Tensor:
-    return torch.nn.functional.linear(x, down)
+def low_rank_mm(x: Tensor, down: Tensor, x_scale: Tensor | None = None) -> Tensor:
+    """With row scales, `x` holds FP8 codes."""
+    if x_scale is None:
+        return torch.nn.functional.linear(x, down)
+    return (x.float() @ down.float().T * x_scale[:, None]).to(down.dtype)
 
 
 def scaled_mm(

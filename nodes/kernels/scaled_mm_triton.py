@@ -28,7 +28,7 @@ HOPPER = Tiling(128, 256, 128, 8, 4)
 # It fits the 99 KB of shared memory on consumer cards. With one 8-bit dot a turn, Triton 3.8 would carry the operands
 # byte by byte there, and spill them.
 SMALL = Tiling(128, 128, 64, 4, 4, dots=2)
-NARROW = Tiling(64, 64, 128, 4, 4)  # for a LoRA's first product, on Hopper
+NARROW = {HOPPER: Tiling(64, 64, 128, 4, 4), SMALL: Tiling(64, 64, 64, 4, 3)}  # for a LoRA's first product
 # PyTorch's own kernel has no low-rank branch. It runs a tenth quicker, but takes thrice as long to launch,
 # which is the greater cost where Python launches every product and this one is over in a quarter of a millisecond.
 BRIEF_OPERATIONS = 4e11
@@ -68,13 +68,15 @@ def dyno_gemm(
             else:
                 a = tl.load(x_at, mask=k[None, :] < K - start - dot * STEP, other=0.0)
                 b = tl.load(w_at, mask=k[:, None] < K - start - dot * STEP, other=0.0)
-            total = tl.dot(a, b, total, out_dtype=total.dtype)
+            total = tl.dot(a.to(b.dtype), b, total, out_dtype=total.dtype)
             x_at += STEP
             w_at += STEP
 
     result = total.to(tl.float32)
     if x_scale is not None:
-        result = result * tl.load(x_scale + m_in)[:, None] * tl.load(w_scale + n_in)[None, :]
+        result *= tl.load(x_scale + m_in)[:, None]
+    if w_scale is not None:
+        result *= tl.load(w_scale + n_in)[None, :]
     if hidden is not None:
         BR: tl.constexpr = 1024 // up.dtype.element_ty.primitive_bitwidth  # more would not fit shared memory
         for start in range(0, R, BR):
@@ -99,11 +101,13 @@ def _product(tile: Tiling, dtype: torch.dtype, *tensors: Tensor | None) -> Tenso
     return out
 
 
-def low_rank_mm(x: Tensor, down: Tensor) -> Tensor:
-    """On Hopper, launching PyTorch's kernel takes several times as long as running it."""
-    if tiling(x.device) is not HOPPER or x.dtype.itemsize != 2 or not (x.is_contiguous() and down.is_contiguous()):
-        return reference.low_rank_mm(x, down)
-    return _product(NARROW, x.dtype, x, None, down, None, None, None, None)
+def low_rank_mm(x: Tensor, down: Tensor, x_scale: Tensor | None = None) -> Tensor:
+    """PyTorch has no kernel for codes, and on Hopper its other one takes several times as long to launch as to run."""
+    tile = tiling(x.device)
+    pays = tile is HOPPER or x_scale is not None
+    if not pays or down.dtype.itemsize != 2 or not (x.is_contiguous() and down.is_contiguous()):
+        return reference.low_rank_mm(x, down, x_scale)
+    return _product(NARROW[tile], down.dtype, x, x_scale, down, None, None, None, None)
 
 
 def scaled_mm(

@@ -205,6 +205,16 @@ def test_a_loras_first_product_against_float64(rows, depth, rank, monkeypatch):
         assert relative_error(triton_backend().low_rank_mm(x, down), x.double() @ down.double().T) < 3e-3
 
 
+@pytest.mark.fp8
+@pytest.mark.parametrize(("rows", "depth", "rank"), [(9, 80, 16), (130, 384, 80)])
+def test_a_loras_first_product_from_codes_against_float64(rows, depth, rank):
+    x, down = torch.randn(rows, depth, device=DEVICE), torch.randn(rank, depth, device=DEVICE).to(HALF)
+    codes, scale = quantise.quantise_rows(x * torch.rand(rows, 1, device=DEVICE), quantise.FP8)
+    expected = codes.double() * scale[:, None] @ down.double().T
+    for backend in (triton_backend(), REFERENCE):
+        assert relative_error(backend.low_rank_mm(codes, down, scale), expected) < 3e-3
+
+
 @pytest.mark.parametrize(("rows", "cols"), [(16, 64), (37, 208), (130, 272), (5, 2304), BOTH_LARGE])
 def test_nvfp4_quantiser_gives_comfy_kitchens_codes(rows, cols):
     x = (torch.randn(rows, cols, device=DEVICE) * torch.rand(rows, 1, device=DEVICE) ** 4).to(HALF)

@@ -16,7 +16,7 @@ from comfyui_dyno.nodes.levers.compile.graph_nodes import name_of
 from comfyui_dyno.nodes.levers.compile.node import DynoCompile
 from comfyui_dyno.nodes.making.nodes import DynoQuantize
 from comfyui_dyno.profiling.quality import relative_error
-from support.models import dense_model
+from support.models import dense_model, lora, weights_of, with_lora
 from support.profiles import findings, lever, profile
 
 pytest.importorskip("triton")
@@ -31,15 +31,22 @@ class Block(torch.nn.Module):
         self.forward = function
 
 
+@pytest.mark.also_gpu
+@pytest.mark.fp8
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp2")  # which gives the sigmoid its 0
 @pytest.mark.parametrize(("width", "lead"), [(16, 0), (682, 0), (1280, 0), (768, 256), (1024, 48)])
-def test_swiglu_codes_against_float64(width, lead):
+def test_swiglu_and_gelu_codes_against_float64(width, lead):
     torch.manual_seed(width)
     gate, up = (3 * torch.randn(2, 5, 2 * width, device=DEVICE)).to(HALF).chunk(2, dim=-1)
     before = 40 * torch.randn(2, 5, lead, device=DEVICE).to(HALF)
     expected = torch.cat([before, gate.double() * gate.double().sigmoid() * up], dim=-1).flatten(0, 1)
     assert_codes(*fused.gate_quantise(gate, up, before if lead else None), expected)
+    expected = torch.cat([before, F.gelu(gate.double(), approximate="tanh")], dim=-1).flatten(0, 1)
+    assert_codes(*fused.gate_quantise(gate, None, before if lead else None), expected)
 
 
+@pytest.mark.also_gpu
+@pytest.mark.fp8
 @pytest.mark.parametrize("seed", range(8))
 def test_norms_against_float64(seed):
     draw, _ = random.Random(seed), torch.manual_seed(seed)
@@ -55,7 +62,24 @@ def test_norms_against_float64(seed):
         assert relative_error(fused.add_norm_op(None, x, weight, modulation, 0.5), normed) < 0.004
         assert_codes(*fused.norm_quantise_op(x, weight, modulation, 0.5), normed.flatten(0, 1))
     assert_codes(*fused.norm_quantise_op(x, None, None, 0.0), x.double().flatten(0, 1))
+    x = x + 5
+    centred = F.layer_norm(x.double(), [width], eps=0.5)
+    for factor in (vector, weight):
+        shift = torch.randn_like(factor)
+        assert_codes(*fused.layer_norm_quantise_op(x, factor, shift, 0.5), (centred * factor + shift).flatten(0, 1))
     assert relative_error(fused.gate_op(x, residual), x.double() * x.double().sigmoid() * residual) < 0.004
+
+
+@pytest.mark.also_gpu
+@pytest.mark.parametrize("heads", [2, 12, 40])
+def test_a_norm_across_heads_and_its_rotation_against_float64(heads):
+    x, weight = (torch.randn(shape, device=DEVICE).to(HALF) for shape in ((2, 3, heads, 128), heads * 128))
+    x *= torch.arange(1, heads + 1, device=DEVICE)[:, None]  # a norm of each head would undo this
+    angles = torch.randn(1, 3, 1, 64, 2, 2, device=DEVICE)
+    normed = x.double() * (x.double().square().mean((2, 3), True) + 0.5).rsqrt() * weight.view(heads, 128)
+    expected = (angles.double() @ normed.view(2, 3, heads, 64, 2, 1)).view(x.shape)
+    for turn in (rope.norm_rope, rope.norm_rope_reference):
+        assert relative_error(turn(x, angles, weight, 0.5), expected) < 0.005
 
 
 def test_a_blocks_last_operation_writes_where_it_is_offered_if_that_fits():
@@ -109,12 +133,15 @@ def graphs(monkeypatch):
 
 
 # Each kind of block rotates Q and K. FLUX.2's double block has two SwiGLUs and its single block one. Z-Image has
-# three kinds of block, with one each. The others have one kind, and GELU.
+# three kinds of block, with one each. The others have one kind, with a GELU for each stream.
 @pytest.mark.parametrize(
-    ("family", "ropes", "gates"), [("flux2", 4, 3), ("z_image", 6, 3), ("qwen_image", 2, 0), ("wan", 2, 0)]
+    ("family", "ropes", "gates", "layer_norms"),
+    [("flux2", 4, 3, 5), ("z_image", 6, 3, 0), ("qwen_image", 2, 2, 4), ("wan", 2, 1, 3)],
 )
-def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates):
+def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, gates, layer_norms):
     model = lever(DynoAttention, lever(DynoQuantize, dense_model(family), format="fp8", compute="fast", product="fp8"))
+    if family == "wan":  # which must cost it no fused kernel. Left out, this one would change the picture tenfold more
+        model = with_lora(model, lora(weights_of(family), 0.5))
     picture, run = profile(TINY[family], lever(DynoCompile, model), steps=1)
     assert "fusion_refused" not in findings(run) and not run["compile"]["fallbacks"], run["findings"]
     assert (
@@ -122,8 +149,8 @@ def test_each_family_is_fused_and_gives_the_same_picture(graphs, family, ropes, 
         graphs["apply_rope"] + graphs["apply_rope1"] + graphs["rms_rope"],
         graphs["repeat"],
     ) == (ropes, 0, 0)
-    assert graphs["gate_quantise"] == gates
-    assert graphs["final"] == 3 * (family == "z_image")  # the others leave Inductor their layer norms
+    assert (graphs["gate_quantise"], graphs["layer_norm_quantise"]) == (gates, layer_norms)
+    assert graphs["final"] == 3 * (family == "z_image")  # the others leave Inductor their residuals
     if family == "z_image":
         assert (graphs["add_norm"], graphs["last_add_norm"], graphs["norm_quantise"]) == (3, 3, 9)
     assert relative_error(picture, TINY[family].sample(model, steps=1)) < 0.02  # FP8 magnifies the smallest difference

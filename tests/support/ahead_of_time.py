@@ -162,6 +162,10 @@ def launches(card, everything):
         yield "SwiGLU"
         fused_triton.norm_quantise(x[None], x[0], x[None, :1], 1e-6)
         yield "norm and quantise"
+        fused_triton.layer_norm_quantise(x[None], x[0], x[0], 1e-6)
+        yield "layer norm and quantise"
+        kernels.low_rank_mm(empty(TOKENS, WIDTH, dtype=FP8), down, empty(TOKENS))
+        yield "a LoRA's first product, from codes"
     if card == 120:
         kernels.quantise_nvfp4(x, empty())
         yield "quantise to NVFP4"

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...engine.layer import quantise_op
 from ...host import cards
@@ -20,6 +19,7 @@ from ...kernels.quantise import FP8
 from ...kernels.selfcheck import Verdict, rehearse
 from .graph_nodes import (
     drop_unused,
+    is_one_for_each_picture,
     is_private,
     is_worth_fusing,
     name_of,
@@ -27,6 +27,7 @@ from .graph_nodes import (
     undisturbed,
     value_of,
     without_idle_cast,
+    without_idle_dropout,
     writes,
 )
 
@@ -73,6 +74,18 @@ class _Rewriter:
                 return source, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
         return x, None, 0.0
 
+    def _norm_of_heads(self, heads: Any, user: Node) -> tuple[Node, Node | None, float]:
+        """Most networks norm each head. Wan norms a token's whole row, and then splits it into heads."""
+        if name_of(heads) == "view" and not heads.kwargs:
+            rows, weight, epsilon = self._norm_before(heads.args[0], user)
+            split, whole = value_of(heads).shape, value_of(rows).shape
+            is_split = (len(split), len(whole)) == (4, 3) and split[:2] == whole[:2]
+            if weight is not None and is_split and whole[2] <= rope.WIDEST_NORM:
+                with self.graph.inserting_before(user):
+                    (view := self.graph.call_method("reshape", (rows, *heads.args[1:]))).meta = dict(heads.meta)
+                return view, weight, epsilon
+        return self._norm_before(heads, user)
+
     def rope(self, node: Node) -> None:
         """comfy-kitchen's operators are opaque to Inductor, and the norm before them takes a pass of its own."""
         name, args = name_of(node).removeprefix(_KITCHEN), node.args
@@ -80,13 +93,13 @@ class _Rewriter:
         if name == "rms_rope":
             angles, inputs = args[2], [(args[0], args[3], args[5]), (args[1], args[4] or args[3], args[5])]
         else:
-            angles, inputs = args[-1], [self._norm_before(x, node) for x in args[:-1]]  # type: ignore[arg-type]
+            angles, inputs = args[-1], [self._norm_of_heads(x, node) for x in args[:-1]]
         table = value_of(angles)
         for x, weight, epsilon in inputs:
             like, width = value_of(x), int(value_of(x).shape[-1])
             if not rope.is_usual(like, table) or isinstance(epsilon, Node):
                 return
-            if not self._proven(rope.check_norm_rope, like, width, weight is not None):
+            if not self._proven(rope.check_norm_rope, like, width, 0 if weight is None else len(value_of(weight))):
                 return
         with self.graph.inserting_before(node):
             calls = [self.graph.call_function(fused.norm_rope_op, (x, angles, *norm)) for x, *norm in inputs]
@@ -98,21 +111,24 @@ class _Rewriter:
             self.graph.erase_node(node)
 
     def gated(self, node: Node) -> None:
-        """Inductor reads a SwiGLU's inputs twice: once for each row's largest value, and once for its codes."""
-        product: Any = node.args[0]
+        """Inductor works out a SwiGLU or a GELU twice: once for each row's largest value, and once for its codes."""
+        product = without_idle_dropout(node.args[0])
         lead = None
         if name_of(product) == "cat" and len(product.args) == 2 and len(product.args[0]) == 2:
             if product.args[1] not in (-1, value_of(product).ndim - 1):
                 return
             lead, product = product.args[0]
-        if name_of(product) != "mul" or name_of(silu := product.args[0]) != "silu" or not undisturbed(silu, node):
+        if name_of(product) == "gelu" and product.kwargs == {"approximate": "tanh"}:
+            activation, up = product, None
+        elif name_of(product) == "mul" and name_of(product.args[0]) == "silu" and same_kind(*product.args[::-1]):
+            activation, up = product.args
+        else:
             return
-        gate, up = silu.args[0], product.args[1]
-        like, other = value_of(gate), value_of(up)
-        if not isinstance(other, torch.Tensor) or (like.shape, like.dtype) != (other.shape, other.dtype):
-            return
+        like = value_of(gate := activation.args[0])
         widths = int(like.shape[-1]), 0 if lead is None else int(value_of(lead).shape[-1])
-        if sum(widths) <= fused.WIDEST_ROW and self._proven(fused.check_gate_quantise, like, *widths):
+        if not undisturbed(activation, node) or sum(widths) > fused.WIDEST_ROW:
+            return
+        if self._proven(fused.check_gate_quantise, like, *widths, up is None):
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(fused.gate_quantise_op, (gate, up, lead)))
 
@@ -127,12 +143,10 @@ class _Rewriter:
             x, weight, epsilon = self._norm_before(product, user)
             return (x, weight, None, epsilon) if self.thorough and weight is not None else None
         for normed, vector in (product.args, product.args[::-1]):
-            (x, weight, epsilon), factor = self._norm_before(normed, user), value_of(vector)
-            if weight is None or not isinstance(factor, torch.Tensor) or not undisturbed(product, user):
+            x, weight, epsilon = self._norm_before(normed, user)
+            if weight is None or not undisturbed(product, user):
                 continue
-            if not same_kind(x, product) or factor.ndim != 3:
-                continue
-            if statically_known_true(factor.shape[1] == 1) and statically_known_true(factor.shape[2] == like.shape[2]):
+            if same_kind(x, product) and is_one_for_each_picture(vector, product):
                 return x, weight, vector, epsilon
         return None
 
@@ -156,6 +170,28 @@ class _Rewriter:
         if self._proven(fused.check_norm_quantise, like, int(like.shape[-1]), bool(norm), bool(norm and norm[2])):
             with self.graph.inserting_before(node):
                 self._replace(node, self.graph.call_function(fused.norm_quantise_op, norm or (source, None, None, 0.0)))
+        return True
+
+    def layer_normed_input(self, node: Node) -> bool:
+        """A layer norm that has weights, or that is modulated. Inductor reads each row three times."""
+        source: Any = node.args[0]
+        is_modulated = name_of(source) == "addcmul" and not source.kwargs
+        norm = source.args[1] if is_modulated else source
+        if name_of(norm) != "layer_norm" or len(norm.args) != 5 or not undisturbed(norm, node):
+            return False
+        x, axes, factor, shift, epsilon = norm.args
+        if is_modulated:
+            if factor is not None or shift is not None or not is_one_for_each_picture(source.args[0], x):
+                return False
+            shift, _, factor = source.args
+        like = value_of(x)
+        if shift is None or not (same_kind(factor, shift) and same_kind(x, source)) or isinstance(epsilon, Node):
+            return False
+        if len(axes) != 1 or like.ndim != 3 or like.shape[-1] > fused.WIDEST_ROW:
+            return False
+        if self._proven(fused.check_layer_norm_quantise, like, int(like.shape[-1])):
+            with self.graph.inserting_before(node):
+                self._replace(node, self.graph.call_function(fused.layer_norm_quantise_op, (x, factor, shift, epsilon)))
         return True
 
     def plain_input(self, node: Node) -> None:
@@ -218,7 +254,7 @@ class _Rewriter:
             name = name_of(node)
             if name in (f"{_KITCHEN}apply_rope", f"{_KITCHEN}apply_rope1", f"{_KITCHEN}rms_rope") and not node.kwargs:
                 self.rope(node)
-            elif node.target is quantise_op and not self.normed_input(node):
+            elif node.target is quantise_op and not (self.normed_input(node) or self.layer_normed_input(node)):
                 self.gated(node)
             elif node.target is operator.add:
                 self.residual(node)

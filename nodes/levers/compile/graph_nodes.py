@@ -19,7 +19,7 @@ _IN_PLACE = {
 _ON_SIZES = ("not_", "and_", "or_")  # Python's operators, which a dynamic graph applies to its sizes
 
 _VIEWS = {"getitem", "view", "reshape", "flatten", "unsqueeze", "transpose", "movedim", "permute", "chunk", "split"}
-_FUSED_AWAY = ("mul", "silu", "rms_norm", "cat", "to")
+_FUSED_AWAY = ("mul", "addcmul", "silu", "gelu", "dropout", "rms_norm", "layer_norm", "cat", "to")
 _MOST_PICTURES = 64  # a matrix with more rows is not a vector for each picture
 
 
@@ -66,6 +66,20 @@ def without_idle_cast(node: Any) -> Any:
             break
         node = node.args[0]
     return node
+
+
+def without_idle_dropout(node: Any) -> Any:
+    return (
+        node.args[0] if name_of(node) == "dropout" and (node.args[1:2] == (0,) or node.args[2:3] == (False,)) else node
+    )
+
+
+def is_one_for_each_picture(vector: Any, stream: Any) -> bool:
+    """Whether `vector` is [batch or 1, 1, width], where `stream` is [batch, tokens, width]."""
+    a, b = value_of(vector), value_of(stream)
+    if not isinstance(a, torch.Tensor) or a.ndim != 3 or b.ndim != 3:
+        return False
+    return statically_known_true(a.shape[1] == 1) and statically_known_true(a.shape[2] == b.shape[2])
 
 
 def same_kind(first: Any, second: Any) -> bool:

@@ -108,11 +108,12 @@ class Checks:
             yield self._without_triton("fused kernels")
             return
         place = self.device, self.dtype
-        checks = [partial(rope.check_norm_rope, *place, _HEAD, True), partial(fused.check_gate, *place, self.width)]
+        checks = [partial(rope.check_norm_rope, *place, _HEAD, _HEAD), partial(fused.check_gate, *place, self.width)]
         checks += [partial(fused.check_add_norm, *place, self.width, True, True)]
         if "fp8" in cards.eight_bit_products(self.device):
             checks += [partial(fused.check_norm_quantise, *place, self.width, True, True)]
-            checks += [partial(fused.check_gate_quantise, *place, self.width, 0)]
+            checks += [partial(fused.check_layer_norm_quantise, *place, self.width)]
+            checks += [partial(fused.check_gate_quantise, *place, self.width, 0, is_gelu) for is_gelu in (False, True)]
         for check in checks:
             verdict = check()
             yield judged(f"fused {verdict.path}", verdict, _REPORT, against="unfused")
