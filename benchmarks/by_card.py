@@ -45,7 +45,7 @@ TINY = {
 def wan(tiny: bool) -> dict[str, Model]:
     """Its steps take seconds, so it has a part of its own, and few of them."""
     network = architectures.TINY["wan"] if tiny else architectures.WAN_14B
-    return {"Wan 2.2 14B, one expert": Model(network, ("fp8", "gguf"), steps=Steps((2,), (2, 1, 2)))}
+    return {"Wan 2.2 14B, one expert": Model(network, ("fp8", "gguf"), steps=Steps((2,), (2, 2)))}
 
 
 def _chains(model: Model, has_peer: bool) -> dict[str, Chain]:
@@ -63,11 +63,15 @@ def _row(contender: Contender, chain: Chain, steps: Steps, with_picture: bool) -
     return {"ms": outcome.step_ms, "main_memory_gib": contender.own_bytes() / 2**30} | contender.what_ran()
 
 
-def measure(models: dict[str, Model], scratch: Path | None, peer: Path | None, tiny: bool) -> dict[str, dict[str, Any]]:
+def measure(
+    models: dict[str, Model], scratch: Path | None, peer: Path | None, code: Path, tiny: bool
+) -> dict[str, dict[str, Any]]:
     """Each set-up has a server, which goes through the cards from the smallest up, alone on the GPU."""
     rows, card = dict[str, dict[str, Any]](), Card()
     with ExitStack() as stack:
-        rigs = {name: stack.enter_context(closing(Rig(m.network, peer, scratch, ()))) for name, m in models.items()}
+        rigs = {
+            name: stack.enter_context(closing(Rig(m.network, peer, scratch, (), code))) for name, m in models.items()
+        }
         for name, rig in rigs.items():
             for set_up in _chains(models[name], bool(peer)):
                 rig.start(set_up, [])

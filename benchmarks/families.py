@@ -18,11 +18,11 @@ QUALITIES = (None, "same", "close", "draft")
 _SHORTENED = replace(architectures.WAN_14B, settings=architectures.WAN_14B.settings | {"num_layers": 8})
 
 
-def measure(scratch: Path | None, tiny: bool) -> dict[str, dict[str, Any]]:
+def measure(scratch: Path | None, code: Path, tiny: bool) -> dict[str, dict[str, Any]]:
     """From a bf16 file, on the whole GPU. At `draft` the density is held."""
     network, sizes = (architectures.TINY["wan"], TINY_SIZES) if tiny else (_SHORTENED, SIZES)
     rows = dict[str, dict[str, Any]]()
-    with closing(Rig(network, None, scratch, ())) as rig:
+    with closing(Rig(network, None, scratch, (), code)) as rig:
         rig.start("server", [])
         write_models(rig.models, network, ["bf16"])
         rig.wait()

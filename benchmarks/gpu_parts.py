@@ -72,6 +72,7 @@ class Parts:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.tiny, wanted = arguments, arguments.tiny, set(arguments.parts)
         self.folder, self.runs = Path(tempfile.mkdtemp(prefix="dyno-check-")), dict[str, TestRun]()
+        self.code = self.folder / "code"  # the parts that run Wan compile much the same
         self.network = architectures.TINY["flux"] if self.tiny else architectures.Z_IMAGE
         self.rig = Rig(self.network, None, arguments.scratch, ())
         self.headline = [STOCK, SetUp("bf16", "same"), SetUp("gguf", "close")]
@@ -79,7 +80,9 @@ class Parts:
         if "prompt" in wanted:
             self.headline.append(SetUp("gguf", "close", checked_out(arguments.release)))
         self._start_tests(wanted)
-        self.sdxl_bench = SdxlBench(arguments.scratch, self.tiny)
+        self.sdxl_bench, self.wan_bench = SdxlBench(arguments.scratch, self.tiny), wan.Bench(self.code, self.tiny)
+        self.wan_sizes = [size for part, size in {"wan": "480p", "wan-720p": "720p"}.items() if part in wanted]
+        self.wan_files = ThreadPoolExecutor(1).submit(self.wan_bench.write_files) if self.wan_sizes else None
         # Its servers would hold memory during any other part that is timed.
         timed = wanted - {"tests", "rtx"}
         self.sdxl_ready = self._warm_sdxl() if timed and timed <= {"sdxl", "sdxl-card"} else None
@@ -105,7 +108,7 @@ class Parts:
     def _alone(self) -> None:
         for run in self.runs.values():
             run.process.wait()
-        wait([self.sdxl_ready] if self.sdxl_ready else [])  # its own parts report a failure
+        wait(filter(None, (self.sdxl_ready, self.wan_files)))  # their own parts report a failure
         if self.files:
             self.files.result()
 
@@ -168,14 +171,14 @@ class Parts:
 
     def families(self) -> dict[str, Any]:
         self._without_z_images_files()
-        return _against_stock(families.measure(self.arguments.scratch, self.tiny))
+        return _against_stock(families.measure(self.arguments.scratch, self.code, self.tiny))
 
     @cached_property
     def _wan(self) -> dict[str, dict[str, Any]]:
-        """The files go on the disk whatever --scratch says, since reading them is part of the job."""
         self._without_z_images_files()
-        sizes = [size for part, size in {"wan": "480p", "wan-720p": "720p"}.items() if part in self.arguments.parts]
-        return wan.measure(sizes, self.tiny)
+        assert self.wan_files is not None
+        files = {"files_gib": self.wan_files.result()}
+        return {size: files | entry for size, entry in self.wan_bench.measure(self.wan_sizes).items()}
 
     def wan(self) -> dict[str, Any]:
         return self._wan["480p"]
@@ -185,7 +188,9 @@ class Parts:
 
     def _on_each_card(self, models: dict[str, by_card.Model]) -> dict[str, Any]:
         self._without_z_images_files()
-        return _against_stock(by_card.measure(models, self.arguments.scratch, self.arguments.peer, self.tiny))
+        return _against_stock(
+            by_card.measure(models, self.arguments.scratch, self.arguments.peer, self.code, self.tiny)
+        )
 
     def by_card(self) -> dict[str, Any]:
         return self._on_each_card(by_card.TINY if self.tiny else by_card.MODELS)
@@ -216,4 +221,5 @@ class Parts:
             run.stop()
         self.rig.close()
         self.sdxl_bench.rig.close()
+        self.wan_bench.rig.close()
         shutil.rmtree(self.folder, ignore_errors=True)

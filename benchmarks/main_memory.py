@@ -18,8 +18,7 @@ _PIECE = GIB // 4
 
 
 def disk_gib_s(path: Path) -> float:
-    """Also waits until all that has been written is on the disk, so that no prompt shares it with that."""
-    os.sync()
+    """The file has to be on the disk already."""
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         start, piece = time.perf_counter(), bytearray(16 << 20)

@@ -246,13 +246,14 @@ class Contender:
 class Rig:
     def __init__(
         self, architecture: Architecture, peer: Path | None, scratch: Path | None,
-        flags: Sequence[str] = ("--bf16-unet", "--cache-classic"),
+        flags: Sequence[str] = ("--bf16-unet", "--cache-classic"), code: Path | None = None,
     ) -> None:  # fmt: skip
-        """`flags` are for every server on a GPU."""
+        """`flags` are for every server on a GPU. `code` is a folder for compiled code, to share it with other rigs."""
         self.architecture, self.peer, self.flags = architecture, peer, flags
         self.folder = Path(tempfile.mkdtemp(prefix="dyno-benchmark-"))
         self.models = Path(tempfile.mkdtemp(prefix="dyno-models-", dir=scratch))
-        self.environment = caches_in(self.folder / "cache") | {
+        self.environment = caches_in(code or self.folder / "cache") | {
+            "DYNO_CACHE_DIR": str(self.folder / "cache"),
             "TORCHINDUCTOR_COMPILE_THREADS": "4",
             "OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)),
         }

@@ -4,8 +4,10 @@ files, each with a LoRA and two of the four steps. The card has 12 GiB, and the 
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import architectures
@@ -105,26 +107,38 @@ def _row(contender: Contender, job: Job, prompts: int) -> dict[str, Any]:
     return row
 
 
-def measure(sizes: Sequence[str], tiny: bool) -> dict[str, dict[str, Any]]:
-    """An entry for each of the sizes, which run one after another in the same servers. `close` and `draft` share one,
-    since they share their 8-bit copy."""
-    servers: dict[str, list[str | None]] = {"close": ["close", "draft"], "stock": [None], "same": ["same"]}
-    rows, card = {size: dict[str, Any]() for size in sizes}, Card()
-    with closing(Rig(experts(tiny), None, None, ())) as rig, closing(MainMemory(MAIN_MEMORY_GIB)) as memory:
-        rig.environment |= memory.environment
-        for name in servers:
-            rig.start(name, [])
-        write_wan(rig.models, rig.architecture, with_encoder=not tiny)
-        files = {kind.name: sum(path.stat().st_size for path in kind.iterdir()) / GIB for kind in rig.models.iterdir()}
-        machine = {"files_gib": files, "disk_gib_s": disk_gib_s(rig.models / "loras" / file_name(EXPERTS[0]))}
-        rig.wait()
-        for name, qualities in servers.items():
-            card.be(CARD_GIB, 0)
-            memory.leave_for(server := rig.contenders[name])
-            for size, quality in itertools.product(sizes, qualities):
-                job = Job(quality, (TINY_SIZES if tiny else SIZES)[size], tiny)
-                is_warm = quality is None and size != sizes[0]  # stock pays nothing for a new size
-                rows[size][quality or "stock"] = _row(server, job, 1 if is_warm else 2)
-            rig.stop(name)
-        card.be(0, 0)
-    return {size: machine | {"times": {f"Wan 2.2 at {size}": with_ratios(rows[size])}} for size in sizes}
+class Bench:
+    """The files go on the disk whatever --scratch says, since reading them is part of the job."""
+
+    def __init__(self, code: Path, tiny: bool) -> None:
+        self.tiny, self.rig = tiny, Rig(experts(tiny), None, None, (), code)
+
+    def write_files(self) -> dict[str, Any]:
+        """Gives their sizes. It may run beside other work."""
+        models = self.rig.models
+        write_wan(models, self.rig.architecture, with_encoder=not self.tiny)
+        os.sync()  # or a prompt would share the disk with that
+        return {kind.name: sum(path.stat().st_size for path in kind.iterdir()) / GIB for kind in models.iterdir()}
+
+    def measure(self, sizes: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """An entry for each of the sizes, which run one after another in the same servers. `close` and `draft` share
+        one, since they share their 8-bit copy."""
+        servers: dict[str, list[str | None]] = {"close": ["close", "draft"], "stock": [None], "same": ["same"]}
+        rows, card = {size: dict[str, Any]() for size in sizes}, Card()
+        with closing(self.rig) as rig, closing(MainMemory(MAIN_MEMORY_GIB)) as memory:
+            rig.environment |= memory.environment
+            for name in servers:
+                rig.start(name, [])
+            machine = {"disk_gib_s": disk_gib_s(rig.models / "loras" / file_name(EXPERTS[0]))}
+            rig.wait()
+            for name, qualities in servers.items():
+                card.be(CARD_GIB, 0)
+                memory.leave_for(server := rig.contenders[name])
+                for size, quality in itertools.product(sizes, qualities):
+                    job = Job(quality, (TINY_SIZES if self.tiny else SIZES)[size], self.tiny)
+                    # A later size is slow, so only the quickest set-up shows what its first prompt costs there.
+                    prompts = 2 if size == sizes[0] or quality == "draft" else 1
+                    rows[size][quality or "stock"] = _row(server, job, prompts)
+                rig.stop(name)
+            card.be(0, 0)
+        return {size: machine | {"times": {f"Wan 2.2 at {size}": with_ratios(rows[size])}} for size in sizes}
