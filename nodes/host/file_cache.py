@@ -12,7 +12,7 @@ from torch import Tensor
 from .quantised_tensors import codes_of
 
 _PLACE = "_comfy_tensor_file_slice"
-_PIECE = 16 << 20  # the host's own reads take turns with these
+_PIECE = 8 << 20  # it takes four of the reader's eight threads, so the host's own reads do not queue behind it
 
 
 @functools.cache

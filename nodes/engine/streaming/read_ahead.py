@@ -11,7 +11,9 @@ from ...host.file_cache import warm_in_background
 from ...host.prompts import current_prompt
 from .bundle import Bundle
 
-MOST_BYTES = 2 << 30  # the host's headroom leaves the system's cache twice that
+# The host's headroom leaves the system's cache some 3.5 GiB, but Linux keeps most of that for what has been read twice.
+# From 1 GiB on, blocks are dropped again before their turn, and are read from the disk a second time.
+MOST_BYTES = 512 << 20
 _MOST_FETCHES = 256  # to look ahead by: a few steps
 _MOST_REMEMBERED = 1 << 16
 
@@ -28,8 +30,10 @@ class ReadAhead:
         """After this prompt's comes the next prompt's beginning."""
         found, size = dict[weakref.ref[Bundle], Bundle](), 0
         for ref in (self.last[self.at : self.at + _MOST_FETCHES] + self.fetches[:_MOST_FETCHES])[:_MOST_FETCHES]:
-            if size < MOST_BYTES and ref not in found and (bundle := ref()) is not None and bundle.staged is None:
+            if ref not in found and (bundle := ref()) is not None and bundle.staged is None:
                 found[ref], size = bundle, size + bundle.size
+            if size >= MOST_BYTES:
+                break
         return found
 
     def fetching(self, bundle: Bundle) -> None:
