@@ -5,8 +5,10 @@ from __future__ import annotations
 
 import itertools
 import os
+import statistics
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from cards import Card
 from chains import stock
 from main_memory import MainMemory, disk_gib_s
 from model_files import EXPERTS, file_name, write_wan
-from record import with_ratios
+from record import Rows, with_ratios
 from rig import GIB, Chain, Contender, Nodes, Rig, as_prompt, linked, prompt_ms
 
 CARD_GIB, MAIN_MEMORY_GIB = 12, 32
@@ -102,9 +104,19 @@ def _row(contender: Contender, job: Job, prompts: int) -> dict[str, Any]:
     assert contender.report is not None
     streaming = contender.report["runs"][-1]["memory"].get("streaming") or {}
     row = runs[-1] | {"prompts_ms": [run["ms"] for run in runs], "first_traced": first["traced"]} | contender.what_ran()
+    measured = contender.report["runs"][-1]["settings"].get("attention", {}).get("measured", {})
+    densities = [density for layer in measured.get("layers", ()) for density in layer["density"] if density]
+    row |= {"density": statistics.fmean(densities)} if densities else {}
     row |= {f"second_{key}": streaming.get(key) for key in ("blocks_found_in_place", "wait_ms")}
     contender.rig.say(f"{job.quality or 'stock'} at {job.size[1]}p", **row)
     return row
+
+
+def _entry(size: str, rows: Rows) -> dict[str, Any]:
+    """A failure at one size leaves the other its figures."""
+    if failed := [name for name, row in rows.items() if row is None]:
+        return {"error": f"a prompt failed in: {', '.join(failed)}"}
+    return {"times": {f"Wan 2.2 at {size}": with_ratios(rows)}}
 
 
 class Bench:
@@ -133,12 +145,12 @@ class Bench:
             rig.wait()
             for name, qualities in servers.items():
                 card.be(CARD_GIB, 0)
-                memory.leave_for(server := rig.contenders[name])
+                memory.leave_for(rig.contenders[name])
                 for size, quality in itertools.product(sizes, qualities):
                     job = Job(quality, (TINY_SIZES if self.tiny else SIZES)[size], self.tiny)
                     # A later size is slow, so only the quickest set-up shows what its first prompt costs there.
                     prompts = 2 if size == sizes[0] or quality == "draft" else 1
-                    rows[size][quality or "stock"] = _row(server, job, prompts)
+                    rows[size][quality or "stock"] = rig.try_with(name, partial(_row, job=job, prompts=prompts))
                 rig.stop(name)
             card.be(0, 0)
-        return {size: machine | {"times": {f"Wan 2.2 at {size}": with_ratios(rows[size])}} for size in sizes}
+        return {size: machine | _entry(size, rows[size]) for size in sizes}
