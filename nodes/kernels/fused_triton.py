@@ -150,7 +150,7 @@ def _over_rows(kernel, first: Tensor, second: Tensor | None, x: Tensor, weight, 
     batch, tokens, cols = x.shape
     values = 0 if vector is None or vector.numel() == cols else cols, epsilon, tokens, cols, _power_from(cols), *more
     tensors = first, second, x.contiguous(), _dense(weight), _dense(vector)
-    launch(kernel, (batch * tokens, 1, 1), tensors, values, 4 if cols <= 4096 else 16)
+    launch(kernel, (batch * tokens, 1, 1), tensors, values, 4 if cols <= 8192 else 16)
 
 
 def add_norm(
