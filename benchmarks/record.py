@@ -48,6 +48,18 @@ def with_ratios(rows: Rows) -> Rows:
     return rows
 
 
+def entry_of(title: str, rows: Rows) -> dict[str, Any]:
+    """A set-up that did not finish has only `failed`, whose text may hold a path. That stock runs out of memory is a
+    result, and leaves the others their times. Any other failure is an error."""
+    failed = {name: row["failed"] for name, row in rows.items() if "failed" in row}
+    finished = {name: row for name, row in rows.items() if name not in failed}
+    if not failed:
+        return {"times": {title: with_ratios(rows)}}
+    if list(failed) == ["stock"] and "out of memory" in failed["stock"]:
+        return {"stock_ran_out_of_memory": True, "times": {title: finished}}
+    return {"error": f"a prompt failed in: {', '.join(failed)}"}
+
+
 def problems(part: dict[str, Any]) -> Iterator[str]:
     yield from [part["error"]] if "error" in part else []
     for name, outcome in part.get("tests", {}).items():
@@ -91,11 +103,17 @@ def headline(record: dict[str, Any]) -> str:
                 lines.append(_speed_ups(f"Z-Image, a whole prompt, {name}{card}", rows, files))
     if rows := _times(record, "sdxl").get("SDXL"):
         lines.append(_speed_ups("SDXL with two LoRAs, a whole prompt", rows))
+    for rows in _times(record, "wan").values():
+        lines.append(_speed_ups("Wan 2.2 with LoRAs, a whole video, on 12 GiB", rows))
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
-def families(record: dict[str, Any]) -> str:
-    lines = [_speed_ups(f"{title}, a step", rows) for title, rows in _times(record, "families").items()]
+def wan_by_quality(record: dict[str, Any]) -> str:
+    lines = [
+        _speed_ups(f"{title}, {what}", rows)
+        for part, what in (("wan", "a whole video"), ("families", "a step"))
+        for title, rows in _times(record, part).items()
+    ]
     return _table(_BY_QUALITY, lines) if lines else ""
 
 
@@ -117,7 +135,7 @@ def wan(record: dict[str, Any]) -> str:
     """In seconds, where each whole job's time went."""
     keys, lines = ("text_ms", "encode_ms", "first_ms", "second_ms", "decode_ms", "ms"), []
     for title, rows in _times(record, "wan", "wan-720p").items():
-        for name, row in rows.items():
+        for name, row in ((name, rows[name]) for name in ("stock", "same", "close", "draft") if name in rows):
             sizes = (f"{row[key]:.0f}" for key in ("main_memory_gib", "read_gib"))
             times = (f"{row[key] / 1e3:.1f}" for key in keys)
             lines.append([f"{title}, {name}", *times, f"{row['speed_up']:.2f}" if "speed_up" in row else "", *sizes])
@@ -176,4 +194,4 @@ def main_memory(record: dict[str, Any]) -> str:
 def gains(record: dict[str, Any]) -> list[str]:
     """The tables of docs/models.md."""
     pairs = ("same", "stock"), ("gguf, close", "stock"), ("gguf, close", OTHER_PACK)
-    return [*(by_card(record, *pair) for pair in pairs), families(record), sdxl(record), main_memory(record)]
+    return [*(by_card(record, *pair) for pair in pairs), wan_by_quality(record), sdxl(record), main_memory(record)]

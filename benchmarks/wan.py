@@ -19,7 +19,7 @@ from cards import Card
 from chains import stock
 from main_memory import MainMemory, disk_gib_s
 from model_files import EXPERTS, file_name, write_wan
-from record import Rows, with_ratios
+from record import entry_of
 from rig import GIB, Chain, Contender, Nodes, Rig, as_prompt, linked, prompt_ms
 
 CARD_GIB, MAIN_MEMORY_GIB = 12, 32
@@ -112,13 +112,6 @@ def _row(contender: Contender, job: Job, prompts: int) -> dict[str, Any]:
     return row
 
 
-def _entry(size: str, rows: Rows) -> dict[str, Any]:
-    """A failure at one size leaves the other its figures."""
-    if failed := [name for name, row in rows.items() if row is None]:
-        return {"error": f"a prompt failed in: {', '.join(failed)}"}
-    return {"times": {f"Wan 2.2 at {size}": with_ratios(rows)}}
-
-
 class Bench:
     """The files go on the disk whatever --scratch says, since reading them is part of the job."""
 
@@ -150,7 +143,8 @@ class Bench:
                     job = Job(quality, (TINY_SIZES if self.tiny else SIZES)[size], self.tiny)
                     # A later size is slow, so only the quickest set-up shows what its first prompt costs there.
                     prompts = 2 if size == sizes[0] or quality == "draft" else 1
-                    rows[size][quality or "stock"] = rig.try_with(name, partial(_row, job=job, prompts=prompts))
+                    row = rig.try_with(name, partial(_row, job=job, prompts=prompts))
+                    rows[size][quality or "stock"] = row or {"failed": rig.results[name]["failed"]}
                 rig.stop(name)
             card.be(0, 0)
-        return {size: machine | _entry(size, rows[size]) for size in sizes}
+        return {size: machine | entry_of(f"Wan 2.2 at {size}", rows[size]) for size in sizes}

@@ -45,6 +45,15 @@ def test_two_pictures_from_one_seed_are_a_problem_and_first_prompts_are_held_to_
     assert record.first_prompts({"qualities": part}).endswith("| ours | 6.0 | 1.20 | 20.0 | 2.50 |")
 
 
+def test_only_stock_may_fail_and_only_for_want_of_memory(record):
+    ran, full = {"ms": 5, "complaints": 0}, {"failed": "Allocation would exceed allowed memory. (out of memory)"}
+    entry = record.entry_of("Wan", {"stock": full, "same": ran})
+    assert entry == {"stock_ran_out_of_memory": True, "times": {"Wan": {"same": ran}}}
+    assert not list(record.problems(entry))
+    for rows in ({"stock": ran, "same": full}, {"stock": full, "same": full}, {"stock": {"failed": "x"}, "same": ran}):
+        assert "a prompt failed in" in next(record.problems(record.entry_of("Wan", rows)))
+
+
 def test_the_hash_follows_the_sources_and_not_their_line_ends(record, tmp_path):
     (tmp_path / "nodes").mkdir()
     hashes = []
@@ -58,7 +67,12 @@ def test_the_docs_give_the_records_figures_and_it_passed(record):
     found = record.read()
     tables = {
         "README.md": [record.headline(found)],
-        "docs/benchmarks.md": [record.prompts(found), record.first_prompts(found), record.sdxl_stages(found)],
+        "docs/benchmarks.md": [
+            record.prompts(found),
+            record.first_prompts(found),
+            record.sdxl_stages(found),
+            record.wan(found),
+        ],
         "docs/models.md": record.gains(found),
     }
     for name, its_tables in tables.items():
