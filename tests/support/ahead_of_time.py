@@ -153,6 +153,9 @@ def launches(card, everything):
         torch.empty_like(heads), heads, empty(1, TOKENS, 1, 64, 2, 2), empty(128, dtype=half), 1e-6, 1
     )
     yield "rotary embedding"
+    heads, row = empty(1, TOKENS, 40, 128, dtype=half), empty(40 * 128, dtype=half)  # Wan's
+    rope_triton.norm_rope(torch.empty_like(heads), heads, empty(1, TOKENS, 1, 64, 2, 2), row, 1e-6, 1)
+    yield "rotary embedding, with a norm across heads"
     fused_triton.add_norm(x[None], x[None], x[0], x[None, :1], 1e-6)
     yield "gated norm"
     fused_triton.gate(wide, wide)
@@ -160,9 +163,11 @@ def launches(card, everything):
     if FP8 in products:
         fused_triton.gate_quantise(wide, wide, None)
         yield "SwiGLU"
+        fused_triton.gate_quantise(wide, None, None)
+        yield "GELU"
         fused_triton.norm_quantise(x[None], x[0], x[None, :1], 1e-6)
         yield "norm and quantise"
-        fused_triton.layer_norm_quantise(x[None], x[0], x[0], 1e-6)
+        fused_triton.layer_norm_quantise(heads.flatten(2), row, row, 1e-6)
         yield "layer norm and quantise"
         kernels.low_rank_mm(empty(TOKENS, WIDTH, dtype=FP8), down, empty(TOKENS))
         yield "a LoRA's first product, from codes"
