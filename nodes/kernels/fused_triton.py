@@ -11,6 +11,7 @@ from torch import Tensor
 from . import quantise
 from .decode_triton import narrow
 from .launcher import launch
+from .quantise_triton import store_codes
 
 GATED_AT_ONCE = 2048
 _FP8_LIMITS = quantise.LARGEST[quantise.FP8], quantise.SMALLEST_PEAK
@@ -109,13 +110,6 @@ def dyno_add_norm(
     tl.store(out + row * COLS + col, total.to(out.dtype.element_ty), mask=col < COLS)
 
 
-@triton.jit
-def _store_codes(out, out_scale, values, row, col, COLS: tl.constexpr, LARGEST: tl.constexpr, SMALLEST: tl.constexpr):
-    scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
-    tl.store(out_scale + row, scale)
-    tl.store(out + row * COLS + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < COLS)
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def dyno_norm_quantise(
     out, out_scale, x, weight, vector, vector_stride, epsilon, tokens,
@@ -123,7 +117,7 @@ def dyno_norm_quantise(
 ):  # fmt: skip
     row, col = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     values = _normed_row(x, weight, vector, vector_stride, epsilon, tokens, row, col, COLS)
-    _store_codes(out, out_scale, values, row, col, COLS, LARGEST, SMALLEST)
+    store_codes(out, out_scale, values, row, col, COLS, LARGEST, SMALLEST)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -138,7 +132,7 @@ def dyno_layer_norm_quantise(
     at = row // tokens * vector_stride + col
     values *= tl.load(factor + at, mask=col < COLS, other=0.0).to(tl.float32)
     values += tl.load(shift + at, mask=col < COLS, other=0.0).to(tl.float32)
-    _store_codes(out, out_scale, values, row, col, COLS, LARGEST, SMALLEST)
+    store_codes(out, out_scale, values, row, col, COLS, LARGEST, SMALLEST)
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

@@ -37,6 +37,13 @@ def _rotated(x, ROTATION: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def store_codes(out, out_scale, values, row, col, cols, LARGEST: tl.constexpr, SMALLEST: tl.constexpr):
+    scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
+    tl.store(out_scale + row, scale)
+    tl.store(out + row * cols + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < cols)
+
+
+@triton.jit
 def dyno_quantise_rows(
     out, out_scale, x, cols, stride,
     LARGEST: tl.constexpr, SMALLEST: tl.constexpr, ROTATION: tl.constexpr, WIDTH: tl.constexpr,
@@ -45,9 +52,7 @@ def dyno_quantise_rows(
     col = tl.arange(0, WIDTH)
     loaded = tl.load(x + row * stride + col, mask=col < cols, other=0.0)
     values = _rotated(loaded, ROTATION, WIDTH) if ROTATION else loaded.to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), axis=0), SMALLEST) / LARGEST
-    tl.store(out_scale + row, scale)
-    tl.store(out + row * cols + col, narrow(values * (1.0 / scale), out.dtype.element_ty), mask=col < cols)
+    store_codes(out, out_scale, values, row, col, cols, LARGEST, SMALLEST)
 
 
 @triton.jit(do_not_specialize=["count"])

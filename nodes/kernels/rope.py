@@ -37,12 +37,16 @@ def is_usual(x: Tensor, angles: Tensor) -> bool:
     return bool(shaped) and angles.dtype == torch.float32 and width.bit_count() == 1
 
 
+def norms_across_heads(x: Tensor, weight: Tensor | None) -> bool:
+    """A weight that is as long as all heads together does, as Wan's is."""
+    return weight is not None and len(weight) > x.shape[3]
+
+
 def norm_rope_reference(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight. One that is as long as all heads
-    together, as Wan's is, norms across them."""
+    """Rotary embedding of neighbouring pairs, after an RMS norm if there is a weight."""
     if weight is None:
         return comfy_kitchen.apply_rope1(x, angles)
-    if len(weight) > x.shape[3]:
+    if norms_across_heads(x, weight):
         normed = torch.nn.functional.rms_norm(x.flatten(2), weight.shape, weight, epsilon)
         return comfy_kitchen.apply_rope1(normed.view(x.shape), angles)
     return comfy_kitchen.rms_rope1(x, angles, weight, epsilon)
@@ -52,7 +56,7 @@ def norm_rope(x: Tensor, angles: Tensor, weight: Tensor | None, epsilon: float) 
     out, axis = torch.empty_like(x), 2 if angles.shape[1] == 1 else 1
     shared = angles.shape[3 - axis] == 1 and angles.shape[axis] == x.shape[axis] and len(angles) in (1, len(x))
     aligned = not (angles.storage_offset() | angles.stride(0) | angles.stride(axis)) % 2  # read two at a time
-    across_tokens = axis == 2 and weight is not None and len(weight) > x.shape[3]
+    across_tokens = axis == 2 and norms_across_heads(x, weight)
     if not shared or not aligned or across_tokens or x.stride(3) != 1 or angles.stride()[3:] != (4, 2, 1):
         return out.copy_(norm_rope_reference(x, angles, weight, epsilon))
     _kernels().norm_rope(out, x, angles, weight, epsilon, axis)

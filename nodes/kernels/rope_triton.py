@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launcher import launch
+from .rope import norms_across_heads
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def norm_rope(out: Tensor, x: Tensor, angles: Tensor, weight: Tensor | None, eps
     """`axis` is that of the tokens, 1 or 2. The heads have the other."""
     shape, ours, theirs = x.shape, x.stride(), out.stride()
     tokens, heads = shape[axis], shape[3 - axis]
-    across = weight is not None and len(weight) > shape[3]
+    across = norms_across_heads(x, weight)
     # In one program, which reads a token's angles once for all of them.
     together = 1 << (heads - 1).bit_length() if across else 32 if -heads % 32 < 16 else 16
     values = (

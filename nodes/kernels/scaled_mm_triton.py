@@ -29,8 +29,6 @@ HOPPER = Tiling(128, 256, 128, 8, 4)
 # byte by byte there, and spill them.
 SMALL = Tiling(128, 128, 64, 4, 4, dots=2)
 NARROW = {HOPPER: Tiling(64, 64, 128, 4, 4), SMALL: Tiling(64, 64, 64, 4, 3)}  # for a LoRA's first product
-# Widening its codes is what takes the time there, so a picture's few rows are spread over more of Hopper's cores.
-FEW_CODES, FEW_ROWS = Tiling(16, 64, 256, 4, 3), 8192
 # PyTorch's own kernel has no low-rank branch. It runs a tenth quicker, but takes thrice as long to launch,
 # which is the greater cost where Python launches every product and this one is over in a quarter of a millisecond.
 BRIEF_OPERATIONS = 4e11
@@ -109,8 +107,7 @@ def low_rank_mm(x: Tensor, down: Tensor, x_scale: Tensor | None = None) -> Tenso
     pays = tile is HOPPER or x_scale is not None
     if not pays or down.dtype.itemsize != 2 or not (x.is_contiguous() and down.is_contiguous()):
         return reference.low_rank_mm(x, down, x_scale)
-    is_few = tile is HOPPER and x_scale is not None and len(x) < FEW_ROWS
-    return _product(FEW_CODES if is_few else NARROW[tile], down.dtype, x, x_scale, down, None, None, None, None)
+    return _product(NARROW[tile], down.dtype, x, x_scale, down, None, None, None, None)
 
 
 def scaled_mm(
