@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...host.module_hooks import hooked
 from ...host.preparing import load_once
 from ...host.progress_text import show_progress
 from ...host.torch_modules import class_name
+from ...host.transfers import touched_bytes
 from ...kernels.selfcheck import Trial, rehearse, self_check
 from ..conv_layers import hooks_for
 from .probe import allowed_bytes, probe_for, probe_shape, size_class
@@ -37,14 +39,18 @@ MAX_ERROR = {"decoder": 0.02, "encoder": 0.05}
 _TILED = ("decode_tiled_", "decode_tiled_3d")  # what `decode` falls back on
 
 
+def _decoded_values(vae: Any, samples: Tensor) -> int:
+    frames = vae.upscale_ratio[0](samples.shape[2]) if vae.temporal_compression_decode() else 1
+    return int(3 * len(samples) * frames * math.prod(samples.shape[-2:]) * vae.spacial_compression_decode() ** 2)
+
+
 def _fits_on_the_device(vae: Any, samples: Tensor) -> bool:
     """Whether the frames need less memory than the network has just freed, which is about half of the host's
     estimate. The host holds them once as computed and twice in float32."""
     if getattr(vae.first_stage_model, "comfy_has_chunked_io", False) or samples.ndim != vae.latent_dim + 2:
         return False  # LTX writes each chunk straight to main memory
-    frames = vae.upscale_ratio[0](samples.shape[2]) if vae.temporal_compression_decode() else 1
-    values = 3 * len(samples) * frames * math.prod(samples.shape[-2:]) * vae.spacial_compression_decode() ** 2
-    return bool(values * (vae.vae_dtype.itemsize + 8) <= vae.memory_used_decode(samples.shape, vae.vae_dtype) / 3)
+    needed = _decoded_values(vae, samples) * (vae.vae_dtype.itemsize + 8)
+    return bool(needed <= vae.memory_used_decode(samples.shape, vae.vae_dtype) / 3)
 
 
 def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -55,11 +61,15 @@ def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) ->
     on_device = copy.copy(vae)
     on_device.output_device = vae.device
     vars(on_device).update({name: getattr(vae, name) for name in _TILED})  # tiles still gather in main memory
-    frames = stock(on_device, samples, *args, **kwargs)
-    if frames.device == vae.output_device:
-        return frames
-    # Most of a copy's time goes into fresh pages. Zeroing maps them while the device is still at work.
-    return torch.zeros_like(frames, device=vae.output_device).copy_(frames)
+    if vae.output_device == vae.device:
+        return stock(on_device, samples, *args, **kwargs)
+    with ThreadPoolExecutor(1) as thread:  # most of a copy's time would go into fresh pages
+        room = thread.submit(touched_bytes, _decoded_values(vae, samples) * vae.vae_output_dtype().itemsize)
+        frames = stock(on_device, samples, *args, **kwargs)
+    if frames.device == vae.output_device or room.result().nbytes != frames.nbytes:
+        return frames.to(vae.output_device)
+    layout = torch.empty_like(frames, device="meta").stride()
+    return room.result().view(frames.dtype).as_strided(frames.shape, layout).copy_(frames)
 
 
 def _encode(stock: Any, vae: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
