@@ -5,13 +5,15 @@ from __future__ import annotations
 import mmap
 import threading
 from collections.abc import Iterable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import comfy.memory_management
 import comfy.model_management
 import torch
 from comfy.cli_args import args
 from torch import Tensor
+
+_SLICE = "_comfy_tensor_file_slice"
 
 
 def mmap_is_disabled() -> bool:
@@ -33,4 +35,9 @@ def mark_file_slices(tensors: Iterable[Tensor], memory: mmap.mmap, file: BinaryI
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if 0 <= (offset := storage.data_ptr() - start) < len(memory):
             place = comfy.memory_management.TensorFileSlice(file, lock, offset, storage.nbytes())
-            storage._comfy_tensor_file_slice = place  # type: ignore[attr-defined]
+            setattr(storage, _SLICE, place)
+
+
+def file_slice_of(tensor: Tensor) -> Any:
+    """Its file, offset and size, or None."""
+    return getattr(tensor.untyped_storage(), _SLICE, None)

@@ -1,9 +1,10 @@
 """Two video models that take turns, on a machine whose main memory holds a part of them."""
 
 import itertools
+import os
 import weakref
-from collections import deque
-from concurrent.futures import Future
+from collections import Counter, deque
+from concurrent.futures import Future, wait
 from types import SimpleNamespace
 
 import comfy.memory_management
@@ -58,7 +59,7 @@ def machine(monkeypatch):
         return [run["memory"]["streaming"] for _, run in results]
 
     def warm(sources):
-        machine.events.append(("warmed", id(next(iter(sources)))))
+        machine.events.append(("warmed", id(sources[0])))
         return Future()
 
     real_load = streamer.Bundle.load
@@ -67,7 +68,10 @@ def machine(monkeypatch):
         "load",
         lambda b, *rest: machine.events.append(("read", id(b.entries[0].source))) or real_load(b, *rest),
     )
-    monkeypatch.setattr(read_ahead, "warm_in_background", warm)
+    monkeypatch.setattr(file_cache, "warm_in_background", warm)
+    monkeypatch.setattr(
+        file_cache, "drop_in_background", lambda sources, _: machine.events.append(("dropped", id(sources[0])))
+    )
     monkeypatch.setattr(streamer, "read_ahead", read_ahead.ReadAhead())
     monkeypatch.setattr(staging, "_noted", weakref.WeakKeyDictionary())
     monkeypatch.setattr(staging, "_prompts", deque(maxlen=2))
@@ -113,18 +117,47 @@ def test_a_model_that_is_no_longer_used_gives_way(machine):
     assert len(without_a_copy(machine.models[0])) > 3 and all(kind != "read" for kind, _ in machine.events)
 
 
-def test_what_has_no_copy_is_read_ahead_across_models_and_prompts(machine, monkeypatch):
+@pytest.mark.parametrize(("room", "all_fit"), [(2, False), (6, True)])
+def test_the_systems_cache_holds_what_comes_next_across_models_and_prompts(machine, monkeypatch, room, all_fit):
+    """Six blocks have no copy. `room` is the cache's, in blocks."""
+    monkeypatch.setattr(file_cache, "room", lambda: room * machine.models[0].model.dyno_placement.bundles[0].size)
     machine.prompt(0, 1)
-    monkeypatch.setattr(read_ahead, "MOST_BYTES", 2 * machine.models[0].model.dyno_placement.bundles[0].size)
+    cached = set()
+    for settled in (False, True):
+        machine.prompt(0, 1)
+        for kind, source in machine.events:
+            assert kind != "read" or source in cached or not settled
+            cached = cached - {source} if kind == "dropped" else cached | {source}
+            assert len(cached) <= room or not settled
+    kinds = Counter(kind for kind, _ in machine.events)
+    assert kinds["read"] >= 6 and kinds["warmed"] == kinds["dropped"] and (not kinds["warmed"]) == all_fit
+
+
+def test_no_read_from_a_file_waits_for_the_block_that_the_gpu_was_just_given(machine, monkeypatch):
+    """A ticket is the number of blocks that had been queued. The copy stream works in order."""
+    queued, stream, slack = [], [0], []
+
+    class Link(transfers.Link):
+        def computed(self):
+            return len(queued)
+
+        def copy(self, work, after, pinned_bytes=0):
+            stream.append(max(stream[-1], after))
+            if not pinned_bytes and len(queued) % 8:  # before a call's first block there is nothing to hide behind
+                slack.append(len(queued) - stream[-1])
+            work()
+
+    def counted(self, block, proceed, *args, **kwargs):
+        return real(
+            self, block, lambda *args, **kwargs: queued.append(block) or proceed(*args, **kwargs), *args, **kwargs
+        )
+
+    machine.blocks, real = 8, streaming.Run._block
     machine.prompt(0, 1)
+    monkeypatch.setattr(streaming.Run, "_block", counted)
+    monkeypatch.setattr(streaming, "Link", Link)
     machine.prompt(0, 1)
-    before = machine.events[:]
-    machine.prompt(0, 1)
-    events = before + machine.events
-    for source in (sources := {source for _, source in events}):
-        first_read = events.index(("read", source), len(before))
-        assert [kind for kind, other in events[:first_read] if other == source][-1] == "warmed"
-    assert len(sources) == 6 and len(streamer.read_ahead.asked) <= 2
+    assert len(slack) > 8 and min(slack) >= 1
 
 
 def test_the_second_models_first_block_is_on_the_card_when_the_first_finishes(machine):
@@ -146,3 +179,18 @@ def test_each_byte_of_a_weight_is_asked_of_its_file_once(monkeypatch):
     )
     file_cache.warm_in_background(weights).result()
     assert asked == [("file", 100, 4), ("file", 104, 4), ("file", 108, 2), ("file", 300, 4)]
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only some systems can be told to drop pages")
+def test_a_large_weight_is_dropped_from_the_cache_once_no_thread_is_reading_it(monkeypatch, tmp_path):
+    asked, warming, weights = [], Future(), [torch.zeros(size, dtype=torch.uint8) for size in (1 << 20, 1 << 20, 9)]
+    monkeypatch.setattr(os, "posix_fadvise", lambda *call: asked.append((warming.done(), *call)))
+    with (tmp_path / "model").open("wb") as file:
+        for weight, handle, offset in zip(weights, (file, file.fileno(), file), (8, 1 << 21, 0), strict=True):
+            place = comfy.memory_management.TensorFileSlice(handle, None, offset, len(weight))
+            weight.untyped_storage()._comfy_tensor_file_slice = place
+        dropping = file_cache.drop_in_background(weights, warming)
+        assert not wait([dropping], timeout=0.05).done
+        warming.set_result(None)
+        dropping.result()
+        assert asked == [(True, file.fileno(), at, 1 << 20, os.POSIX_FADV_DONTNEED) for at in (8, 1 << 21)]

@@ -65,13 +65,17 @@ class Bundle:
             for parameter in PARAMETERS
             if (source := own_parameters(module).get(parameter)) is not None
         ]
-        self.geometry = tensors_to_geometries([entry.source for entry in self.entries])  # as the network computes
+        self.geometry = tensors_to_geometries(self.sources)  # as the network computes
         self.size: int = vram_aligned_size(self.geometry)
         self.merged: list[bool] = []
         self.patches: object = None  # which LoRAs are merged into its bytes
         self.staged: Pinned | None = None  # its bytes as they are on the card
         self.fetches = 0
         self.was_refused = False  # whether it has had to do without a pinned copy, or to give its own up
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [entry.source for entry in self.entries]
 
     @property
     def is_current(self) -> bool:

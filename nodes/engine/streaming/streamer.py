@@ -39,6 +39,7 @@ class Streamer:
         self.slots_are_pinned = False
         self.freed: list[Ticket] = []  # when each slot's last block had run
         self.arrived: list[Ticket] = []
+        self.planned = link.computed()  # since then, no block has run from another's home
         self.places: dict[str, Place] = {}
         self.fetched_bytes = self.reclaimed_bytes = 0
         self.fetched: set[Bundle] = set()
@@ -71,17 +72,18 @@ class Streamer:
         staged = bundle.staged
         pinned = self._stage(bundle) if staged is None else None
         self.fetched.add(bundle)
-        read_ahead.fetching(bundle)
-        if staged is not None:
-            return self.link.copy(lambda: place.bytes.copy_(staged.bytes, non_blocking=True), after, bundle.size)
 
         def load() -> None:
             bundle.load(place, self.patcher, self.link.stream)
             if pinned is not None:  # back from the card, so that no later fetch has to cast or merge
                 pinned.bytes.copy_(place.bytes, non_blocking=True)
 
-        arrival = self.link.copy(load, after)
-        bundle.staged, bundle.fetches = pinned, bundle.fetches + 1
+        if staged is not None:
+            arrival = self.link.copy(lambda: place.bytes.copy_(staged.bytes, non_blocking=True), after, bundle.size)
+        else:
+            arrival = self.link.copy(load, after)
+            bundle.staged, bundle.fetches = pinned, bundle.fetches + 1
+        read_ahead.fetched(bundle)
         return arrival
 
     def _claim_home(self, bundle: Bundle) -> Place | None:
@@ -94,8 +96,9 @@ class Streamer:
             home.place = home.place or bundle.place_in(self.pager.tensor(home.span))
             if signature != home.signature:
                 home.signature = None
+                last_read = self.link.computed() if dynamic_vram.host_has_paged_in(bundle.modules) else self.planned
                 dynamic_vram.mark_as_overwritten(bundle.modules)
-                home.arrival, home.signature = self._fetch(bundle, home.place, self.link.computed()), signature
+                home.arrival, home.signature = self._fetch(bundle, home.place, last_read), signature
         except BaseException:
             self.pager.unpin(home.span)
             raise
@@ -133,7 +136,8 @@ class Streamer:
         if memory is None:  # the pager makes room for the allocator at any cost
             memory = torch.empty(size, dtype=torch.uint8, device=self.link.device)
         self.slots = list(memory.view(plan.slots, plan.slot_bytes))
-        self.freed, self.arrived = [self.link.computed()] * plan.slots, [None] * plan.slots
+        self.planned = self.link.computed()
+        self.freed, self.arrived = [self.planned] * plan.slots, [None] * plan.slots
         self.schedule = Schedule(
             self.placement.order, {bundle.name for bundle in self.streamed}, plan.slots, self.repeats
         )
@@ -193,7 +197,14 @@ class Streamer:
         self.schedule.holds[slot] = name
 
     def prefetch(self, after: str | None) -> None:
+        """Python waits for a block that is read from its file, and for all that the copy stream has to do first. So
+        such a block is read while the GPU is at `after`, into memory that `after` does not need."""
+        slot_of, follower = self.schedule.slot_of, self.by_name.get(self.schedule.follower.get(after, ""))
+        if follower and follower.was_refused and follower.name not in slot_of:
+            self.send_home(follower)
         for name in self.schedule.due_after(after):
+            if after and self.by_name[name].was_refused and slot_of[name] == slot_of.get(after):
+                break
             self._fetch_into_slot(name)
 
     @contextmanager
