@@ -17,7 +17,9 @@ from .quantised_tensors import codes_of
 
 _PIECE = 8 << 20  # it takes four of the reader's eight threads, so the host's own reads do not queue behind it
 _LEAST_DROPPED = 1 << 20  # a smaller weight frees next to nothing, and would cost a seek
-SHARE = 2 / 3  # of the memory that is available. The rest holds the libraries' code, and what a prompt allocates
+# Of the memory that is available. The rest holds the libraries' code and what a prompt allocates. At two thirds, Linux
+# drops weights before their turn, and they are read from the disk a second time.
+SHARE = 0.5
 
 
 def room() -> int:

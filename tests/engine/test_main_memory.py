@@ -73,6 +73,7 @@ def machine(monkeypatch):
         file_cache, "drop_in_background", lambda sources, _: machine.events.append(("dropped", id(sources[0])))
     )
     monkeypatch.setattr(streamer, "read_ahead", read_ahead.ReadAhead())
+    monkeypatch.setattr(streaming, "read_ahead", streamer.read_ahead)
     monkeypatch.setattr(staging, "_noted", weakref.WeakKeyDictionary())
     monkeypatch.setattr(staging, "_prompts", deque(maxlen=2))
     monkeypatch.setattr(
@@ -122,7 +123,8 @@ def test_the_systems_cache_holds_what_comes_next_across_models_and_prompts(machi
     """Six blocks have no copy. `room` is the cache's, in blocks."""
     monkeypatch.setattr(file_cache, "room", lambda: room * machine.models[0].model.dyno_placement.bundles[0].size)
     machine.prompt(0, 1)
-    cached = set()
+    cached = {source for kind, source in machine.events if kind == "warmed"}
+    assert len(cached) == room  # for the second prompt's start
     for settled in (False, True):
         machine.prompt(0, 1)
         for kind, source in machine.events:

@@ -33,24 +33,32 @@ class ReadAhead:
                 found[ref] = bundle
         return found, True
 
+    def _move_on(self, read: Bundle | None) -> None:
+        coming, all_fit = self._coming()
+        warming = self.cached.setdefault(weakref.ref(read)) if read else None
+        for ref in self.cached.keys() - coming.keys():
+            if waiting := self.cached.pop(ref):
+                waiting.cancel()
+        if read and not all_fit and read not in coming.values():
+            file_cache.drop_in_background(read.sources, warming)
+        for ref, due in coming.items():
+            if ref not in self.cached:
+                self.cached[ref] = file_cache.warm_in_background(due.sources)
+
     def fetched(self, bundle: Bundle) -> None:
         if (prompt := current_prompt()) != self.prompt:
             self.prompt, self.last, self.fetches, self.at = prompt, self.fetches, [], 0
         own = weakref.ref(bundle)
         self.fetches += [own] * (len(self.fetches) < _MOST_REMEMBERED)
-        if not (bundle.was_refused and self.last):
-            return
-        with suppress(ValueError):
-            self.at = self.last.index(own, self.at) + 1
-        (coming, all_fit), warming = self._coming(), self.cached.setdefault(own)
-        for ref in self.cached.keys() - coming.keys():
-            if waiting := self.cached.pop(ref):
-                waiting.cancel()
-        if not all_fit and own not in coming:
-            file_cache.drop_in_background(bundle.sources, warming)
-        for ref, due in coming.items():
-            if ref not in self.cached:
-                self.cached[ref] = file_cache.warm_in_background(due.sources)
+        if bundle.was_refused and self.last:
+            with suppress(ValueError):
+                self.at = self.last.index(own, self.at) + 1
+            self._move_on(bundle)
+
+    def sampler_ended(self) -> None:
+        """In the first prompt nothing is known of what comes, except that the next one will start as it did."""
+        if not self.last and any((bundle := ref()) and bundle.was_refused for ref in self.fetches[:_MOST_FETCHES]):
+            self._move_on(None)
 
 
 read_ahead = ReadAhead()

@@ -31,6 +31,7 @@ from .findings import streaming_findings
 from .hand_over import HandOver, hand_over_from, note_turn
 from .placement import Needs, Placement, placement_of, unstage_on_detach
 from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
+from .read_ahead import read_ahead
 from .streamer import Streamer
 
 KEY = "dyno.streaming"
@@ -212,6 +213,7 @@ class Run:
     def finish(self) -> None:
         streamer, needs, journal = self.streamer, self.needs, journal_of(self.patcher.model)
         streamer.release()
+        read_ahead.sampler_ended()
         if needs is None or self.room is None or not (self.is_streaming or self.retries or self.chunks > 1):
             return
         if needs.activations is not None and abs(needs.activations - (self.planned_for or 0)) <= REPLAN_BYTES:
