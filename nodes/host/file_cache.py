@@ -17,14 +17,16 @@ from .quantised_tensors import codes_of
 
 _PIECE = 8 << 20  # it takes four of the reader's eight threads, so the host's own reads do not queue behind it
 _LEAST_DROPPED = 1 << 20  # a smaller weight frees next to nothing, and would cost a seek
-# Of the memory that is available. The rest holds the libraries' code and what a prompt allocates. At two thirds, Linux
-# drops weights before their turn, and they are read from the disk a second time.
-SHARE = 0.5
+OTHER_BYTES = 3 << 29  # the libraries' code, and what a prompt allocates on its way
 
 
 def room() -> int:
-    """How many bytes of weights the cache can be trusted to keep."""
-    return int(SHARE * psutil.virtual_memory().available)
+    """The cache may take all memory that is available."""
+    return int(psutil.virtual_memory().available)
+
+
+def can_hold(weight_bytes: int) -> bool:
+    return weight_bytes + OTHER_BYTES <= room()
 
 
 @functools.cache

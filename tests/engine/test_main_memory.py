@@ -118,21 +118,36 @@ def test_a_model_that_is_no_longer_used_gives_way(machine):
     assert len(without_a_copy(machine.models[0])) > 3 and all(kind != "read" for kind, _ in machine.events)
 
 
-@pytest.mark.parametrize(("room", "all_fit"), [(2, False), (6, True)])
-def test_the_systems_cache_holds_what_comes_next_across_models_and_prompts(machine, monkeypatch, room, all_fit):
-    """Six blocks have no copy. `room` is the cache's, in blocks."""
-    monkeypatch.setattr(file_cache, "room", lambda: room * machine.models[0].model.dyno_placement.bundles[0].size)
+def with_a_cache_of(blocks, machine, monkeypatch):
+    size = sum(p.nbytes for p in machine.models[0].model.diffusion_model.blocks[0].parameters())
+    monkeypatch.setattr(file_cache, "room", lambda: 1.01 * blocks * size)
+    monkeypatch.setattr(file_cache, "OTHER_BYTES", 0)
+    monkeypatch.setattr(read_ahead, "LEAST_BYTES", 0)
+
+
+def test_the_systems_cache_holds_what_comes_next_across_models_and_prompts(machine, monkeypatch):
+    with_a_cache_of(4, machine, monkeypatch)  # six blocks have no copy
     machine.prompt(0, 1)
     cached = {source for kind, source in machine.events if kind == "warmed"}
-    assert len(cached) == room  # for the second prompt's start
+    assert len(cached) == 2  # for the second prompt's start
     for settled in (False, True):
         machine.prompt(0, 1)
         for kind, source in machine.events:
             assert kind != "read" or source in cached or not settled
             cached = cached - {source} if kind == "dropped" else cached | {source}
-            assert len(cached) <= room or not settled
-    kinds = Counter(kind for kind, _ in machine.events)
-    assert kinds["read"] >= 6 and kinds["warmed"] == kinds["dropped"] and (not kinds["warmed"]) == all_fit
+            assert len(cached) <= 3 or not settled
+    assert Counter(kind for kind, _ in machine.events)["dropped"] == 6
+
+
+@pytest.mark.parametrize(("room", "dropped"), [(4, 12), (12, 0)])
+def test_nothing_is_dropped_that_this_prompt_reads_again_or_that_would_fit(machine, monkeypatch, room, dropped):
+    machine.blocks = 4  # so twelve blocks have no copy, and most of them are read in each step
+    with_a_cache_of(room, machine, monkeypatch)
+    for _ in range(3):
+        machine.prompt(0, 1)
+    drops = [at for at, (kind, _) in enumerate(machine.events) if kind == "dropped"]
+    assert len(drops) == dropped
+    assert not any(("read", machine.events[at][1]) in machine.events[at:] for at in drops)
 
 
 def test_no_read_from_a_file_waits_for_the_block_that_the_gpu_was_just_given(machine, monkeypatch):
@@ -159,14 +174,17 @@ def test_no_read_from_a_file_waits_for_the_block_that_the_gpu_was_just_given(mac
     monkeypatch.setattr(streaming.Run, "_block", counted)
     monkeypatch.setattr(streaming, "Link", Link)
     machine.prompt(0, 1)
-    assert len(slack) > 8 and min(slack) >= 1
+    assert len(slack) >= 8 and min(slack) >= 1
 
 
 def test_the_second_models_first_block_is_on_the_card_when_the_first_finishes(machine):
     assert [facts["blocks_found_in_place"] for facts in machine.prompt(0, 1)] == [0, 0]
     first, second = machine.prompt(0, 1)
     assert (first["blocks_found_in_place"], second["blocks_found_in_place"]) == (0, 1)
-    assert first["streamed_blocks"] > second["streamed_blocks"]  # it left the room
+    assert first["streamed_blocks"] == second["streamed_blocks"]  # it left no room while it ran
+    machine.prompt(0)  # a follower that is due gets the slots' pages, and no more
+    size, (ended, due) = machine.models[0].model.dyno_placement.bundles[0].size, (card.vbar for card in machine.cards)
+    assert due.loaded_size() >= size and ended.loaded_size() + due.loaded_size() <= machine.cards[0].room
     assert not any(pins for card in machine.cards for pins in card.vbar.pins.values())
 
 

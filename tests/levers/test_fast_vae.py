@@ -235,3 +235,14 @@ def test_another_vae_passes_through_with_a_message():
 def test_only_frames_that_need_less_than_the_network_are_finished_on_the_device(frames, fits):
     latent = torch.empty(1, 16, frames, 60, 104, device="meta")
     assert fast_vae._fits_on_the_device(random_vae("wan", dtype=torch.bfloat16), latent) == fits
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_frames_keep_their_values_and_their_layout_in_the_memory_that_was_made_ready(channels):
+    frames, room = (
+        torch.randn(2, channels, 5, 4, 6).movedim(1, -1),
+        torch.zeros(2 * 3 * 5 * 4 * 6 * 4, dtype=torch.uint8),
+    )
+    copied = fast_vae._copied_to(room, frames)
+    assert torch.equal(copied, frames) and copied.stride() == frames.stride()
+    assert (copied.data_ptr() == room.data_ptr()) == (channels == 3)

@@ -1,5 +1,5 @@
-"""Where one model follows another in a prompt, as Wan 2.2's experts do, the second's first block waits on the card
-while the first runs. Its other blocks then arrive while that one computes."""
+"""Where one model follows another in a prompt, as Wan 2.2's experts do, the first gives its slots' memory to the
+second's first block as it ends. The other blocks then arrive while that one computes."""
 
 from __future__ import annotations
 
@@ -26,29 +26,25 @@ def note_turn(model: Any) -> None:
     _last = prompt, weakref.ref(model)
 
 
-class HandOver:
-    def __init__(self, patcher: Any, pager: Pager) -> None:
-        self.placement = placement_of(patcher)
-        self.streamer = Streamer(patcher, self.placement, pager, Link(patcher.load_device, timed=False))
-        self.pager, self.first = pager, self.placement.bundles[0]
-
-    @property
-    def size(self) -> int:
-        """The pager gives a block memory only if it could give some to all that lies below it."""
-        return self.placement.outside_bytes + self.first.size
-
-    def send(self) -> None:
-        """Again in each step, since the pager takes from a waiting model first. It costs nothing if it is there."""
-        self.pager.allow_up_to(sum(self.placement.homes[self.first.name].span))
-        self.streamer.send_home(self.first)
-
-
-def hand_over_from(patcher: Any) -> HandOver | None:
+def _follower(patcher: Any) -> tuple[Any, Pager] | None:
     follower = placement_of(patcher).followed_by
     for other in comfy.model_management.loaded_models() if follower else ():
         if other is not None and follower and other.model is follower() and other.load_device == patcher.load_device:
-            pager, placement = pager_of(other), placement_of(other)
+            pager, bundles = pager_of(other), placement_of(other).bundles
             # Only a pinned copy can be sent without preparing the model's layers.
-            if pager and is_in_this_prompt(other) and placement.bundles and placement.bundles[0].staged is not None:
-                return HandOver(other, pager)
+            if pager and is_in_this_prompt(other) and bundles and bundles[0].staged is not None:
+                return other, pager
     return None
+
+
+def hand_over(ended: Streamer) -> None:
+    """If no block of the one that has `ended` had a place of its own, the follower's will have none either."""
+    if not (ended.pager and ended.slot_span and ended.plan.resident and (found := _follower(ended.patcher))):
+        return
+    (patcher, pager), slots_start = found, ended.slot_span[0]
+    ended.release()
+    ended.pager.keep_up_to(slots_start)  # the pager would take nothing from it for a model that waits
+    placement = placement_of(patcher)
+    first = placement.bundles[0]
+    pager.allow_up_to(sum(placement.homes[first.name].span))
+    Streamer(patcher, placement, pager, Link(patcher.load_device, timed=False)).send_home(first)

@@ -28,7 +28,7 @@ from ...host.wrappers import latent_shape_of, network_of, options_of, set_callba
 from . import feed_forward
 from .bundle import Bundle
 from .findings import streaming_findings
-from .hand_over import HandOver, hand_over_from, note_turn
+from .hand_over import hand_over, note_turn
 from .placement import Needs, Placement, placement_of, unstage_on_detach
 from .plan import GUESSED_ACTIVATIONS, SLOTS, make_plan, streaming_from
 from .read_ahead import read_ahead
@@ -54,7 +54,6 @@ class Run:
         self.squeeze, self.retries, self.calls, self.chunks = placement.squeeze, 0, 0, 1
         self.called: list[str] = []
         self.reordered = self.is_whole = self.is_video = False
-        self.hand_over: HandOver | None = None
         # A UNet has dozens of small layers between its blocks, which the host would page one by one.
         self.between = placement.outside if is_unet(blocks) and placement.outside_bytes else None
 
@@ -90,11 +89,6 @@ class Run:
         else:
             self.room = self.pager.room() + streamer.allocated_bytes
             plan = make_plan(streamer.sizes, self._room_for_blocks(activations) >> self.squeeze, slots)
-            # Only a video's steps are so long that streaming a block or two more costs nothing.
-            self.hand_over = hand_over_from(self.patcher) if self.is_video and plan.slots and plan.resident else None
-            if self.hand_over:
-                room = self._room_for_blocks(activations) - self.hand_over.size
-                plan = make_plan(streamer.sizes, room >> self.squeeze, slots)
         if activations != self.planned_for:  # what the pager took from a wrong guess says nothing of this plan
             streamer.reclaimed_bytes = 0
         self.planned_for = activations
@@ -143,8 +137,6 @@ class Run:
             before, self.called = used_and_held(self.device)[0] if self.peak is not None else 0, []
             with self.streamer.at_home(self.between) if self.between else ExitStack():
                 result = proceed(*args, **kwargs)
-            if self.hand_over:  # the GPU is still at work
-                self.hand_over.send()
         self.calls += 1
         self._learn(before)
         return result
@@ -286,7 +278,10 @@ def _sample(executor: Any, guider: Any, sigmas: Any, extra_args: dict[str, Any],
         if run:
             note_turn(guider.model_patcher.model)
             wrap_model_calls(extra_args, KEY, run.model_call)
-        return executor(guider, sigmas, extra_args, *rest, **more)
+        samples = executor(guider, sigmas, extra_args, *rest, **more)
+        if run and run.is_video:
+            hand_over(run.streamer)
+        return samples
 
 
 def add_streaming(patcher: Any) -> None:

@@ -16,7 +16,7 @@ class Schedule:
         self.slot_of = {name: i % slots for i, name in enumerate(self.ring)}
         self.holds: list[str | None] = [None] * slots
         self._next: dict[str | None, int] = {None: 0}
-        self.follower = dict(zip((None, *order), order, strict=False))
+        self.block_after = dict(zip((None, *order), order, strict=False))
         passed = 0
         for name in order:
             passed += name in self.slot_of

@@ -39,7 +39,7 @@ class Streamer:
         self.slots_are_pinned = False
         self.freed: list[Ticket] = []  # when each slot's last block had run
         self.arrived: list[Ticket] = []
-        self.planned = link.computed()  # since then, no block has run from another's home
+        self.planned = link.computed()  # what was queued before it may have had a slot where a home now is
         self.places: dict[str, Place] = {}
         self.fetched_bytes = self.reclaimed_bytes = 0
         self.fetched: set[Bundle] = set()
@@ -83,7 +83,7 @@ class Streamer:
         else:
             arrival = self.link.copy(load, after)
             bundle.staged, bundle.fetches = pinned, bundle.fetches + 1
-        read_ahead.fetched(bundle)
+        read_ahead.fetched(bundle, in_every_step=self.repeats and bundle.name in self.schedule.slot_of)
         return arrival
 
     def _claim_home(self, bundle: Bundle) -> Place | None:
@@ -199,9 +199,9 @@ class Streamer:
     def prefetch(self, after: str | None) -> None:
         """Python waits for a block that is read from its file, and for all that the copy stream has to do first. So
         such a block is read while the GPU is at `after`, into memory that `after` does not need."""
-        slot_of, follower = self.schedule.slot_of, self.by_name.get(self.schedule.follower.get(after, ""))
-        if follower and follower.was_refused and follower.name not in slot_of:
-            self.send_home(follower)
+        slot_of, coming = self.schedule.slot_of, self.by_name.get(self.schedule.block_after.get(after, ""))
+        if coming and coming.was_refused and coming.name not in slot_of:
+            self.send_home(coming)
         for name in self.schedule.due_after(after):
             if after and self.by_name[name].was_refused and slot_of[name] == slot_of.get(after):
                 break

@@ -53,23 +53,26 @@ def _fits_on_the_device(vae: Any, samples: Tensor) -> bool:
     return bool(needed <= vae.memory_used_decode(samples.shape, vae.vae_dtype) / 3)
 
 
+def _copied_to(room: Tensor, frames: Tensor) -> Tensor:
+    """In their own layout. A VAE with other than three channels has no use for the room."""
+    if room.nbytes != frames.nbytes:
+        return frames.to(room.device)
+    layout = torch.empty_like(frames, device="meta").stride()
+    return room.view(frames.dtype).as_strided(frames.shape, layout).copy_(frames)
+
+
 def _decode(stock: Any, vae: Any, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The host copies the frames twice into main memory, and makes three passes over them there, which is half of a
     Wan decode. Here it does that on the device, and they are copied once."""
-    if not _fits_on_the_device(vae, samples):
+    if vae.output_device == vae.device or not _fits_on_the_device(vae, samples):
         return stock(vae, samples, *args, **kwargs)
     on_device = copy.copy(vae)
     on_device.output_device = vae.device
     vars(on_device).update({name: getattr(vae, name) for name in _TILED})  # tiles still gather in main memory
-    if vae.output_device == vae.device:
-        return stock(on_device, samples, *args, **kwargs)
     with ThreadPoolExecutor(1) as thread:  # most of a copy's time would go into fresh pages
         room = thread.submit(touched_bytes, _decoded_values(vae, samples) * vae.vae_output_dtype().itemsize)
         frames = stock(on_device, samples, *args, **kwargs)
-    if frames.device == vae.output_device or room.result().nbytes != frames.nbytes:
-        return frames.to(vae.output_device)
-    layout = torch.empty_like(frames, device="meta").stride()
-    return room.result().view(frames.dtype).as_strided(frames.shape, layout).copy_(frames)
+    return frames if frames.device == vae.output_device else _copied_to(room.result(), frames)
 
 
 def _encode(stock: Any, vae: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
