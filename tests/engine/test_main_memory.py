@@ -1,7 +1,9 @@
 """Two video models that take turns, on a machine whose main memory holds a part of them."""
 
+import gc
 import itertools
 import os
+import random
 import weakref
 from collections import Counter, deque
 from concurrent.futures import Future, wait
@@ -42,7 +44,7 @@ def machine(monkeypatch):
     machine = SimpleNamespace(models=models, cards=cards, blocks=10, events=[])
 
     def available():
-        size, pinned = models[0].model.dyno_placement.bundles[0].size, cards[-1].pinned
+        size, pinned = max(bundle.size for bundle in staging._noted if bundle.name), cards[-1].pinned
         return SPARE + comfy.memory_management.RAM_CACHE_HEADROOM + machine.blocks * size - sum(pinned.values())
 
     def load(patchers, **options):
@@ -148,6 +150,39 @@ def test_nothing_is_dropped_that_this_prompt_reads_again_or_that_would_fit(machi
     drops = [at for at, (kind, _) in enumerate(machine.events) if kind == "dropped"]
     assert len(drops) == dropped
     assert not any(("read", machine.events[at][1]) in machine.events[at:] for at in drops)
+
+
+def test_a_prompt_runs_after_the_last_ones_blocks_have_been_freed(machine):
+    machine.blocks = 16
+    machine.prompt(0)
+    block = weakref.ref(machine.models[0].model.dyno_placement.bundles[-1])
+    del machine.models[0].model.dyno_placement  # as when its loader is given another file
+    gc.collect()
+    assert block() is None
+    machine.prompt(1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_blocks_may_be_freed_pinned_or_refused_between_any_two_fetches(monkeypatch, seed):
+    class Block:
+        def __init__(self):
+            self.size, self.sources = 1 << 29, []
+            self.staged, self.was_refused = choose.choice([(True, False), (None, False), (None, True)])
+
+    choose, ahead, prompt = random.Random(seed), read_ahead.ReadAhead(), 0
+    monkeypatch.setattr(read_ahead, "current_prompt", lambda: prompt)
+    monkeypatch.setattr(file_cache, "room", lambda: 3 << 30)
+    blocks, most_asked = [Block() for _ in range(12)], 0
+    for _ in range(500):
+        prompt += choose.random() < 0.1
+        ahead.fetched(choose.choice(blocks), in_every_step=choose.random() < 0.2)
+        if choose.random() < 0.1:
+            blocks[choose.randrange(12)] = Block()
+        if choose.random() < 0.1:
+            choose.choice(blocks).__init__()
+            ahead.sampler_ended()
+        most_asked = max(most_asked, len(ahead.asked))
+    assert most_asked == 3  # half of the room
 
 
 def test_no_read_from_a_file_waits_for_the_block_that_the_gpu_was_just_given(machine, monkeypatch):

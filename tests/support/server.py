@@ -201,7 +201,8 @@ class Server(LocalServer):
 
     def run(self, prompt, **more):
         history = self.history(self.queue(prompt, **more))
-        assert history["status"]["status_str"] == "success", history["status"]["messages"][-1]
+        # As text, since pytest would cut the exception out of a list.
+        assert history["status"]["status_str"] == "success", str(history["status"]["messages"][-1])
         return history
 
     def view(self, entry):

@@ -35,7 +35,8 @@ class ReadAhead:
         self.prompt: object = None
         self.last: list[_Ref] = []  # the last prompt's fetches
         self.fetches: list[_Ref] = []  # and this one's
-        self.known: set[_Ref] = set()  # all that is in `last`
+        # The same as sets. They are filled as they go, since a reference cannot be hashed once its bundle is freed.
+        self.known, self.seen = set[_Ref](), set[_Ref]()
         self.at = 0  # in `last`
         self.staying: set[_Ref] = set()  # read in every step of the sampler that is running
         self.asked: dict[_Ref, Future[None]] = {}
@@ -59,9 +60,9 @@ class ReadAhead:
 
     def fetched(self, bundle: Bundle, in_every_step: bool) -> None:
         if (prompt := current_prompt()) != self.prompt:
-            self.prompt, self.last, self.known, self.at = prompt, self.fetches, set(self.fetches), 0
-            self.fetches = []
-        own = weakref.ref(bundle)
+            self.prompt, self.last, self.known, self.at = prompt, self.fetches, self.seen, 0
+            self.fetches, self.seen = [], set()
+        self.seen.add(own := weakref.ref(bundle))
         self.fetches += [own] * (len(self.fetches) < _MOST_REMEMBERED)
         if not (bundle.was_refused and self.last):
             return
