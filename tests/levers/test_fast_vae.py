@@ -246,3 +246,22 @@ def test_frames_keep_their_values_and_their_layout_in_the_memory_that_was_made_r
     copied = fast_vae._copied_to(room, frames)
     assert torch.equal(copied, frames) and copied.stride() == frames.stride()
     assert (copied.data_ptr() == room.data_ptr()) == (channels == 3)
+
+
+@pytest.mark.skipif(GPU, reason="there every decode is finished on the device")
+def test_frames_that_are_finished_on_the_device_are_stocks_even_after_running_out_of_memory(monkeypatch):
+    stock, copies, real = random_vae("wan"), [], fast_vae._copied_to
+    stock.output_device = torch.device("cpu", 0)  # which does not equal the VAE's own
+    monkeypatch.setattr(fast_vae, "_copied_to", lambda room, frames: copies.append(room) or real(room, frames))
+    latent, network = latent_for(stock, frames=2)["samples"], stock.first_stage_model
+    found = fast_vae._decode(comfy.sd.VAE.decode, stock, latent)
+    assert torch.equal(found, stock.decode(latent)) and found.data_ptr() == copies[0].data_ptr()
+
+    def fail_once(_):
+        del network.decode
+        raise comfy.model_management.OOM_EXCEPTION("out of memory")
+
+    network.decode = fail_once
+    tiled = stock.decode(latent)
+    network.decode = fail_once
+    assert torch.equal(fast_vae._decode(comfy.sd.VAE.decode, stock, latent), tiled) and "decode" not in vars(network)
