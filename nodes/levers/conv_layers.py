@@ -15,10 +15,12 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
+from ..host import cards
 from ..host.module_hooks import Hook
 from ..host.torch_modules import class_name, convolved, frames_before, has_its_own_convolution
 from ..kernels import vae as reference
 from ..kernels.backends import runs_triton
+from ..kernels.selfcheck import MAX_KERNEL_ERROR, Trial, kernel_trial, random_source, self_check
 
 _STABLE_DIFFUSION = "comfy.ldm.modules.diffusionmodules.model"  # also SDXL's, FLUX's, FLUX.2's and HunyuanVideo's
 _LTX = "comfy.ldm.lightricks.vae"
@@ -28,6 +30,10 @@ _CAUSAL_CONV = "comfy.ldm.wan.vae.CausalConv3d"
 _PIXEL_NORM = f"{_LTX}.pixel_norm.PixelNorm"
 _RMS_NORMS = ("comfy.ldm.wan.vae.RMS_norm", "comfy.ldm.hunyuan_video.vae_refiner.RMS_norm")
 _LEAST_SQUARED_LENGTH = 1e-24  # that `normalize` divides by
+# The layers of Wan 2.1's VAE at full resolution, which take half of its time in cuDNN.
+_FULL_RESOLUTION = {"in_channels": 96, "out_channels": 96, "kernel_size": (3, 3, 3), "padding": (0, 1, 1)}
+_FULL_RESOLUTION |= {"stride": (1, 1, 1), "dilation": (1, 1, 1), "groups": 1}
+_RACED_SIDE = 256  # pixels: enough to fill a GPU, and no larger than the tiles that the host falls back on
 
 
 def _kernels() -> Any:
@@ -143,27 +149,65 @@ def _is_causal_conv(module: Any) -> bool:
     return is_stock and frames_before(module) is not None
 
 
+def _joined(conv: Any, x: Tensor, carried: Tensor | None) -> Tensor:
+    """With the frames that came before in front, or zeros."""
+    if not (before := frames_before(conv)):
+        return x
+    frames = [part.movedim(1, -1) for part in (carried, x) if part is not None]
+    if (missing := before + x.shape[2] - sum(part.shape[1] for part in frames)) > 0:
+        frames.insert(0, x.new_zeros((len(x), missing, *frames[0].shape[2:])))
+    return torch.cat(frames, dim=1).movedim(-1, 1)
+
+
+def _by_cudnn(conv: Any, joined: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    out = convolved(conv, joined.contiguous(memory_format=torch.channels_last_3d), weight)
+    return _kernels().add_bias(out, bias)
+
+
+def _by_triton(x: Tensor, carried: Tensor | None, weight: Tensor, bias: Tensor) -> Tensor:
+    from ..kernels.causal_conv_triton import causal_conv
+
+    return causal_conv(x, carried, weight, bias)
+
+
+def _beats_cudnn(conv: Any, x: Tensor) -> bool:
+    """Whether Dyno's own kernel fits this layer, and has won its race on this GPU."""
+    fits = all(getattr(conv, name) == value for name, value in _FULL_RESOLUTION.items())
+    if not fits or frames_before(conv) != 2 or conv.bias is None:
+        return False
+    if x.dtype.itemsize != 2 or cards.capability(x.device) < (8, 0):  # Triton would use no tensor cores
+        return False
+
+    def baseline(frames: Tensor, carried: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return _by_cudnn(conv, _joined(conv, frames, carried), weight, bias)
+
+    def trial() -> Trial:
+        noise = random_source(x.device, x.dtype)
+        frames, carried = (noise(1, 2, _RACED_SIDE, _RACED_SIDE, 96).movedim(-1, 1) for _ in range(2))
+        return kernel_trial(_by_triton, baseline, frames, carried, noise(96, 96, 3, 3, 3), noise(96))
+
+    return not self_check("video convolution", trial, MAX_KERNEL_ERROR, x.device, x.dtype).refusal
+
+
 def _causal_conv(
     conv: Any, proceed: Callable[..., Tensor], x: Tensor, cache_x: Tensor | None = None, **more: Any
 ) -> Tensor:
-    """Wan's, which puts the frames that came before in front of `x`, or zeros. It is given them, or their place in a
-    list, from which it takes them so that they are freed before the convolution."""
+    """Wan's, which also reads the frames that came before `x`. It is given them, or their place in a list, from which
+    it takes them so that they are freed as soon as may be."""
     is_listed = more.keys() == {"cache_list", "cache_idx"}
     carried = more["cache_list"][more["cache_idx"]] if is_listed else cache_x
     if (more and not is_listed) or (carried is None and x.shape[2] == 1):  # for one frame the host trims the weight
         return _channels_last(proceed, x, cache_x, **more)
     comfy.model_management.throw_exception_if_processing_interrupted()
-    if before := frames_before(conv):
-        frames = [part.to(x.device).movedim(1, -1) for part in (carried, x) if part is not None]
-        if (missing := before + x.shape[2] - sum(part.shape[1] for part in frames)) > 0:
-            frames.insert(0, x.new_zeros((len(x), missing, *frames[0].shape[2:])))
-        x = torch.cat(frames, dim=1).movedim(-1, 1)
-        del frames, carried
+    carried = None if carried is None else carried.to(x.device)
     if is_listed:
         more["cache_list"][more["cache_idx"]] = None
+    if _beats_cudnn(conv, x):
+        with _weights(conv, x) as (weight, bias):
+            return _by_triton(x, carried, weight, bias)
+    x, carried = _joined(conv, x, carried), None
     with _weights(conv, x) as (weight, bias):
-        out = convolved(conv, x.contiguous(memory_format=torch.channels_last_3d), weight)
-        return _kernels().add_bias(out, bias)
+        return _by_cudnn(conv, x, weight, bias)
 
 
 def _channels_last(proceed: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

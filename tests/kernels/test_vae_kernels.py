@@ -1,5 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter. test_other_gpus.py compiles them."""
 
+import random
+
 import pytest
 import torch
 
@@ -7,6 +9,9 @@ from comfyui_dyno.nodes.kernels import vae as reference
 from comfyui_dyno.profiling.quality import relative_error
 
 kernels = pytest.importorskip("comfyui_dyno.nodes.kernels.vae_triton")
+convolution = pytest.importorskip("comfyui_dyno.nodes.kernels.causal_conv_triton")
+
+pytestmark = [pytest.mark.also_gpu, pytest.mark.rtx]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUTS = {
@@ -55,6 +60,20 @@ def test_adding_a_bias(layout, shape):
     x, _, bias = inputs(shape, torch.float16, layout)
     expected = x + bias.view(-1, 1, 1)
     assert torch.equal(kernels.add_bias(x, bias), expected)
+
+
+@pytest.mark.parametrize(("batch", "frames", "earlier"), [(1, 2, 2), (2, 2, 1), (1, 3, 0), (2, 1, 2)])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_a_causal_convolution_of_frames_of_any_size(dtype, batch, frames, earlier):
+    chance = random.Random(f"{batch, frames, earlier}")
+    shape = batch, 96, earlier + frames, *chance.sample([chance.randint(1, 3), chance.randint(130, 150)], 2)
+    video, _, bias = inputs(shape, dtype, "channels last" if earlier else "channels first")
+    weight = torch.randn(96, 96, 3, 3, 3, generator=torch.Generator().manual_seed(1)).to(video) / 50
+    padded = torch.nn.functional.pad(video.double(), (1, 1, 1, 1, 2 - earlier, 0))
+    found = convolution.causal_conv(video[:, :, earlier:], video[:, :, :earlier] if earlier else None, weight, bias)
+    expected = torch.nn.functional.conv3d(padded, weight.double(), bias.double())
+    assert relative_error(found, expected) < torch.finfo(dtype).eps / 2  # one rounding
+    assert found.dtype == video.dtype and found.stride(1) == 1
 
 
 def test_folded_upsampling_is_doubling_and_then_convolving():

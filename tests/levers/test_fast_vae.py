@@ -11,6 +11,7 @@ import nodes
 import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules.model import Upsample
+from comfy.ldm.wan.vae import ResidualBlock
 
 from comfyui_dyno.nodes.host.module_hooks import hooked
 from comfyui_dyno.nodes.kernels import selfcheck
@@ -37,6 +38,7 @@ def calls(monkeypatch):
 
     for owner, name in (kernels, "group_norm"), (kernels, "channel_norm"), (reference, "upsampled_conv"):
         count(owner, name)
+    count(layers, "_by_triton")
     monkeypatch.setattr(layers, "_kernels", lambda: kernels)
     monkeypatch.setattr(layers, "runs_triton", lambda device: True)
     monkeypatch.setattr(probe, "CPU_PIXELS", 64 * 64)
@@ -165,17 +167,18 @@ def test_an_upsampler_writes_into_the_buffer_that_a_newer_hosts_fused_decoder_gi
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "shape"), [("flux", (1, 16, 128, 128)), ("wan", (1, 16, 5, 60, 104))])
-def test_a_true_size_decode_stays_within_what_the_host_sets_aside(calls, name, shape):
+def test_a_true_size_decode_is_stocks_and_stays_within_what_the_host_sets_aside(calls, name, shape):
     stock, latent = random_vae(name, narrow=False, dtype=torch.bfloat16), {"samples": torch.randn(shape)}
-    peaks = []
+    peaks, results = [], []
     for vae in stock, lever(DynoFastVAE, stock):
         decode(vae, latent)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        decode(vae, latent)
+        results.append(decode(vae, latent))
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert not calls.said and peaks[1] <= max(peaks[0], stock.memory_used_decode(shape, stock.vae_dtype))
     assert name != "wan" or peaks[1] <= peaks[0]  # or a video could be cut into tiles where stock's is not
+    assert relative_error(*results) < 0.02 and bool(calls["_by_triton"]) == (name == "wan")
 
 
 def test_seamless_padding_and_patched_weights_keep_their_effect(calls):
@@ -217,6 +220,28 @@ def test_wans_frames_are_carried_from_chunk_to_chunk_without_leaving_channels_la
         patch.setattr(torch.nn.functional, "conv3d", lambda x, *rest: (seen.append(x.stride(1)), conv(x, *rest))[1])
         decode(fast, latent)
     assert len(seen) > 60 and set(seen[1:]) == {1}
+
+
+@pytest.mark.skipif(GPU, reason="there the true-size decode takes it")
+@pytest.mark.parametrize("outcome", ["wins", "loses", "is wrong"])
+def test_dynos_own_convolution_runs_only_where_it_is_right_and_wins(calls, monkeypatch, outcome):
+    def chunk_by_chunk():
+        carried = [None, None]
+        return torch.cat([block(chunk, carried, [0]) for chunk in video.split([1, 2, 2], dim=2)], dim=2)
+
+    pytest.importorskip("triton")
+    torch.manual_seed(0)
+    block, video, real = ResidualBlock(96, 96).half(), torch.randn(1, 96, 5, 3, 4).half(), layers._by_triton
+    block.load_state_dict({name: torch.randn(value.shape) / 8 for name, value in block.state_dict().items()})
+    monkeypatch.setattr(layers.cards, "capability", lambda _: (8, 6))
+    monkeypatch.setattr(layers, "_RACED_SIDE", 2)
+    monkeypatch.setattr(selfcheck.Verdict, "slower", outcome == "loses")
+    if outcome == "is wrong":
+        monkeypatch.setattr(layers, "_by_triton", lambda x, _, *weights: real(x, None, *weights))
+    with hooked(layers.hooks_for(list(block.modules()), video.device).items(), depth=0):
+        found = chunk_by_chunk()
+    assert relative_error(found, chunk_by_chunk()) < 5e-3
+    assert calls["_by_triton"] == 1 + 4 * (outcome == "wins")  # the check, and two layers in each later chunk
 
 
 def test_a_broken_latent_leaves_no_verdict_against_it(calls):

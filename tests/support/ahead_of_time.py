@@ -29,6 +29,7 @@ from comfyui_dyno.nodes.host import cards
 from comfyui_dyno.nodes.kernels import (
     attention,
     attention_triton,
+    causal_conv_triton,
     dequantise_triton,
     fused_triton,
     rope_triton,
@@ -141,6 +142,10 @@ def launches(card, everything):
         yield from ("a VAE's group norm", "its moments", "its sums")
         vae_triton.channel_norm(layout, vector, 1e-6, True)
         yield "a VAE's RMS norm"
+    if card >= 80:
+        frames = empty(1, 2, 480, 832, 96, dtype=half).movedim(-1, 1)
+        causal_conv_triton.causal_conv(frames, frames, empty(96, 96, 3, 3, 3, dtype=half), vector[:96])
+        yield "the convolution of Wan's VAE"
     if card == 90:  # the rest runs there
         return
     for rotation in (0, 256) if products else ():
